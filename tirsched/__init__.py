@@ -1,0 +1,1 @@
+"""A schedule language for tensor programs in which a schedule cannot change the answer."""

@@ -1,0 +1,102 @@
+"""What tirsched raises and reports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tirsched.ir import Location
+
+
+@dataclass(frozen=True)
+class Event:
+    """One execution of one statement."""
+
+    action: Literal["reads", "writes"]
+    iteration: dict[str, int]  # the enclosing loops, outermost first
+    block: str | None = None
+    location: Location | None = None
+    thread: dict[str, int] = field(default_factory=dict)  # by axis, such as "threadIdx.x"
+
+
+@dataclass(frozen=True)
+class Witness:
+    """A concrete counterexample: the executions that go wrong, and the cell where they meet."""
+
+    kind: str
+    buffer: str
+    cell: tuple[int, ...]
+    events: tuple[Event, ...]
+    sizes: dict[str, int] = field(default_factory=dict)  # the smallest symbolic sizes that fail
+
+    @property
+    def iterations(self) -> tuple[dict[str, int], ...]:
+        return tuple(event.iteration for event in self.events)
+
+    @property
+    def lines(self) -> tuple[int, ...]:
+        """The source lines of the events' statements."""
+        return tuple(event.location.line for event in self.events if event.location)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that `check` has to say about a program.
+
+    An "error" stops `build`, and so does "undecided". A "warning" is a wrong label or a suspect
+    read, which changes no result. A "note" is an assumption that the proof rests on.
+    """
+
+    severity: Literal["error", "undecided", "warning", "note"]
+    kind: str
+    message: str
+    location: Location | None = None
+    witness: Witness | None = None
+
+    def __str__(self) -> str:
+        return f"{_prefix(self.location)}{self.severity}: {self.message}"
+
+
+class ParseError(ValueError):
+    """Text that is not a program."""
+
+    def __init__(self, message: str, location: Location | None = None) -> None:
+        super().__init__(message, location)
+        self.message = message
+        self.location = location
+
+    def __str__(self) -> str:
+        quoted = f"\n  {self.location.text}" if self.location and self.location.text else ""
+        return f"{_prefix(self.location)}{self.message}{quoted}"
+
+
+class ScheduleError(Exception):
+    """A step, a program or a placement was refused. The schedule is as it was."""
+
+
+class IllegalSchedule(ScheduleError):
+    """Refuted: `witness` shows where the result would go wrong."""
+
+    def __init__(self, message: str, witness: Witness | None = None) -> None:
+        super().__init__(message)
+        self.witness = witness
+
+
+class Undecided(ScheduleError):
+    """Neither proved nor refuted. The message gives the reason."""
+
+
+class SimulationError(RuntimeError):
+    """`simulate` met a race, an uninitialised read, an access out of bounds or a deadlock."""
+
+    def __init__(self, message: str, witness: Witness | None = None) -> None:
+        super().__init__(message)
+        self.witness = witness
+
+
+class ToolchainError(RuntimeError):
+    """A compiler, a linker or a device is missing or failed. The message says what to install."""
+
+
+def _prefix(location: Location | None) -> str:
+    return f"{location.file}:{location.line}:{location.column}: " if location else ""

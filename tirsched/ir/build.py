@@ -1,0 +1,82 @@
+"""Constructors for index arithmetic and conditions, which fold what is plainly constant."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from functools import reduce
+
+from tirsched.ir import dtypes
+from tirsched.ir.expr import FALSE, TRUE, Binary, Call, Cast, Const, Expr
+
+_FOLD = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "min": min,
+    "max": max,
+}
+
+
+def integer(value: int, dtype: str = "int32") -> Const:
+    """An index literal, in int64 if it does not fit `dtype`."""
+    low, high = dtypes.integer_range(dtype)
+    return Const(value, dtype if low <= value <= high else "int64")
+
+
+def constant_value(expr: Expr) -> int | None:
+    """The value of an integer literal."""
+    return expr.value if isinstance(expr, Const) and isinstance(expr.value, int) else None
+
+
+def index_op(op: str, a: Expr | int, b: Expr | int) -> Expr:
+    """`a op b` on integers, in the wider of their types."""
+    a, b = (integer(x) if isinstance(x, int) else x for x in (a, b))
+    dtype = max(a.dtype, b.dtype, key=dtypes.bits)
+    left, right = constant_value(a), constant_value(b)
+    if op in _FOLD and left is not None and right is not None and (right or op not in ("//", "%")):
+        return integer(_FOLD[op](left, right), dtype)
+    a, b = _widened(a, dtype), _widened(b, dtype)
+    if (op, right) in (("+", 0), ("-", 0), ("*", 1), ("//", 1)):
+        return a
+    if (op, left) in (("+", 0), ("*", 1)):
+        return b
+    return Binary(op, a, b)
+
+
+def _widened(expr: Expr, dtype: str) -> Expr:
+    if expr.dtype == dtype:
+        return expr
+    return Const(expr.value, dtype) if isinstance(expr, Const) else Cast(dtype, expr)
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    return _chain("and", conditions, TRUE, FALSE)
+
+
+def any_of(conditions: Iterable[Expr]) -> Expr:
+    return _chain("or", conditions, FALSE, TRUE)
+
+
+def _chain(op: str, conditions: Iterable[Expr], neutral: Expr, decisive: Expr) -> Expr:
+    kept = [condition for condition in conditions if condition != neutral]
+    if decisive in kept:
+        return decisive
+    return reduce(lambda a, b: Binary(op, a, b), kept) if kept else neutral
+
+
+def negate(condition: Expr) -> Expr:
+    if isinstance(condition, Const):
+        return FALSE if condition.value else TRUE
+    return Call("not", (condition,))
+
+
+def reduction_identity(op: str, dtype: str) -> Const:
+    """The value that leaves every other unchanged under an associative, commutative `op`."""
+    if dtypes.is_float(dtype):
+        return Const({"+": 0.0, "*": 1.0, "min": float("inf"), "max": float("-inf")}[op], dtype)
+    low, high = dtypes.integer_range(dtype)
+    special = {"*": 1, "and": 1, "min": high, "max": low, "&": -1 if low else high}
+    return Const(special.get(op, 0), dtype)

@@ -1,0 +1,161 @@
+"""Expressions and buffers.
+
+Variables and buffers are equal only to themselves, so names may repeat. Every other expression
+compares by structure.
+
+Integer arithmetic in an *index position* (an index, a loop bound, a binding, a `T.where`, a shape)
+that involves no load is exact, whatever its type. Everywhere else each operation rounds or wraps to
+its type.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+ARITHMETIC = ("+", "-", "*", "/", "//", "%", "truncdiv", "truncmod", "min", "max")
+BITWISE = ("&", "|", "^", "<<", ">>")
+COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+LOGICAL = ("and", "or")
+
+# Functions by their number of arguments. The result has the arguments' type, except for PREDICATES.
+FUNCTIONS: dict[str, int] = {
+    **dict.fromkeys(("neg", "not", "invert", "abs", "isnan", "isinf", "isfinite"), 1),
+    **dict.fromkeys(("floor", "ceil", "trunc", "round", "nearbyint", "sqrt", "rsqrt"), 1),
+    **dict.fromkeys(("exp", "exp2", "exp10", "log", "log2", "log10", "log1p", "erf"), 1),
+    **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan", "sigmoid"), 1),
+    **dict.fromkeys(("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"), 1),
+    **dict.fromkeys(("pow", "fmod", "atan2", "hypot", "copysign"), 2),
+}
+PREDICATES = ("not", "isnan", "isinf", "isfinite")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Var:
+    """A loop variable, a block iterator, a local binding, a symbolic size or a scalar parameter."""
+
+    name: str
+    dtype: str = "int32"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Const:
+    value: int | float  # a bool is 0 or 1
+    dtype: str = "int32"
+
+    # By representation, so that 0.0 differs from -0.0 and a NaN equals itself.
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Const)
+            and self.dtype == other.dtype
+            and repr(self.value) == repr(other.value)
+        )
+
+    def __hash__(self) -> int:
+        return hash((repr(self.value), self.dtype))
+
+
+@dataclass(frozen=True, slots=True)
+class Binary:
+    """An operation on operands of one type.
+
+    `//` and `%` round towards minus infinity, and `/` is for floats. `and` and `or` evaluate `b`
+    only when `a` leaves the result open.
+    """
+
+    op: str
+    a: Expr
+    b: Expr
+    dtype: str = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", "bool" if self.op in COMPARISONS else self.a.dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One of FUNCTIONS."""
+
+    name: str
+    args: tuple[Expr, ...]
+
+    @property
+    def dtype(self) -> str:
+        return "bool" if self.name in PREDICATES else self.args[0].dtype
+
+
+@dataclass(frozen=True, slots=True)
+class Cast:
+    dtype: str
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class Select:
+    """`T.if_then_else`, which evaluates one branch, or with `eager`, `T.Select`."""
+
+    condition: Expr
+    then: Expr
+    otherwise: Expr
+    eager: bool = False
+
+    @property
+    def dtype(self) -> str:
+        return self.then.dtype
+
+
+@dataclass(frozen=True, slots=True)
+class AxisAlignment:
+    """Pads the stride of `axis`, once the buffer is narrowed, to `offset` modulo `factor`."""
+
+    axis: int
+    factor: int
+    offset: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Buffer:
+    name: str
+    shape: tuple[Expr, ...]
+    dtype: str = "float32"
+    scope: str = "global"
+    strides: tuple[Expr, ...] | None = None  # in elements; None is dense and row-major
+    axis_alignments: tuple[AxisAlignment, ...] = ()
+    alignment: int = 0  # bytes that the first element's address is a multiple of; 0 is one element
+
+    @property
+    def is_shared(self) -> bool:
+        return self.scope in ("shared", "shared.dyn")
+
+    @property
+    def is_fragment(self) -> bool:
+        """Whether the buffer is spread over the registers of a warp."""
+        return self.scope == "warp" or self.scope.startswith("wmma.")
+
+
+SCOPES = (
+    "global",
+    "shared",
+    "shared.dyn",
+    "local",
+    "warp",
+    "wmma.matrix_a",
+    "wmma.matrix_b",
+    "wmma.accumulator",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+
+    @property
+    def dtype(self) -> str:
+        return self.buffer.dtype
+
+
+Expr: TypeAlias = Var | Const | Binary | Call | Cast | Select | Load
+
+TRUE = Const(1, "bool")
+FALSE = Const(0, "bool")
