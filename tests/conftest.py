@@ -1,0 +1,38 @@
+"""Skips the tests marked `gpu` where there is none, and lets CI forbid every other skip."""
+
+import pytest
+
+from tirsched.target import present_cuda_arch
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--skip-only-gpu",
+        action="store_true",
+        help="fail any test that is skipped for want of something other than a GPU",
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and present_cuda_arch() is None:
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if item.get_closest_marker("gpu") and present_cuda_arch() is None:
+        return report
+    return _refuse_skip(report, item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _refuse_skip((yield), collector.config)
+
+
+def _refuse_skip(report, config):
+    if report.skipped and not hasattr(report, "wasxfail") and config.getoption("--skip-only-gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"only a missing GPU may skip a test: {report.longrepr[-1]}"
+    return report
