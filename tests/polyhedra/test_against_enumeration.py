@@ -1,0 +1,145 @@
+"""Every operation on regions, against plain enumeration of small random systems."""
+
+import itertools
+import random
+
+import pytest
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.errors import Undecided
+from tirsched.polyhedra import engine
+
+
+def random_form(rng, dims, depth=2):
+    """An Affine, and a plain function that computes the same value."""
+    if depth and rng.random() < 0.6:
+        form, function = random_form(rng, dims, depth - 1)
+        k = rng.choice([2, 3, 4, 6, 8, -2])
+        other, second = random_form(rng, dims, depth - 1)
+        weight = rng.choice([0, 0, 1, -1, k, 4])
+        if rng.random() < 0.5:
+            return form // k + other * weight, lambda p: function(p) // k + second(p) * weight
+        return form % k + other * weight, lambda p: function(p) % k + second(p) * weight
+    chosen = rng.sample(dims, rng.randint(1, min(3, len(dims))))
+    weights, radix = [], 1
+    for dim in chosen:
+        weights.append(radix if rng.random() < 0.7 else rng.choice([-3, -1, 1, 2, 4]))
+        radix *= dim.high - dim.low + 1
+    offset = rng.choice([0, 0, 0, 1, -2, 5])
+    form = sum((dim.value * k for dim, k in zip(chosen, weights)), poly.constant(offset))
+    return form, lambda p: offset + sum(p[dim] * k for dim, k in zip(chosen, weights))
+
+
+def random_dims(rng, count):
+    lows = [rng.choice([0, 0, 0, 1, -2]) for _ in range(count)]
+    return [
+        poly.Dim(f"d{n}", low, low + rng.choice([0, 1, 2, 3, 3, 5])) for n, low in enumerate(lows)
+    ]
+
+
+def points(dims):
+    ranges = (range(dim.low, dim.high + 1) for dim in dims)
+    return [dict(zip(dims, values)) for values in itertools.product(*ranges)]
+
+
+def random_region(rng, dims):
+    region, tests = poly.EVERYWHERE, []
+    for _ in range(rng.randint(1, 3)):
+        form, function = random_form(rng, dims, rng.randint(0, 2))
+        at = function(rng.choice(points(dims))) + rng.choice([0, 0, 0, 1])
+        low, high = rng.choice(
+            [(at, at), (at, at), (at, poly.INFINITY), (-poly.INFINITY, at), (at, at + 3)]
+        )
+        region = region.where(form, low, high)
+        tests.append((function, low, high))
+    return region, lambda p: all(low <= function(p) <= high for function, low, high in tests)
+
+
+SEEDS = range(6)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_forms_keep_their_value_and_bounds(seed):
+    rng = random.Random(seed)
+    for _ in range(150):
+        dims = random_dims(rng, 3)
+        form, function = random_form(rng, dims, 3)
+        variables = {dim: ir.Var(dim.name) for dim in dims}
+        env = {var: poly.everywhere(dim.value) for dim, var in variables.items()}
+        ((_, reread),) = poly.to_cases(poly.to_expr(form, variables), env)
+        for point in points(dims):
+            assert form.evaluate(point) == reread.evaluate(point) == function(point)
+            assert form.bounds[0] <= function(point) <= form.bounds[1]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_emptiness_extremes_and_smallest_points(seed):
+    rng = random.Random(seed)
+    for _ in range(120):
+        dims = random_dims(rng, 4)
+        region, holds = random_region(rng, dims)
+        inside = [point for point in points(dims) if holds(point)]
+        assert poly.is_empty(region) == (not inside)
+        if inside:
+            form, function = random_form(rng, dims, 1)
+            assert poly.maximum([region], form) == max(map(function, inside))
+            least = min(inside, key=lambda p: [(p[dim] < 0, abs(p[dim])) for dim in dims])
+            assert poly.smallest_point([region], dims) == least
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_differences_and_simplified_unions(seed):
+    rng = random.Random(seed)
+    for _ in range(40):
+        dims = random_dims(rng, 3)
+        (a, in_a), (b, in_b), (c, in_c) = (random_region(rng, dims) for _ in range(3))
+        rest, union = poly.subtract([a], [b, c]), poly.simplified_union([b, c], [a])
+        variables = {dim: ir.Var(dim.name) for dim in dims}
+        env = {var: poly.everywhere(dim.value) for dim, var in variables.items()}
+        holds, fails = poly.to_truth(poly.to_condition(union, variables), env)
+        for p in points(dims):
+            assert sum(r.contains(p) for r in rest) == (in_a(p) and not in_b(p) and not in_c(p))
+            assert sum(r.contains(p) for r in holds + fails) == 1
+            if in_a(p):
+                assert any(r.contains(p) for r in holds) == (in_b(p) or in_c(p))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_greatest_solutions(seed):
+    rng = random.Random(seed)
+    for _ in range(120):
+        dims = random_dims(rng, rng.randint(3, 4))
+        cut = rng.randint(1, 2)
+        known, unknowns = dims[:cut], dims[cut:]
+        system, holds = random_region(rng, dims)
+        pieces = poly.greatest(poly.EVERYWHERE, system, unknowns)
+        for point in points(known):
+            solutions = [tuple(p.values()) for p in points(unknowns) if holds({**point, **p})]
+            found = [
+                tuple(values[dim].evaluate(point) for dim in unknowns)
+                for region, values in pieces
+                if region.contains(point)
+            ]
+            assert found == ([max(solutions)] if solutions else [])
+
+
+def test_a_fused_and_split_nest_never_reaches_isl(monkeypatch):
+    monkeypatch.setattr(engine, "_budget", None)
+    outer, middle, inner = (poly.Dim("f", 0, extent - 1) for extent in (512, 96, 8))
+    fused = (outer.value * 96 + middle.value) * 8 + inner.value
+    row, column = poly.Dim("row", 0, 511), poly.Dim("column", 0, 767)
+    system = poly.EVERYWHERE.equating((fused // 768, fused % 768), (row.value, column.value))
+    ((region, values),) = poly.greatest(poly.EVERYWHERE, system, [outer, middle, inner])
+    assert region == poly.EVERYWHERE
+    assert fused.substitute(values) == row.value * 768 + column.value
+
+
+def test_an_exhausted_budget_is_undecided_and_leaves_isl_usable(monkeypatch):
+    x, y, z = (poly.Dim(name, 0, 1000) for name in "xyz")
+    region = poly.EVERYWHERE.where(x.value * 31 + y.value * 37 + z.value * 41, 43, 43)
+    with monkeypatch.context() as patch:
+        patch.setattr(engine, "MAX_OPERATIONS", 5)
+        with pytest.raises(Undecided, match="gave up"):
+            poly.is_empty(region)
+    assert poly.is_empty(region)

@@ -1,0 +1,294 @@
+"""Quasi-affine expressions over integer variables that know their own ranges.
+
+A remainder is stored as `e - c * (e // c)`, so digits that are taken apart and put together again
+cancel by plain addition. That is what makes a `fuse` followed by a `split` disappear.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
+
+# An integer, or a float infinity where there is no bound.
+Bound: TypeAlias = Any
+INFINITY: Bound = math.inf
+
+_serials = itertools.count()
+
+
+def floor_bound(bound: Bound, divisor: int) -> Bound:
+    return bound if isinstance(bound, float) else bound // divisor
+
+
+def ceil_bound(bound: Bound, divisor: int) -> Bound:
+    return bound if isinstance(bound, float) else -(-bound // divisor)
+
+
+class Dim:
+    """An integer variable that always lies in `low..high`, both included."""
+
+    __slots__ = ("name", "low", "high", "serial", "dims", "_twin")
+    depth = 0
+
+    def __init__(self, name: str, low: Bound, high: Bound) -> None:
+        self.name, self.low, self.high = name, low, high
+        self.serial = next(_serials)
+        self.dims = frozenset((self,))
+        self._twin: Dim | None = None
+
+    @property
+    def twin(self) -> Dim:
+        """The same variable in a second execution."""
+        if self._twin is None:
+            self._twin = Dim(self.name + "'", self.low, self.high)
+        return self._twin
+
+    @property
+    def value(self) -> Affine:
+        return constant(self.low) if self.low == self.high else Affine({self: 1}, 0)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Quotient:
+    """`numerator // divisor`. Made by `Affine.__floordiv__` alone, and equal only to itself."""
+
+    __slots__ = ("numerator", "divisor", "low", "high", "serial", "dims", "depth", "__weakref__")
+
+    def __init__(self, numerator: Affine, divisor: int) -> None:
+        self.numerator, self.divisor = numerator, divisor
+        self.low, self.high = (floor_bound(bound, divisor) for bound in numerator.bounds)
+        self.serial = next(_serials)
+        self.dims = numerator.dims
+        self.depth: int = 1 + max(atom.depth for atom in numerator.terms)
+
+    def __repr__(self) -> str:
+        return f"({self.numerator})//{self.divisor}"
+
+
+Atom: TypeAlias = Dim | Quotient
+Values: TypeAlias = Mapping[Any, "Affine"]  # keyed by atoms
+
+_quotients: WeakValueDictionary[tuple[Affine, int], Quotient] = WeakValueDictionary()
+
+
+class Digit(NamedTuple):
+    """A summand `weight * value`, where `value` is an atom or `base % modulus`."""
+
+    weight: int
+    value: Affine
+    low: Bound
+    high: Bound
+    base: Affine | None = None
+    modulus: int = 0
+
+
+class Affine:
+    """An immutable sum of integer multiples of atoms, plus a constant."""
+
+    __slots__ = ("terms", "constant", "_hash", "_bounds", "_dims")
+
+    def __init__(self, terms: dict[Atom, int], constant: int) -> None:
+        self.terms, self.constant = terms, constant
+        self._hash: int | None = None
+        self._bounds: tuple[Bound, Bound] | None = None
+        self._dims: frozenset[Dim] | None = None
+
+    def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash((frozenset(self.terms.items()), self.constant))
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Affine)
+            and self.constant == other.constant
+            and self.terms == other.terms
+        )
+
+    def __repr__(self) -> str:
+        parts = [f"{atom}" if k == 1 else f"{k}*{atom}" for atom, k in self.terms.items()]
+        return " + ".join(parts + [str(self.constant)] * bool(self.constant or not parts))
+
+    def __add__(self, other: Affine | int) -> Affine:
+        if isinstance(other, int):
+            return Affine(self.terms, self.constant + other) if other else self
+        return Affine(_added(dict(self.terms), other.terms, 1), self.constant + other.constant)
+
+    def __sub__(self, other: Affine | int) -> Affine:
+        if isinstance(other, int):
+            return self + -other
+        return Affine(_added(dict(self.terms), other.terms, -1), self.constant - other.constant)
+
+    def __neg__(self) -> Affine:
+        return self * -1
+
+    def __mul__(self, factor: int) -> Affine:
+        if factor in (0, 1):
+            return self if factor else ZERO
+        return Affine({atom: k * factor for atom, k in self.terms.items()}, self.constant * factor)
+
+    def __floordiv__(self, divisor: int) -> Affine:
+        if divisor < 0:
+            return -self // -divisor
+        if not self.terms:
+            return constant(self.constant // divisor)
+        return self if divisor == 1 else _divide(self, divisor)
+
+    def __mod__(self, divisor: int) -> Affine:
+        return self - self // divisor * divisor
+
+    @property
+    def dims(self) -> frozenset[Dim]:
+        if self._dims is None:
+            self._dims = frozenset().union(*[atom.dims for atom in self.terms])
+        return self._dims
+
+    @property
+    def has_quotient(self) -> bool:
+        return any(atom.depth for atom in self.terms)
+
+    @property
+    def bounds(self) -> tuple[Bound, Bound]:
+        """An interval that holds every value. It need not be the tightest."""
+        if self._bounds is None:
+            low = high = self.constant
+            for atom, k in self.terms.items():
+                low += k * (atom.low if k > 0 else atom.high)
+                high += k * (atom.high if k > 0 else atom.low)
+            if self.has_quotient:
+                parts, offset = digits(self)
+                least, most = span(parts)
+                low, high = max(low, least + offset), min(high, most + offset)
+            self._bounds = low, high
+        return self._bounds
+
+    def substitute(self, values: Values) -> Affine:
+        """Replaces atoms, all at once. Each value must lie in its atom's range wherever the result
+        is used.
+        """
+        terms: dict[Atom, int] = {}
+        offset, changed = self.constant, False
+        for atom, k in self.terms.items():
+            value = values.get(atom)
+            if value is None and isinstance(atom, Quotient):
+                numerator = atom.numerator.substitute(values)
+                if numerator is not atom.numerator:
+                    value = numerator // atom.divisor
+            if value is None:
+                _added(terms, {atom: k}, 1)
+            else:
+                _added(terms, value.terms, k)
+                offset += k * value.constant
+                changed = True
+        return Affine(terms, offset) if changed else self
+
+    def evaluate(self, point: Mapping[Dim, int]) -> int:
+        return self.constant + sum(
+            k * (point[a] if isinstance(a, Dim) else a.numerator.evaluate(point) // a.divisor)
+            for a, k in self.terms.items()
+        )
+
+    def separate(self, dims: Iterable[Dim]) -> tuple[Affine, Affine]:
+        """The terms that involve any of `dims`, and the rest with the constant."""
+        inside = {atom: k for atom, k in self.terms.items() if not atom.dims.isdisjoint(dims)}
+        outside = {atom: k for atom, k in self.terms.items() if atom not in inside}
+        return Affine(inside, 0), Affine(outside, self.constant)
+
+
+ZERO = Affine({}, 0)
+
+
+def constant(value: int) -> Affine:
+    return Affine({}, value)
+
+
+def total(parts: Iterable[Digit]) -> Affine:
+    return sum((part.value * part.weight for part in parts), ZERO)
+
+
+def span(parts: Iterable[Digit]) -> tuple[Bound, Bound]:
+    """Bounds on the sum of some digits."""
+    low = high = 0
+    for part in parts:
+        low += part.weight * (part.low if part.weight > 0 else part.high)
+        high += part.weight * (part.high if part.weight > 0 else part.low)
+    return low, high
+
+
+def in_order(dims: Iterable[Dim]) -> list[Dim]:
+    """Sets of variables iterate by address; this order is the same in every run."""
+    return sorted(dims, key=lambda dim: dim.serial)
+
+
+def _added(terms: dict[Atom, int], more: Mapping[Atom, int], factor: int) -> dict[Atom, int]:
+    for atom, k in more.items():
+        if summed := terms.get(atom, 0) + k * factor:
+            terms[atom] = summed
+        else:
+            terms.pop(atom, None)
+    return terms
+
+
+@lru_cache(maxsize=1 << 15)
+def digits(expr: Affine) -> tuple[tuple[Digit, ...], int]:
+    """`expr` as a sum of digits and a constant, with its remainders recognised."""
+    quotients = [atom for atom in expr.terms if isinstance(atom, Quotient)]
+    quotients.sort(key=lambda atom: (atom.depth, atom.divisor))
+    rest, parts = expr, []
+    for atom in quotients:
+        steps = {other.divisor for other in quotients if other.divisor < atom.divisor}
+        for step in (*sorted((s for s in steps if atom.divisor % s == 0), reverse=True), 1):
+            base, modulus = atom.numerator // step, atom.divisor // step
+            if weight := _multiple(rest, base, atom, modulus):
+                remainder = base - Affine({atom: modulus}, 0)
+                parts.append(Digit(weight, remainder, 0, modulus - 1, base, modulus))
+                rest -= remainder * weight
+                break
+    parts += [Digit(k, Affine({a: 1}, 0), a.low, a.high) for a, k in rest.terms.items()]
+    return tuple(parts), rest.constant
+
+
+def _multiple(expr: Affine, base: Affine, quotient: Quotient, modulus: int) -> int:
+    """How many times `expr` seems to hold `base % modulus`. Any answer is sound."""
+    if not base.terms or any(atom not in expr.terms for atom in base.terms):
+        return 0
+    ratios = {divmod(expr.terms[atom], k) for atom, k in base.terms.items()}
+    if len(ratios) == 1 and not next(iter(ratios))[1]:
+        return ratios.pop()[0]
+    weight, leftover = divmod(-expr.terms.get(quotient, 0), modulus)
+    return weight if not leftover and (weight, 0) in ratios else 0
+
+
+@lru_cache(maxsize=1 << 15)
+def _divide(expr: Affine, divisor: int) -> Affine:
+    low, high = (floor_bound(bound, divisor) for bound in expr.bounds)
+    if low == high:
+        return constant(low)
+
+    # Digits too small to carry into the others drop out, and a common factor cancels.
+    parts, offset = digits(expr)
+    for factor in sorted({math.gcd(part.weight, divisor) for part in parts} - {1}, reverse=True):
+        small = span(part for part in parts if part.weight % factor)
+        low, high = (floor_bound(bound + offset, factor) for bound in small)
+        if low == high:
+            large = (p._replace(weight=p.weight // factor) for p in parts if not p.weight % factor)
+            return (total(large) + low) // (divisor // factor)
+
+    whole = {atom: k // divisor for atom, k in expr.terms.items() if k % divisor == 0}
+    if whole or not 0 <= expr.constant < divisor:
+        multiple = Affine(whole, expr.constant // divisor)
+        return multiple + (expr - multiple * divisor) // divisor
+
+    (atom, k), *others = expr.terms.items()
+    if isinstance(atom, Quotient) and k == 1 and not others:
+        return (atom.numerator + expr.constant * atom.divisor) // (atom.divisor * divisor)
+    quotient = _quotients.get((expr, divisor))
+    if quotient is None:
+        quotient = _quotients.setdefault((expr, divisor), Quotient(expr, divisor))
+    return Affine({quotient: 1}, 0)

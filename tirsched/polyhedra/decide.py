@@ -1,0 +1,175 @@
+"""Emptiness, and what follows from it: differences, extreme values and smallest points."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+
+from tirsched.errors import Undecided
+from tirsched.polyhedra import engine, normalise
+from tirsched.polyhedra.affine import INFINITY, Affine, Bound, Dim, in_order
+from tirsched.polyhedra.region import EMPTY, Region
+
+MAX_PIECES = 2000
+_MAX_REWRITES = 64
+_BEYOND_ANY_SIZE = 2**80
+
+
+@lru_cache(maxsize=1 << 15)
+def is_empty(region: Region) -> bool:
+    """Decides exactly, or raises Undecided."""
+    return region is EMPTY or any(map(_is_empty, region.components()))
+
+
+@lru_cache(maxsize=1 << 15)
+def _is_empty(region: Region) -> bool:
+    for _ in range(_MAX_REWRITES):
+        if region is EMPTY or _holds_at_a_corner(region):
+            return region is EMPTY
+        region = normalise.separate_digits(region)
+        free = region.dims
+        change = (
+            normalise.tighten(region, free)
+            or normalise.simple_equality(region)
+            or normalise.split(region, free)
+            or next((normalise.merge(*pair) for pair in normalise.merges(region, free)), None)
+        )
+        if change is None:
+            break
+        region = change.apply(region)
+    return region is EMPTY or any(
+        not _holds_at_a_corner(part) and engine.is_empty(part) for part in region.components()
+    )
+
+
+def _holds_at_a_corner(region: Region) -> bool:
+    def finite(first: Bound, second: Bound) -> int:
+        return next((bound for bound in (first, second) if isinstance(bound, int)), 0)
+
+    dims = region.dims
+    return region.contains({dim: finite(dim.low, dim.high) for dim in dims}) or region.contains(
+        {dim: finite(dim.high, dim.low) for dim in dims}
+    )
+
+
+def inhabited(regions: Iterable[Region]) -> list[Region]:
+    """The regions that are not empty."""
+    kept = []
+    for region in regions:
+        if not is_empty(region):
+            kept.append(region)
+            if len(kept) > MAX_PIECES:
+                raise Undecided(f"a question fell into more than {MAX_PIECES:,} cases")
+    return kept
+
+
+def intersect(these: Iterable[Region], those: Sequence[Region]) -> list[Region]:
+    return inhabited(this & that for this in these for that in those)
+
+
+def subtract(these: Iterable[Region], those: Iterable[Region]) -> list[Region]:
+    """The points of `these` outside all of `those`. Disjoint regions stay disjoint."""
+    rest = list(these)
+    for that in those:
+        rest = inhabited(part for this in rest for part in _outside(this, that))
+    return rest
+
+
+def _outside(this: Region, that: Region) -> Iterator[Region]:
+    if is_empty(this & that):
+        yield this
+        return
+    for form, low, high in that:
+        sides = [this.where(form, high=low - 1)] if low != -INFINITY else []
+        sides += [this.where(form, low=high + 1)] if high != INFINITY else []
+        if sides := inhabited(sides):
+            yield from sides
+            this = this.where(form, low, high)
+
+
+def differing(region: Region, left: Iterable[Affine], right: Iterable[Affine]) -> list[Region]:
+    """Where two tuples are not equal."""
+    equal = region.equating(left, right)
+    return [] if equal == region else subtract([region], [equal])
+
+
+def minimum(regions: Iterable[Region], form: Affine) -> Bound:
+    """The least value of `form`: -INFINITY if unbounded, INFINITY if there is no point."""
+    best = INFINITY
+    for region in regions:
+        region = region.where(form, high=best - 1)
+        if not is_empty(region):
+            best = _minimum(region, form)
+            if best == -INFINITY:
+                break
+    return best
+
+
+def maximum(regions: Iterable[Region], form: Affine) -> Bound:
+    return -minimum(regions, -form)
+
+
+def _minimum(region: Region, form: Affine) -> Bound:
+    def reaches(value: int) -> bool:
+        return not is_empty(region.where(form, high=value))
+
+    low = form.bounds[0]
+    if low == -INFINITY:
+        if reaches(-_BEYOND_ANY_SIZE):
+            return low
+        low = -1
+        while reaches(low):
+            low *= 16
+    step = 1
+    while not reaches(low + step - 1):
+        low, step = low + step, step * 4
+    high = low + step - 1
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if reaches(middle) else (middle + 1, high)
+    return low
+
+
+def smallest_point(regions: Sequence[Region], order: Sequence[Dim]) -> dict[Dim, int]:
+    """The lexicographically least point of a union that is not empty.
+
+    Variables missing from `order` come last. One with a negative range keeps to zero and above if
+    it can, since a counterexample at -2**31 helps nobody.
+    """
+    point = {}
+    others = in_order(frozenset().union(*(region.dims for region in regions)))
+    for dim in dict.fromkeys((*order, *others)):
+        value = minimum([region.where(dim.value, low=0) for region in regions], dim.value)
+        if value == INFINITY:
+            value = maximum(regions, dim.value)
+        point[dim] = value
+        regions = inhabited(r.substitute({dim: Affine({}, value)}) for r in regions)
+    return point
+
+
+def simplified(region: Region, context: Sequence[Region]) -> Region:
+    """`region` without the constraints that the rest of it and `context` imply."""
+    sides = [(form, low, INFINITY) for form, low, _ in region if low != -INFINITY]
+    sides += [(form, -INFINITY, high) for form, _, high in region if high != INFINITY]
+    # Complicated constraints are the first to go.
+    for side in sorted(sides, key=lambda side: (not side[0].has_quotient, -len(side[0].terms))):
+        others = [other for other in sides if other is not side]
+        if not subtract(intersect(context, [Region.of(others)]), [Region.of([side])]):
+            sides = others
+    return Region.of(sides)
+
+
+def simplified_union(regions: Sequence[Region], context: Sequence[Region]) -> list[Region]:
+    """A short description of a union, equal to it inside `context`. Its regions may overlap."""
+    regions = [region for region in dict.fromkeys(regions) if intersect(context, [region])]
+    regions = list(dict.fromkeys(simplified(region, context) for region in regions))
+    if len(regions) > 1:
+        within = intersect(context, regions)
+        sides = [(f, low, INFINITY) for r in regions for f, low, _ in r]
+        sides += [(f, -INFINITY, high) for r in regions for f, _, high in r]
+        hull = Region.of(side for side in sides if not subtract(within, [Region.of([side])]))
+        exact = not subtract(intersect(context, [hull]), regions)
+        merged = [hull] if exact else engine.coalesce(regions)
+        if len(merged) < len(regions):
+            regions = [simplified(region, context) for region in merged]
+    return regions

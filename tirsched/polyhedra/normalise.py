@@ -1,0 +1,140 @@
+"""Changes of variables that undo tiling, so that isl meets only small questions.
+
+Each rule maps the points of a region one to one onto those of a simpler region, and says what the
+old variables are in terms of the new.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from tirsched.polyhedra.affine import (
+    INFINITY,
+    Affine,
+    Bound,
+    Dim,
+    Quotient,
+    ceil_bound,
+    constant,
+    digits,
+    floor_bound,
+    span,
+    total,
+)
+from tirsched.polyhedra.region import Constraint, Region
+
+
+class Change(NamedTuple):
+    """`new`, most significant first, take the place of the keys of `values`."""
+
+    values: dict[Dim, Affine]
+    new: tuple[Dim, ...] = ()
+    constraints: tuple[Constraint, ...] = ()
+
+    def apply(self, region: Region) -> Region:
+        return region.substitute(self.values).satisfying(self.constraints)
+
+
+def assign(dim: Dim, value: Affine) -> Change:
+    """Eliminates a variable whose value an equality fixes."""
+    return Change({dim: value}, (), ((value, dim.low, dim.high),))
+
+
+def tighten(region: Region, free: Collection[Dim]) -> Change | None:
+    """Turns constraints on single variables into their ranges."""
+    values, new = {}, []
+    for form, low, high in region:
+        if len(form.terms) == 1:
+            (dim,) = form.terms
+            if isinstance(dim, Dim) and dim in free:
+                new.append(Dim(dim.name, max(low, dim.low), min(high, dim.high)))
+                values[dim] = new[-1].value
+    return Change(values, tuple(new)) if values else None
+
+
+def split(region: Region, free: Collection[Dim]) -> Change | None:
+    """Where `(z + a) // c` occurs, writes `z + a` as `c * high + low`."""
+    for form in _linear_forms(region):
+        for atom in form.terms:
+            if not isinstance(atom, Quotient) or len(atom.numerator.terms) != 1:
+                continue
+            ((dim, k),) = atom.numerator.terms.items()
+            if isinstance(dim, Dim) and k == 1 and dim in free:
+                high = Dim(dim.name, atom.low, atom.high)
+                low = Dim(dim.name, 0, atom.divisor - 1)
+                value = high.value * atom.divisor + low.value - atom.numerator.constant
+                return Change({dim: value}, (high, low), ((value, dim.low, dim.high),))
+    return None
+
+
+def merges(region: Region, free: Collection[Dim]) -> Iterator[tuple[Dim, Dim]]:
+    """The pairs that occur only as `outer * extent(inner) + inner`."""
+    uses: dict[Dim, list[tuple[int, int]]] = {}
+    for position, form in enumerate(_linear_forms(region)):
+        for atom, k in form.terms.items():
+            if isinstance(atom, Dim) and atom in free:
+                uses.setdefault(atom, []).append((position, k))
+    by_uses = {tuple(places): dim for dim, places in uses.items()}
+    for inner, places in uses.items():
+        extent = inner.high - inner.low + 1
+        outer = by_uses.get(tuple((position, k * extent) for position, k in places))
+        if outer is not None and outer is not inner:
+            yield outer, inner
+
+
+def merge(outer: Dim, inner: Dim) -> Change:
+    extent = inner.high - inner.low + 1
+    both = Dim(outer.name, outer.low * extent, outer.high * extent + extent - 1)
+    return Change({outer: both.value // extent, inner: both.value % extent + inner.low}, (both,))
+
+
+def separate_digits(region: Region) -> Region:
+    """Restates each constraint on a mixed-radix number as constraints on its digits, if it can."""
+    return Region.of(part for constraint in region for part in _by_digits(*constraint))
+
+
+def _by_digits(form: Affine, low: Bound, high: Bound) -> Iterator[Constraint]:
+    parts, offset = digits(form)
+    ranked = sorted(parts, key=lambda part: -abs(part.weight))
+    radix = 0
+    for count, part in enumerate(ranked[:-1], 1):
+        radix = math.gcd(radix, part.weight)
+        least, most = span(ranked[count:])
+        if radix == 1 or most - least == INFINITY:
+            continue
+        # With form = radix * upper + lower, these are the values that `upper` may take.
+        first = ceil_bound(low - offset - most, radix)
+        last = floor_bound(high - offset - least, radix)
+        always = low <= first * radix + least + offset and last * radix + most + offset <= high
+        if first >= last or always:
+            upper = total(p._replace(weight=p.weight // radix) for p in ranked[:count])
+            yield from _by_digits(upper, first, last)
+            if first == last:
+                yield from _by_digits(total(ranked[count:]) + (offset + first * radix), low, high)
+            return
+    yield form, low, high
+
+
+def simple_equality(region: Region) -> Change | None:
+    """Eliminates `x` from an equality `x = k * y + c`."""
+    for form, low, high in region:
+        if low == high and len(form.terms) == 2 and not form.has_quotient:
+            for dim, k in reversed(form.terms.items()):
+                if isinstance(dim, Dim) and abs(k) == 1:
+                    return assign(dim, (constant(low) - form + dim.value * k) * k)
+    return None
+
+
+def _linear_forms(region: Region) -> Iterator[Affine]:
+    """The constraints' forms, and the numerators inside them."""
+    pending = list(region.intervals)
+    seen = set()
+    while pending:
+        form = pending.pop()
+        yield form
+        for atom in form.terms:
+            if isinstance(atom, Quotient) and atom not in seen:
+                seen.add(atom)
+                pending.append(atom.numerator)

@@ -1,0 +1,223 @@
+"""Parametric questions: the greatest solution of a system, and where it has one at all."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tirsched.polyhedra import engine, normalise
+from tirsched.polyhedra.affine import (
+    INFINITY,
+    Affine,
+    Atom,
+    Dim,
+    Quotient,
+    constant,
+    digits,
+    span,
+    total,
+)
+from tirsched.polyhedra.decide import is_empty
+from tirsched.polyhedra.region import EMPTY, Region
+
+Solution: TypeAlias = tuple[Region, dict[Dim, Affine]]
+
+_MAX_REWRITES = 256
+
+
+@dataclass
+class _System:
+    """Constraints on unknowns, whose order every change of variables keeps."""
+
+    region: Region
+    unknowns: list[Dim]
+    values: dict[Dim, Affine]  # the original unknowns, in terms of the present variables
+
+    def apply(self, change: normalise.Change) -> None:
+        old = list(change.values)
+        if len(old) == len(change.new):
+            renamed = dict(zip(old, change.new))
+            order = [renamed.get(dim, dim) for dim in self.unknowns]
+        else:
+            at = min(map(self.unknowns.index, old))
+            rest = [dim for dim in self.unknowns[at:] if dim not in change.values]
+            order = [*self.unknowns[:at], *change.new, *rest]
+        self.unknowns = [dim for dim in order if dim.low != dim.high]
+        self.region = change.apply(self.region)
+        self.values = {dim: v.substitute(change.values) for dim, v in self.values.items()}
+
+    def reduce(self) -> None:
+        """Eliminates the unknowns that equalities fix, and merges what it can of the others."""
+        for _ in range(_MAX_REWRITES):
+            if self.region is EMPTY or not self.unknowns:
+                return
+            free = set(self.unknowns)
+            change = (
+                self._fixed_digits(free)
+                or normalise.tighten(self.region, free)
+                or normalise.split(self.region, free)
+                or self._merge(free)
+            )
+            if change:
+                self.apply(change)
+            elif not self._fix_quotient(free):
+                return
+
+    def _merge(self, free: set[Dim]) -> normalise.Change | None:
+        # Unknowns that nothing constrains take their greatest value, wherever they stand.
+        constrained = self.region.dims
+        rank = {dim: n for n, dim in enumerate(d for d in self.unknowns if d in constrained)}
+        for outer, inner in normalise.merges(self.region, free):
+            if rank[inner] == rank[outer] + 1:
+                return normalise.merge(outer, inner)
+        return None
+
+    def _fixed_digits(self, free: set[Dim]) -> normalise.Change | None:
+        values: dict[Dim, Affine] = {}
+        for atom, value in self._solved_atoms(free):
+            if isinstance(atom, Dim):
+                values.setdefault(atom, value)
+        ranges = tuple((value, dim.low, dim.high) for dim, value in values.items())
+        return normalise.Change(values, (), ranges) if values else None
+
+    def _fix_quotient(self, free: set[Dim]) -> bool:
+        """Replaces a quotient that is known to have some value. False if there is none."""
+        known = [(a, value) for a, value in self._solved_atoms(free) if isinstance(a, Quotient)]
+        quotients = [a for f in self.region.intervals for a in f.terms if isinstance(a, Quotient)]
+        for form, low, high in self.region:
+            # A region states `n // d = v` as `0 <= n - d * v < d`.
+            for atom in quotients:
+                if high - low < atom.divisor and not atom.dims.isdisjoint(free):
+                    for sign, least, most in ((1, low, high), (-1, -high, -low)):
+                        rest = atom.numerator - form * sign
+                        if rest.dims.isdisjoint(free):
+                            value = (rest + least) // atom.divisor
+                            if value == (rest + most) // atom.divisor:
+                                known.append((atom, value))
+        for atom, value in known[:1]:
+            fixed = atom.numerator - value * atom.divisor
+            self.region = self.region.substitute({atom: value}).where(fixed, 0, atom.divisor - 1)
+        return bool(known)
+
+    def _solved_atoms(self, free: set[Dim]) -> Iterable[tuple[Atom, Affine]]:
+        """Reads unknown atoms off the equalities in which they are digits of a known number."""
+        for form, low, high in self.region:
+            if low != high or form.dims.isdisjoint(free):
+                continue
+            unknown, known = form.separate(free)
+            parts, offset = digits(unknown)
+            target = constant(low - offset) - known
+            ranked = sorted(parts, key=lambda part: -abs(part.weight))
+            for position, part in enumerate(ranked):
+                least, most = span(ranked[position + 1 :])
+                if most - least >= abs(part.weight):
+                    break
+                value = (target - (least if part.weight > 0 else most)) // part.weight
+                target -= total([part._replace(value=value)])
+                if part.base is None:
+                    yield next(iter(part.value.terms)), value
+
+
+def fixed_values(system: Region, unknowns: Sequence[Dim]) -> dict[Dim, Affine] | None:
+    """Some of the unknowns that have one value in all solutions. None if plainly there is none."""
+    reduced = _reduced(system, unknowns)
+    if reduced.region is EMPTY:
+        return None
+    return {d: v for d, v in reduced.values.items() if v.dims.isdisjoint(reduced.unknowns)}
+
+
+def greatest(context: Region, system: Region, unknowns: Sequence[Dim]) -> list[Solution]:
+    """The lexicographically greatest `unknowns` that satisfy `system`.
+
+    The answer is in disjoint pieces over the other variables, which cover the part of `context`
+    that has a solution.
+    """
+    reduced = _reduced(system, unknowns)
+    free = frozenset(reduced.unknowns)
+    constraints, condition = reduced.region.separate(free)
+    if is_empty(context & condition):
+        return []
+    constrained = constraints.dims
+    top = {dim: constant(_last(dim)) for dim in free - constrained}
+    pieces: list[Solution] = [(context & condition, top)]
+    for part in constraints.components(through=free):
+        dims = [dim for dim in reduced.unknowns if dim in part.dims]
+        answers = _single_bound(part, dims) or _by_isl(part, dims)
+        pieces = [
+            (region & where, {**values, **dict(zip(dims, point))})
+            for region, values in pieces
+            for where, point in answers
+            if not is_empty(region & where)
+        ]
+    return [
+        (region, {dim: value.substitute(values) for dim, value in reduced.values.items()})
+        for region, values in pieces
+    ]
+
+
+def project(context: Region, system: Region, unknowns: Sequence[Dim]) -> list[Region]:
+    """The part of `context` in which some values of `unknowns` satisfy `system`."""
+    present = system.dims
+    return [
+        region for region, _ in greatest(context, system, [d for d in unknowns if d in present])
+    ]
+
+
+def _last(dim: Dim) -> int:
+    assert dim.high != INFINITY, f"{dim} has no last value"
+    return int(dim.high)
+
+
+def _reduced(region: Region, unknowns: Sequence[Dim]) -> _System:
+    live = [dim for dim in unknowns if dim.low != dim.high]
+    system = _System(region, live, {dim: dim.value for dim in unknowns})
+    system.reduce()
+    return system
+
+
+def _single_bound(part: Region, dims: list[Dim]) -> list[engine.Piece] | None:
+    """The answer for a lone unknown with plain bounds, if one upper bound is always the least."""
+    if len(dims) > 1:
+        return None
+    (dim,) = dims
+    uppers = [] if dim.high == INFINITY else [constant(dim.high)]
+    for form, low, high in part:
+        unknown, known = form.separate(dims)
+        k = unknown.terms.get(dim)
+        if k is None or len(unknown.terms) > 1:
+            return None
+        if isinstance(limit := high if k > 0 else low, int):
+            uppers.append((constant(limit) - known) // k)
+    for value in uppers:
+        if all((other - value).bounds[0] >= 0 for other in uppers):
+            return [(normalise.assign(dim, value).apply(part), (value,))]
+    return None
+
+
+def _by_isl(part: Region, dims: list[Dim]) -> list[engine.Piece]:
+    """Asks isl, with each known subexpression standing as one parameter."""
+    parameters: dict[Affine, Dim] = {}
+
+    def abstracted(form: Affine) -> Affine:
+        unknown, known = form.separate(dims)
+        result = constant(known.constant)
+        if known.terms:
+            scale = math.gcd(*known.terms.values())
+            scale *= 1 if known.terms[min(known.terms, key=lambda a: a.serial)] > 0 else -1
+            unit = Affine({atom: k // scale for atom, k in known.terms.items()}, 0)
+            result += parameters.setdefault(unit, Dim("p", *unit.bounds)).value * scale
+        for atom, k in unknown.terms.items():
+            inner = (
+                atom.value if isinstance(atom, Dim) else abstracted(atom.numerator) // atom.divisor
+            )
+            result += inner * k
+        return result
+
+    question = Region.of((abstracted(form), low, high) for form, low, high in part)
+    values = {parameter: meaning for meaning, parameter in parameters.items()}
+    return [
+        (region.substitute(values), tuple(value.substitute(values) for value in point))
+        for region, point in engine.lexmax(question, dims)
+    ]

@@ -1,0 +1,226 @@
+"""From the IR's index expressions and conditions to affine forms and regions, and back."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import TypeAlias
+
+from tirsched import ir
+from tirsched.polyhedra.affine import INFINITY, Affine, Bound, Digit, Dim, constant, digits, total
+from tirsched.polyhedra.decide import inhabited, intersect, is_empty
+from tirsched.polyhedra.region import EMPTY, EVERYWHERE, Region
+
+# A value given piece by piece, as `min` and `max` need. The regions are disjoint.
+Cases: TypeAlias = tuple[tuple[Region, Affine], ...]
+Environment: TypeAlias = Mapping[ir.Var, Cases]
+# Where a condition holds and where it does not, each as disjoint regions.
+Truth: TypeAlias = tuple[list[Region], list[Region]]
+
+_MAX_CASES = 64
+_INTERVALS: dict[str, tuple[Bound, Bound]] = {
+    "<": (-INFINITY, -1),
+    "<=": (-INFINITY, 0),
+    ">": (1, INFINITY),
+    ">=": (0, INFINITY),
+    "==": (0, 0),
+}
+
+
+class NotAffine(Exception):
+    """The expression depends on data, is not linear, or may overflow its type."""
+
+
+def everywhere(value: Affine) -> Cases:
+    return ((EVERYWHERE, value),)
+
+
+def hull(cases: Cases) -> tuple[Bound, Bound]:
+    bounds = [value.bounds for _, value in cases]
+    return min(low for low, _ in bounds), max(high for _, high in bounds)
+
+
+def combine(all_cases: Iterable[Cases]) -> list[tuple[Region, tuple[Affine, ...]]]:
+    """The cases of a tuple of values."""
+    combined: list[tuple[Region, tuple[Affine, ...]]] = [(EVERYWHERE, ())]
+    for cases in all_cases:
+        combined = [
+            (region & where, (*values, value))
+            for (region, values), (where, value) in itertools.product(combined, cases)
+            if len(cases) == 1 or not is_empty(region & where)
+        ]
+    return combined
+
+
+def to_cases(expr: ir.Expr, env: Environment, *, exact: bool = True) -> Cases:
+    """The value of an integer expression. Raises NotAffine.
+
+    `exact` says that it stands in an index position. Elsewhere it wraps, so it must provably fit
+    its type; only symbolic sizes are taken to leave room.
+    """
+    if not ir.dtypes.is_integer(expr.dtype):
+        raise NotAffine
+    cases = _to_cases(expr, env, exact)
+    if len(cases) > _MAX_CASES:
+        raise NotAffine
+    wraps = not exact and not isinstance(expr, ir.Var | ir.Const)
+    if wraps:
+        (low, high), (least, most) = hull(cases), ir.dtypes.integer_range(expr.dtype)
+        roomy = expr.dtype in ir.dtypes.INDEX_TYPES
+        if any(not (least <= b <= most or roomy and abs(b) == INFINITY) for b in (low, high)):
+            raise NotAffine
+    return cases
+
+
+def _to_cases(expr: ir.Expr, env: Environment, exact: bool) -> Cases:
+    def visit(operand: ir.Expr) -> Cases:
+        return to_cases(operand, env, exact=exact)
+
+    match expr:
+        case ir.Const():
+            return everywhere(constant(int(expr.value)))
+        case ir.Var() if expr in env:
+            return env[expr]
+        case ir.Cast() if expr.value.dtype != "bool":
+            # A cast to a narrow type is there to wrap.
+            if expr.dtype not in ir.dtypes.INDEX_TYPES and exact:
+                return to_cases(expr, env, exact=False)
+            return visit(expr.value)
+        case ir.Call(name="neg"):
+            return tuple((region, -value) for region, value in visit(expr.args[0]))
+        case ir.Call(name="abs"):
+            return visit(ir.Binary("max", expr.args[0], ir.Call("neg", expr.args)))
+        case ir.Select():
+            sides = zip(to_truth(expr.condition, env, exact=exact), (expr.then, expr.otherwise))
+            return tuple(
+                (region & where, value)
+                for regions, branch in sides
+                for where, value in visit(branch)
+                for region in regions
+                if not is_empty(region & where)
+            )
+        case ir.Binary():
+            return tuple(
+                (region & where, value)
+                for region, (a, b) in combine((visit(expr.a), visit(expr.b)))
+                for where, value in _operate(expr.op, a, b)
+                if where is EVERYWHERE or not is_empty(region & where)
+            )
+    raise NotAffine
+
+
+def _operate(op: str, a: Affine, b: Affine) -> Cases:
+    if op in ("+", "-"):
+        return everywhere(a + b if op == "+" else a - b)
+    if op in ("min", "max"):
+        small, large = (a, b) if op == "min" else (b, a)
+        return (EVERYWHERE.where(b - a, low=0), small), (EVERYWHERE.where(b - a, high=-1), large)
+    if op in ("*", "&") and not a.terms:
+        a, b = b, a
+    if b.terms:
+        raise NotAffine
+    k = b.constant
+    if op == "*":
+        return everywhere(a * k)
+    if op in ("//", "%") and k:
+        return everywhere(a // k if op == "//" else a % k)
+    if op in ("truncdiv", "truncmod") and k:
+        signs = (EVERYWHERE.where(a, low=0), a), (EVERYWHERE.where(a, high=-1), a + abs(k) - 1)
+        quotients = [(where, x // abs(k) * (1 if k > 0 else -1)) for where, x in signs]
+        return tuple((where, q if op == "truncdiv" else a - q * k) for where, q in quotients)
+    if op in ("<<", ">>") and 0 <= k < 32:
+        return everywhere(a * 2**k if op == "<<" else a // 2**k)
+    if op == "&" and k >= 0 and k & (k + 1) == 0:
+        return everywhere(a % (k + 1))
+    raise NotAffine
+
+
+def to_truth(condition: ir.Expr, env: Environment, *, exact: bool = True) -> Truth:
+    """Where a condition holds and where it does not. Raises NotAffine."""
+    match condition:
+        case ir.Const():
+            return ([EVERYWHERE], []) if condition.value else ([], [EVERYWHERE])
+        case ir.Call(name="not"):
+            holds, fails = to_truth(condition.args[0], env, exact=exact)
+            return fails, holds
+        case ir.Binary(op="and" | "or"):
+            first, second = (to_truth(x, env, exact=exact) for x in (condition.a, condition.b))
+            if condition.op == "and":
+                return intersect(first[0], second[0]), first[1] + intersect(first[0], second[1])
+            return first[0] + intersect(first[1], second[0]), intersect(first[1], second[1])
+        case ir.Binary(op="!="):
+            return to_truth(ir.negate(ir.Binary("==", condition.a, condition.b)), env, exact=exact)
+        case ir.Binary() if condition.op in _INTERVALS:
+            low, high = _INTERVALS[condition.op]
+            sides = [to_cases(x, env, exact=exact) for x in (condition.a, condition.b)]
+            gaps = [(region, a - b) for region, (a, b) in combine(sides)]
+            beyond = [(-INFINITY, low - 1), (high + 1, INFINITY)]
+            beyond = [(first, last) for first, last in beyond if first != last]
+            return (
+                inhabited(region.where(gap, low, high) for region, gap in gaps),
+                inhabited(region.where(gap, *side) for region, gap in gaps for side in beyond),
+            )
+    raise NotAffine
+
+
+@lru_cache(maxsize=1 << 16)
+def dim_for(key: object, name: str, low: Bound, high: Bound) -> Dim:
+    """The same variable whenever it is asked for, so that answers about it are remembered."""
+    return Dim(name, low, high)
+
+
+Names: TypeAlias = Mapping[Dim, ir.Expr]
+
+
+def to_expr(form: Affine, names: Names) -> ir.Expr:
+    """An index expression for `form`, with its largest strides first."""
+    plain = [Digit(k, Affine({atom: 1}, 0), 0, 0) for atom, k in form.terms.items()]
+    parts, offset = digits(form)
+    if len(parts) >= len(plain):
+        parts, offset = tuple(plain), form.constant
+
+    def expression(part: Digit) -> ir.Expr:
+        if part.base is not None:
+            return ir.index_op("%", to_expr(part.base, names), part.modulus)
+        (atom,) = part.value.terms
+        if isinstance(atom, Dim):
+            return names[atom]
+        return ir.index_op("//", to_expr(atom.numerator, names), atom.divisor)
+
+    ranked = sorted(parts, key=lambda part: (part.weight < 0, -abs(part.weight)))
+    leads = not ranked or ranked[0].weight < 0
+    result: ir.Expr = ir.integer(offset if leads else 0)
+    for part in ranked:
+        term = ir.index_op("*", expression(part), abs(part.weight))
+        result = ir.index_op("+" if part.weight > 0 else "-", result, term)
+    return result if leads else ir.index_op("+" if offset > 0 else "-", result, abs(offset))
+
+
+def to_condition(regions: Sequence[Region], names: Names) -> ir.Expr:
+    """A condition that holds in the union of `regions`."""
+
+    def comparisons(region: Region) -> Iterable[ir.Expr]:
+        for form, low, high in region:
+            if low == high:
+                yield _compare("==", form, low, names)
+                continue
+            if low != -INFINITY:
+                yield _compare("<", -form, 1 - low, names)
+            if high != INFINITY:
+                yield _compare("<", form, high + 1, names)
+
+    return ir.any_of(ir.all_of(comparisons(r)) for r in regions if r is not EMPTY)
+
+
+def _compare(op: str, form: Affine, limit: int, names: Names) -> ir.Expr:
+    """`form op limit`, with the negative terms moved to the right."""
+    parts, offset = digits(form)
+    left = total(part for part in parts if part.weight > 0)
+    right = -total(part for part in parts if part.weight < 0)
+    limit -= offset
+    if op == "<" and (not left.terms or right.terms and limit == 1):
+        op, left = "<=", left + (1 - limit)
+    else:
+        right += limit
+    return ir.index_op(op, to_expr(left, names), to_expr(right, names))
