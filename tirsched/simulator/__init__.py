@@ -1,0 +1,56 @@
+"""Runs programs on NumPy arrays, GPU ones thread by thread.
+
+It shares no logic with the checker, so that each tests the other. A program is translated to Python
+source (`translate`, `expressions`), which calls on the scheduler (`threads`), the race detectors
+(`races`) and the model of shared memory (`shared_memory`).
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tirsched.errors import SimulationError
+from tirsched.ir import Buffer, Program
+from tirsched.simulator.arguments import bind_arguments
+from tirsched.simulator.arithmetic import numpy_type
+from tirsched.simulator.faults import Poison
+from tirsched.simulator.translate import Translator
+
+__all__ = ["execute"]
+
+
+def execute(program: Program, *args: object, check_races: bool = True) -> None:
+    """Runs a scheduled or a placed program in place, on an argument for each parameter.
+
+    Raises `SimulationError` on a race, on divergent threads, on an access out of bounds, and when
+    an uninitialised value matters. After any error the arrays are as they were.
+
+    Nothing is placed here. Bound loops run in order, since only the threads of a `Launch` are
+    threads, and the iterations of a parallel loop share every buffer allocated outside it.
+    """
+    translator = Translator(check_races)
+    written = translator.written(program.body)
+    with np.errstate(all="ignore"):
+        arrays, scalars = bind_arguments(program, args, written)
+        cells = {buffer: _scalars(array) for buffer, array in arrays.items()}
+        try:
+            translator.translate(program, scalars, cells)()
+            results = {b: _array(b, cells[b], arrays[b].shape) for b in arrays if b in written}
+        except SimulationError as error:
+            if error.witness:
+                error.witness.sizes.update({size.name: scalars[size] for size in program.sizes})
+            raise error.with_traceback(None) from None  # generated frames explain nothing
+    for buffer, result in results.items():
+        arrays[buffer][...] = result
+
+
+def _array(buffer: Buffer, cells: list[object], shape: tuple[int, ...]) -> np.ndarray:
+    for offset, value in enumerate(cells):
+        if isinstance(value, Poison):
+            raise value.reaches(buffer.name, tuple(map(int, np.unravel_index(offset, shape))))
+    return np.array(cells, numpy_type(buffer.dtype)).reshape(shape)
+
+
+def _scalars(array: np.ndarray) -> list[object]:
+    """The elements in row-major order, in the form that `arithmetic` works on."""
+    return array.ravel().tolist() if array.dtype.kind in "biu" else list(array.ravel())

@@ -1,0 +1,132 @@
+"""Translates allocations, reads and writes to Python, with their checks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from tirsched.ir import Buffer, Location
+from tirsched.simulator import faults
+from tirsched.simulator.expressions import ExpressionTranslator
+from tirsched.simulator.source import tuple_of
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Where a buffer lives. A parameter is a list, scratch a dict, and shared a `SharedBuffer`."""
+
+    kind: Literal["parameter", "scratch", "shared", "thread's scratch"]
+    name: str
+    shape: Sequence[str]
+    strides: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Watch:
+    """A race detector that is told of a buffer's accesses."""
+
+    buffer: Buffer
+    history: str
+    iteration: str | None  # of a loop; None stands for the thread's moment
+
+
+@dataclass(frozen=True)
+class Context:
+    """What surrounds a statement. Every string but a user's name is Python text."""
+
+    loops: dict[str, str] = field(default_factory=dict)  # by the user's name
+    block: str | None = None
+    location: Location | None = None
+    watches: tuple[Watch, ...] = ()
+    thread: str | None = None
+    trips: tuple[str, ...] = ()  # of the loops inside the kernel
+    collective_moment: str | None = None
+    in_intrinsic: bool = False  # whose own loops and source lines mean nothing to the user
+
+
+class AccessTranslator(ExpressionTranslator):
+    def __init__(self) -> None:
+        super().__init__()
+        self.context = Context()
+        self.storage: dict[Buffer, Storage] = {}
+
+    @contextmanager
+    def within(self, **changes: Any) -> Iterator[None]:
+        outer, self.context = self.context, replace(self.context, **changes)
+        yield
+        self.context = outer
+
+    def declare(self, buffer: Buffer, kind: Any, text: str) -> None:
+        shape = [self.index(extent) for extent in buffer.shape]
+        if buffer.strides is not None and kind != "parameter":
+            strides = [self.index(stride) for stride in buffer.strides]
+        else:
+            strides = ["1"] * len(shape)
+            for axis in reversed(range(len(shape) - 1)):
+                strides[axis] = self._product(strides[axis + 1], shape[axis + 1])
+        self.storage[buffer] = Storage(kind, self.atom(text), shape, strides)
+
+    def visit(
+        self, action: Literal["reads", "writes"] = "reads", buffer: str = "", *cell: str
+    ) -> str:
+        context = self.context
+        site = faults.Site(action, buffer, tuple(context.loops), context.block, context.location)
+        thread = context.thread or "None"
+        return tuple_of([self.source.refer(site), thread, *context.loops.values(), *cell])
+
+    def refuse(self, headline: str, when: str | None = None) -> None:
+        error = self.call(faults.meaningless, self.visit(), self.source.refer(headline))
+        self.emit(f"raise {error}", when)
+
+    def read(self, buffer: Buffer, cell: Sequence[str]) -> str:
+        storage, offset, visit = self._access("reads", buffer, cell)
+        if storage.kind == "parameter":
+            return self.assign(f"{storage.name}[{offset}]")
+        if storage.kind == "shared":
+            return self.assign(f"{storage.name}.read({offset}, {self._moment}, {visit})")
+        value = self.assign(f"{storage.name}.get({offset})")
+        self.emit(f"{value} = {self.call(faults.Poison, visit)}", f"{value} is None")
+        return value
+
+    def write(self, buffer: Buffer, cell: Sequence[str], value: str) -> None:
+        storage, offset, visit = self._access("writes", buffer, cell)
+        if storage.kind == "shared":
+            self.emit(f"{storage.name}.write({offset}, {value}, {self._moment}, {visit})")
+        else:
+            self.emit(f"{storage.name}[{offset}] = {value}")
+
+    def _access(
+        self, action: Literal["reads", "writes"], buffer: Buffer, cell: Sequence[str]
+    ) -> tuple[Storage, str, str]:
+        """Emits the checks, and gives the storage, the offset in it and the visit."""
+        if buffer not in self.storage:
+            raise ValueError(f"the buffer {buffer.name} is used but never allocated")
+        storage, context = self.storage[buffer], self.context
+        if len(cell) != len(storage.shape):
+            raise ValueError(f"{buffer.name} takes {len(storage.shape)} indices, not {len(cell)}")
+        if context.thread and buffer.is_fragment and not context.collective_moment:
+            self.refuse(f"only a collective intrinsic can access the fragment {buffer.name}")
+        visit = self.visit(action, buffer.name, *cell)
+        if cell:
+            inside = " and ".join(f"0 <= {i} < {extent}" for i, extent in zip(cell, storage.shape))
+            error = self.call(faults.out_of_bounds, visit, tuple_of(storage.shape))
+            self.emit(f"raise {error}", f"not ({inside})")
+        terms = (i if step == "1" else f"{i} * {step}" for i, step in zip(cell, storage.strides))
+        offset = " + ".join(terms) or "0"
+        watches = [watch for watch in context.watches if watch.buffer is buffer]
+        if watches:
+            offset, visit = self.atom(offset), self.assign(visit)
+        for watch in watches:
+            method = "read" if action == "reads" else "write"
+            when = watch.iteration or self._moment
+            self.emit(f"{watch.history}.{method}({offset}, {when}, {visit})")
+        return storage, offset, visit
+
+    @property
+    def _moment(self) -> str:
+        return self.context.collective_moment or f"{self.context.thread}.moment"
+
+    def _product(self, a: str, b: str) -> str:
+        return str(int(a) * int(b)) if (a + b).isdigit() else self.assign(f"{a} * {b}")

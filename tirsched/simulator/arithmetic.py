@@ -1,0 +1,111 @@
+"""Operations on scalars.
+
+An integer or a bool is a Python integer, a float is a NumPy scalar of its own type, and any of them
+may be `Poison`. An integer result is exact here, and the caller wraps it.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from tirsched.ir import dtypes
+from tirsched.ir.expr import PREDICATES
+from tirsched.simulator.faults import Poison
+
+Operation: TypeAlias = Callable[..., Any]
+
+
+def _truncdiv(a: int, b: int) -> int:
+    return a // b if (a < 0) == (b < 0) else -(-a // b)
+
+
+_ON_INTEGERS: dict[str, Operation] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "truncdiv": _truncdiv,
+    **dict.fromkeys(("truncmod", "fmod"), lambda a, b: a - _truncdiv(a, b) * b),
+    "min": min,
+    "max": max,
+    "neg": operator.neg,
+    "invert": operator.invert,
+    "not": operator.not_,
+    "abs": abs,
+    **dict.fromkeys(("floor", "ceil", "trunc", "round", "nearbyint"), int),
+}
+
+# These keep the operands' type, and round at each step.
+_ON_FLOATS: dict[str, Operation] = {
+    "//": lambda a, b: np.floor(a / b),
+    "%": lambda a, b: a - np.floor(a / b) * b,
+    "truncdiv": lambda a, b: np.trunc(a / b),
+    "truncmod": np.fmod,
+    "min": lambda a, b: a if a < b or b != b else b,
+    "max": lambda a, b: a if a > b or b != b else b,
+    "neg": operator.neg,
+}
+
+# Any function that is not named here is NumPy's of the same name.
+_ON_DOUBLES: dict[str, Operation] = {
+    "round": np.rint,
+    "nearbyint": np.rint,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "exp10": lambda x: np.power(10.0, x),
+    "erf": math.erf,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+}
+
+
+def numpy_type(dtype: str) -> Any:
+    return ml_dtypes.bfloat16 if dtype == "bfloat16" else np.dtype(dtype).type
+
+
+@cache
+def operation(name: str, dtype: str) -> Operation:
+    """The operator or function `name`, on operands of type `dtype`."""
+    if name in ("<<", ">>"):
+        shift = operator.lshift if name == "<<" else operator.rshift
+        width = max(32, dtypes.bits(dtype))  # processors ignore the count's higher bits
+        return _spreading_poison(lambda a, b: shift(a, b % width))
+    if dtypes.is_float(dtype) and name in _ON_FLOATS:
+        return _spreading_poison(_ON_FLOATS[name])
+    if not dtypes.is_float(dtype) and name in _ON_INTEGERS:
+        exact = _ON_INTEGERS[name]
+        return _spreading_poison(lambda *args: exact(*map(int, args)))
+    function = _ON_DOUBLES.get(name) or getattr(np, name)
+    narrow = bool if name in PREDICATES else conversion("float64", dtype)
+    return _spreading_poison(lambda *args: narrow(function(*map(float, args))))
+
+
+@cache
+def conversion(source: str, target: str) -> Operation:
+    """A cast. A float that an integer type cannot hold saturates, and a NaN gives 0."""
+    if target == "bool":
+        return _spreading_poison(bool)
+    if dtypes.is_float(target):
+        kind = numpy_type(target)
+        if dtypes.is_float(source) or dtypes.bits(source) < 64:
+            return _spreading_poison(lambda x: kind(float(x)))
+        # A detour through float64 would round twice.
+        return _spreading_poison(lambda x: np.array(x).astype(kind)[()])
+    if not dtypes.is_float(source):
+        return _spreading_poison(int)
+    low, high = dtypes.integer_range(target)
+    return _spreading_poison(lambda x: int(min(max(float(x), low), high)) if x == x else 0)
+
+
+def _spreading_poison(function: Operation) -> Operation:
+    def apply(*args: Any) -> Any:
+        for arg in args:
+            if type(arg) is Poison:
+                return arg
+        return function(*args)
+
+    return apply

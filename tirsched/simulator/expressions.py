@@ -1,0 +1,200 @@
+"""Translates expressions to Python.
+
+The result is flat however deep the expression: long pieces go to variables, and what is evaluated
+only sometimes goes on lines that each test a predicate.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
+
+from tirsched.ir import Binary, Buffer, Call, Cast, Const, Expr, Load, Select, Var, dtypes, operands
+from tirsched.ir.expr import COMPARISONS, LOGICAL, PREDICATES
+from tirsched.simulator import faults
+from tirsched.simulator.arithmetic import Operation, conversion, numpy_type, operation
+from tirsched.simulator.source import Source
+
+_LONGEST_INLINE = 150  # characters; keeps parentheses well within what Python can parse
+_DIVISIONS = ("//", "%", "truncdiv", "truncmod", "fmod")
+_PYTHON_FLOAT_OPS = ("+", "-", "*", "/", *COMPARISONS)
+_PYTHON_BOOL_OPS = ("&", "|", "^", *COMPARISONS)
+_PYTHON_INTEGER_OPS = ("+", "-", "*", "//", "%", *_PYTHON_BOOL_OPS)
+_NEVER_OVERFLOW = ("%", "min", "max", *_PYTHON_BOOL_OPS, *PREDICATES)
+
+
+class Value(NamedTuple):
+    text: str
+    loaded: bool = False  # depends on a load, so it is never exact and may be poison
+
+
+# Yields an operand and whether that is in an index position, and is sent its value.
+_Steps: TypeAlias = Generator[tuple[Expr, bool], Value, Value]
+
+
+class ExpressionTranslator:
+    def __init__(self) -> None:
+        self.source = Source()
+        self.values: dict[Var, Value] = {}
+        self.predicate: str | None = None
+
+    def read(self, buffer: Buffer, cell: Sequence[str]) -> str:
+        raise ValueError(f"a parameter's shape cannot depend on the contents of {buffer.name}")
+
+    def refuse(self, headline: str, when: str | None = None) -> None:
+        """Emits an error for an operation that has no result."""
+        self.emit(f"raise {self.source.refer(ValueError(headline))}", when)
+
+    def emit(self, statement: str, when: str | None = None) -> None:
+        condition = " and ".join(test for test in (self.predicate, when) if test)
+        self.source.line(f"if {condition}: {statement}" if condition else statement)
+
+    def assign(self, text: str) -> str:
+        name = self.source.fresh()
+        self.emit(f"{name} = {text}")
+        return name
+
+    def atom(self, text: str) -> str:
+        """Text that is cheap to repeat."""
+        return text if text.isalnum() else self.assign(text)
+
+    def call(self, function: object, *args: str) -> str:
+        return f"{self.source.refer(function)}({', '.join(args)})"
+
+    def bind(self, var: Var, value: Value) -> None:
+        self.values[var] = Value(self.atom(value.text), value.loaded)
+
+    def index(self, expr: Expr) -> str:
+        return self.atom(self.value(expr, exact=True).text)
+
+    def value(self, expr: Expr, exact: bool = False) -> Value:
+        """Emits what computes `expr`. With `exact`, it stands in an index position."""
+        stack = [self._steps(expr, exact)]
+        result: Any = None
+        while stack:
+            try:
+                stack.append(self._steps(*stack[-1].send(result)))
+                result = None
+            except StopIteration as finished:
+                stack.pop()
+                result = finished.value
+                if len(result.text) > _LONGEST_INLINE:
+                    result = Value(self.assign(result.text), result.loaded)
+        return result
+
+    def _steps(self, expr: Expr, exact: bool) -> _Steps:
+        match expr:
+            case Var():
+                if expr not in self.values:
+                    raise ValueError(f"the variable {expr.name} is used but never defined")
+                return self.values[expr]
+            case Const() if dtypes.is_float(expr.dtype):
+                return Value(self.source.refer(numpy_type(expr.dtype)(float(expr.value))))
+            case Const():
+                return Value(str(int(expr.value)) if expr.value >= 0 else f"({int(expr.value)})")
+            case Select(eager=False):
+                return (yield from self._choice(expr.condition, expr.then, expr.otherwise, exact))
+            case Binary() if expr.op in LOGICAL:
+                then, otherwise = (expr.b, None) if expr.op == "and" else (None, expr.b)
+                return (yield from self._choice(expr.a, then, otherwise, exact))
+        args = []
+        for operand in operands(expr):
+            args.append((yield operand, exact or isinstance(expr, Load)))
+        texts, loaded = [arg.text for arg in args], any(arg.loaded for arg in args)
+        exact = exact and not loaded
+        match expr:
+            case Load():
+                return Value(self.read(expr.buffer, [self.atom(text) for text in texts]), True)
+            case Select():
+                return Value(self.call(_select, *texts), loaded)
+            case Cast():
+                return Value(self._cast(texts[0], expr.value.dtype, expr.dtype, exact), loaded)
+            case Call():
+                return Value(self._apply(expr.name, texts, expr.args[0].dtype, exact), loaded)
+        return Value(self._apply(expr.op, texts, expr.a.dtype, exact), loaded)
+
+    def _choice(
+        self, condition: Expr, then: Expr | None, otherwise: Expr | None, exact: bool
+    ) -> _Steps:
+        """Evaluates one branch. The condition stands in for an absent one, or if it is poison."""
+        test = yield condition, exact
+        result, loaded, outer = self.assign(test.text), test.loaded, self.predicate
+        reached = [outer] if outer else []
+        if test.loaded:
+            reached.append(self._is_defined(result))
+        branches = []
+        for branch, holds in ((then, result), (otherwise, f"not {result}")):
+            if branch is not None:
+                branches.append((branch, self.source.fresh()))
+                self.source.line(f"{branches[-1][1]} = {' and '.join([*reached, holds])}")
+        for branch, predicate in branches:
+            self.predicate = predicate
+            value = yield branch, exact
+            self.emit(f"{result} = {value.text}")
+            loaded = loaded or value.loaded
+        self.predicate = outer
+        return Value(result, loaded)
+
+    def _apply(self, name: str, args: list[str], dtype: str, exact: bool) -> str:
+        if dtypes.is_float(dtype):
+            return self._operation(name, args, dtype, _PYTHON_FLOAT_OPS)
+        if name in _DIVISIONS and not (args[1].isdigit() and int(args[1])):
+            divisor = args[1] = self.atom(args[1])
+            self.refuse(
+                "integer division by zero", f"{self._is_defined(divisor)} and not {divisor}"
+            )
+        if exact and name in ("min", "max"):
+            return f"{name}({', '.join(args)})"
+        native = _PYTHON_BOOL_OPS if dtype == "bool" else _PYTHON_INTEGER_OPS
+        text = self._operation(name, args, dtype, native)
+        return text if name in _NEVER_OVERFLOW or exact and dtype != "bool" else _wrap(text, dtype)
+
+    def _operation(self, name: str, args: list[str], dtype: str, native: Sequence[str]) -> str:
+        if name in native:
+            return f"({args[0]} {name} {args[1]})"
+        return self.call(operation(name, dtype), *args)
+
+    def _cast(self, text: str, source: str, target: str, exact: bool) -> str:
+        if not (dtypes.is_integer(source) and dtypes.is_integer(target)):
+            return self.call(conversion(source, target), text)
+        (low, high), (least, most) = dtypes.integer_range(source), dtypes.integer_range(target)
+        fits = least <= low and high <= most
+        return text if fits or exact and target in dtypes.INDEX_TYPES else _wrap(text, target)
+
+    def _is_defined(self, text: str) -> str:
+        return f"type({text}) is not {self.source.refer(faults.Poison)}"
+
+
+def compile_expression(expr: Expr, params: Sequence[Var], exact: bool = False) -> Operation:
+    """`expr` as a function of `params`, which may be poison unless it is `exact`."""
+    translator = ExpressionTranslator()
+    names = [f"p{position}" for position in range(len(params))]
+    translator.values = {var: Value(name, not exact) for var, name in zip(params, names)}
+    with translator.source.function(*names) as function:
+        translator.emit(f"return {translator.value(expr, exact).text}")
+    return translator.source.load(function)
+
+
+def evaluate_index(expr: Expr, known: Mapping[Var, Any]) -> int:
+    """The value of a shape or a stride."""
+    if isinstance(expr, Const):
+        return int(expr.value)
+    return compile_expression(expr, list(known), exact=True)(*known.values())
+
+
+@cache
+def binary_function(op: str, dtype: str) -> Operation:
+    a, b = Var("a", dtype), Var("b", dtype)
+    return compile_expression(Binary(op, a, b), (a, b))
+
+
+def _wrap(text: str, dtype: str) -> str:
+    low, high = dtypes.integer_range(dtype)
+    return f"(({text} + {-low} & {high - low}) - {-low})" if low else f"({text} & {high})"
+
+
+def _select(condition: Any, then: Any, otherwise: Any) -> Any:
+    if type(condition) is faults.Poison:
+        return condition
+    return then if condition else otherwise

@@ -1,0 +1,49 @@
+"""A thread block's shared memory, in which buffers may overlap."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tirsched.simulator.faults import Poison, Visit
+from tirsched.simulator.races import Moment, ThreadHistory
+
+
+class Pool:
+    """Memory in granules, of a size that divides that of every element in it."""
+
+    def __init__(self, check_races: bool) -> None:
+        self.granules: dict[int, tuple[object, Any]] = {}  # a lifetime and a value
+        self.history = ThreadHistory() if check_races else None
+
+
+class SharedBuffer:
+    """One thread's view of a buffer in a pool, from one execution of its `Allocate`.
+
+    Allocating wipes nothing, since other threads may be ahead or behind. Instead, a value counts
+    only within the lifetime in which it was written, which is the same object or an equal one for
+    all the threads.
+    """
+
+    def __init__(self, pool: Pool, start: int, width: int, lifetime: object) -> None:
+        self._granules = pool.granules
+        self._history = pool.history
+        self._start = start  # in granules, like the width of an element
+        self._width = width
+        self._lifetime = lifetime
+
+    def read(self, offset: int, moment: Moment, visit: Visit) -> Any:
+        first = self._start + offset * self._width
+        intact = True
+        for address in range(first, first + self._width):
+            if self._history:
+                self._history.read(address, moment, visit)
+            lifetime, value = self._granules.get(address, (None, None))
+            intact = intact and lifetime == self._lifetime
+        return value if intact else Poison(visit)
+
+    def write(self, offset: int, value: Any, moment: Moment, visit: Visit) -> None:
+        first = self._start + offset * self._width
+        for address in range(first, first + self._width):
+            if self._history:
+                self._history.write(address, moment, visit)
+            self._granules[address] = (self._lifetime, value)

@@ -1,0 +1,252 @@
+"""Translates statements to Python. A kernel's body becomes a generator, run once by each thread."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from tirsched.ir import (
+    Allocate,
+    Barrier,
+    Block,
+    Body,
+    Buffer,
+    For,
+    If,
+    IntrinsicCall,
+    Launch,
+    Let,
+    Program,
+    Stmt,
+    Store,
+    ThreadReduce,
+    Var,
+    dtypes,
+    walk,
+)
+from tirsched.simulator import faults, threads
+from tirsched.simulator.accesses import AccessTranslator, Watch
+from tirsched.simulator.expressions import Value, binary_function
+from tirsched.simulator.races import LoopHistory, ThreadHistory
+from tirsched.simulator.shared_memory import SharedBuffer
+from tirsched.simulator.source import tuple_of
+
+_DEEPEST_NESTING = 16  # Python allows 20 nested loops in one function
+
+
+class Translator(AccessTranslator):
+    def __init__(self, check_races: bool) -> None:
+        super().__init__()
+        self._check_races = check_races
+        self._meanings: dict[IntrinsicCall, tuple[list[Var], Body]] = {}
+        self._warp_size = 0  # these two describe the kernel that is being translated
+        self._granule = 0
+
+    def written(self, body: Body) -> set[Buffer]:
+        """The buffers that `body` may write and does not allocate."""
+        stored, allocated = set(), set()
+        for stmt in walk(*body):
+            match stmt:
+                case Store():
+                    stored.add(stmt.buffer)
+                case ThreadReduce():
+                    stored.add(stmt.result)
+                case IntrinsicCall():
+                    stored |= self.written(self._meaning(stmt)[1])
+                case Allocate():
+                    allocated.add(stmt.buffer)
+        return stored - allocated
+
+    def translate(
+        self, program: Program, scalars: Mapping[Var, Any], cells: Mapping[Buffer, list[Any]]
+    ) -> Callable[[], None]:
+        """A function that runs the program on these very lists."""
+        with self.source.function() as main:
+            for var, value in scalars.items():
+                self.values[var] = Value(self.source.refer(value))
+            for buffer, contents in cells.items():
+                self.declare(buffer, "parameter", self.source.refer(contents))
+            self._body(program.body)
+        return self.source.load(main)
+
+    def _body(self, body: Body) -> None:
+        if self.source.depth > _DEEPEST_NESTING:
+            with self.source.function() as function:
+                self._body(body)
+                self._make_routine()
+            self.emit(f"yield from {function.call}" if self.context.thread else function.call)
+            return
+        for stmt in body:
+            self._statement(stmt)
+
+    def _make_routine(self) -> None:
+        if self.context.thread:
+            self.emit("yield from ()")
+
+    def _statement(self, stmt: Stmt) -> None:
+        outer = self.context
+        if not outer.in_intrinsic:
+            self.context = replace(outer, location=getattr(stmt, "location", None))
+        match stmt:
+            case Store():
+                value = self.value(stmt.value).text
+                self.write(stmt.buffer, [self.index(index) for index in stmt.indices], value)
+            case Let():
+                self.bind(stmt.var, self.value(stmt.value))
+            case Allocate():
+                self._allocate(stmt)
+            case For():
+                self._loop(stmt)
+            case If():
+                with self.source.suite(f"if {self.value(stmt.condition).text}"):
+                    self._body(stmt.body)
+                if stmt.otherwise:
+                    with self.source.suite("else"):
+                        self._body(stmt.otherwise)
+            case Block():
+                self._block(stmt)
+            case IntrinsicCall():
+                self._intrinsic(stmt)
+            case Launch() if not outer.thread:
+                self._launch(stmt)
+            case Barrier(scope="block") if outer.thread:
+                self.emit(self._meet(threads.BlockBarrier("a barrier", None)))
+            case Barrier() if outer.thread:
+                self.emit(self._meet(threads.WarpBarrier("a warp barrier", self._warp_size)))
+            case ThreadReduce() if outer.thread:
+                self._thread_reduce(stmt)
+            case _:
+                where = "inside" if outer.thread else "outside"
+                raise ValueError(f"a {type(stmt).__name__} cannot stand {where} a kernel")
+        self.context = outer
+
+    def _allocate(self, stmt: Allocate) -> None:
+        buffer, context = stmt.buffer, self.context
+        if not context.thread:
+            self.declare(buffer, "scratch", "{}")
+        elif not buffer.is_shared:
+            self.declare(buffer, "thread's scratch", "{}")
+        else:
+            identity = self.source.refer(object())
+            pool, start, width = identity, 0, 1
+            if stmt.pool_offset is not None:
+                pool, start = "None", stmt.pool_offset // self._granule
+                width = dtypes.itemsize(buffer.dtype) // self._granule
+            lifetime = tuple_of([identity, *context.trips])
+            args = f"{context.thread}.pools[{pool}]", str(start), str(width), lifetime
+            self.declare(buffer, "shared", self.call(SharedBuffer, *args))
+
+    def _loop(self, loop: For) -> None:
+        start, extent = self.value(loop.start, exact=True), self.value(loop.extent, exact=True)
+        first, var, context = self.atom(start.text), self.source.fresh(), self.context
+        self.values[loop.var] = Value(var)
+        watches = context.watches
+        if loop.kind in ("parallel", "vectorized"):
+            description = self.source.refer(f"the {loop.kind} loop {loop.var.name}")
+            watches += self._watches(loop.body, self.call(LoopHistory, description), var)
+        name = loop.var.name
+        while name in context.loops:
+            name += "'"
+        loops = context.loops if context.in_intrinsic else {**context.loops, name: var}
+        trips = (*context.trips, var if first == "0" else f"{var} - {first}")
+        with self.source.suite(f"for {var} in range({first}, {first} + {extent.text})"):
+            with self.within(loops=loops, watches=watches, trips=trips):
+                self._body(loop.body)
+
+    def _watches(self, body: Body, history: str, iteration: str | None) -> tuple[Watch, ...]:
+        written = self.written(body) if self._check_races else set()
+        return tuple(
+            Watch(buffer, self.assign(history), iteration)
+            for buffer in self.storage
+            if buffer in written
+        )
+
+    def _block(self, block: Block) -> None:
+        leading = tuple(itertools.takewhile(lambda stmt: isinstance(stmt, Allocate), block.body))
+        with self.within(block=self.context.block if self.context.in_intrinsic else block.name):
+            with self.source.suite(f"if {self.value(block.guard, exact=True).text}"):
+                for axis in block.axes:
+                    self.bind(axis.var, self.value(axis.binding, exact=True))
+                for allocation in leading:
+                    self._statement(allocation)
+                if block.init:
+                    at_start = [
+                        f"{self.values[axis.var].text} == {self.index(axis.start)}"
+                        for axis in block.axes
+                        if axis.kind == "reduce"
+                    ]
+                    with self.source.suite(f"if {' and '.join(at_start) or 'True'}"):
+                        self._body(block.init)
+                self._body(block.body[len(leading) :])
+
+    def _launch(self, launch: Launch) -> None:
+        self._warp_size = launch.warp_size
+        self._granule = math.gcd(
+            *(
+                math.gcd(stmt.pool_offset, dtypes.itemsize(stmt.buffer.dtype))
+                for stmt in walk(launch)
+                if isinstance(stmt, Allocate) and stmt.pool_offset is not None
+            )
+        )
+        extents = tuple_of(self.index(axis.extent) for axis in launch.axes)
+        watches = self.context.watches + self._watches(launch.body, self.call(ThreadHistory), None)
+        thread = self.source.fresh()
+        with self.source.function(thread) as routine:
+            with self.within(thread=thread, watches=watches, trips=()):
+                for axis in launch.axes:
+                    self.bind(axis.var, Value(f"{thread}.axes[{self.source.refer(axis.thread)}]"))
+                self._body(launch.body)
+                self._make_routine()
+        start = self.call(partial, routine.name, *routine.captured)
+        args = self.source.refer(launch), extents, self.source.refer(self._check_races), start
+        self.emit(self.call(threads.run_kernel, *args))
+
+    def _meet(self, meeting: threads.Meeting, offer: str = "None") -> str:
+        args = self.source.refer(meeting), tuple_of(self.context.trips), self.visit(), offer
+        return f"(yield {self.call(threads.Arrival, *args)})"
+
+    def _thread_reduce(self, stmt: ThreadReduce) -> None:
+        combine = binary_function(stmt.op, stmt.partial.dtype)
+        meeting = threads.Reduction("a cross-thread reduction", None, combine, stmt.threads)
+        total = self.assign(self._meet(meeting, self.read(stmt.partial, ["0"])))
+        self.write(stmt.result, ["0"], total)
+
+    def _meaning(self, call: IntrinsicCall) -> tuple[list[Var], Body]:
+        """Variables for the tiles' origins, and what the call does in terms of them."""
+        from tirsched.intrinsics import expand
+
+        if call not in self._meanings:
+            tiles = tuple(
+                replace(tile, origin=tuple(Var("origin", index.dtype) for index in tile.origin))
+                for tile in call.tiles
+            )
+            origins: list[Any] = [var for tile in tiles for var in tile.origin]
+            self._meanings[call] = origins, expand(replace(call, tiles=tiles))
+        return self._meanings[call]
+
+    def _intrinsic(self, call: IntrinsicCall) -> None:
+        from tirsched.intrinsics import lookup
+
+        variables, meaning = self._meaning(call)
+        origins = [[self.index(index) for index in tile.origin] for tile in call.tiles]
+        self.values |= zip(variables, map(Value, itertools.chain(*origins)))
+        lanes = lookup(call.intrinsic).lanes
+        if lanes == 1 or not self.context.thread:
+            with self.within(in_intrinsic=True):
+                self._body(meaning)
+            return
+        for buffer in (tile.buffer for tile in call.tiles):
+            if self.storage[buffer].kind == "thread's scratch" and not buffer.is_fragment:
+                headline = f"the lanes of {call.intrinsic} each give it their own {buffer.name}"
+                doings = f"[({self.visit()}, {self.source.refer('is one of them')})]"
+                args = self.source.refer(headline), doings
+                self.emit(f"raise {self.call(faults.divergence, *args)}")
+        meeting = threads.Collective(call.intrinsic, lanes)
+        moment = self.assign(self._meet(meeting, tuple_of(map(tuple_of, origins))))
+        with self.source.suite(f"if {moment}"):
+            with self.within(in_intrinsic=True, collective_moment=moment):
+                self._body(meaning)
