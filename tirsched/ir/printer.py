@@ -1,0 +1,351 @@
+"""Programs as TVMScript that parses back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import groupby
+
+from tirsched.ir import dtypes
+from tirsched.ir.build import constant_value
+from tirsched.ir.expr import TRUE, Buffer, Const, Expr, Var
+from tirsched.ir.expr_printer import ExprPrinter, attribute_text, quoted, tuple_text
+from tirsched.ir.names import NamePool, Names, choose_names, identifier
+from tirsched.ir.program import Program
+from tirsched.ir.recursion import deep_recursion
+from tirsched.ir.spelling import (
+    INTRINSIC_KEY,
+    ROOT_PREFIX,
+    SCRIPT_VERSION,
+    converted,
+    folded,
+    index_dtype,
+    leading_allocations,
+    plain_index,
+    range_stop,
+    root_block,
+)
+from tirsched.ir.stmt import (
+    Allocate,
+    Attributes,
+    Axis,
+    Barrier,
+    Block,
+    Body,
+    BufferRegion,
+    For,
+    If,
+    IntrinsicCall,
+    Launch,
+    Let,
+    Stmt,
+    Store,
+    ThreadReduce,
+    Tile,
+)
+from tirsched.ir.traverse import variables
+
+_LOOP_WORDS = {"unrolled": "unroll", "bound": "thread_binding"}
+_LINE_WIDTH = 100
+
+
+@deep_recursion
+def display_names(program: Program) -> Names:
+    """The names that `print_program` uses.
+
+    No two buffers share one, nor do two variables that are ever in scope together.
+    """
+    return choose_names(program.body, program.params)
+
+
+@deep_recursion
+def print_program(program: Program) -> str:
+    printer = _Printer(display_names(program))
+    printer.function(program)
+    return "\n".join([f"# tirsched script, version {SCRIPT_VERSION}", *printer.lines, ""])
+
+
+@deep_recursion
+def print_body(body: Body, names: Mapping[Var | Buffer, str] | None = None) -> str:
+    """Statements on their own. Pass `display_names(program)` to match a program's text."""
+    printer = _Printer(choose_names(body) if names is None else names)
+    printer.body(body)
+    return "\n".join(printer.lines)
+
+
+@deep_recursion
+def print_expr(expr: Expr, names: Mapping[Var | Buffer, str] | None = None) -> str:
+    """An expression on its own. Pass `display_names(program)` to match a program's text."""
+    return ExprPrinter(choose_names((), (expr,)) if names is None else names).text(expr)
+
+
+class _Printer:
+    def __init__(self, names: Mapping[Var | Buffer, str]) -> None:
+        self.lines: list[str] = []
+        self._depth = 0
+        self._spare_names = NamePool(names.values())
+        self._set_aside: list[str] = []
+        self._exprs = ExprPrinter(names, self._name_text)
+        self._loops: dict[Var, For] = {}
+
+    def _name_text(self, text: str) -> str:
+        name = self._spare_names.take("part")
+        self._set_aside.append(f"{name} = T.meta_var({text})")
+        return name
+
+    def _line(self, text: str) -> None:
+        self.lines += ("    " * self._depth + line for line in (*self._set_aside, text))
+        self._set_aside.clear()
+
+    @contextmanager
+    def _suite(self, header: str) -> Iterator[None]:
+        self._line(f"{header}:")
+        self._depth += 1
+        length = len(self.lines)
+        yield
+        if len(self.lines) == length:
+            self._line("pass")
+        self._depth -= 1
+
+    def function(self, program: Program) -> None:
+        handles = {
+            buffer: self._spare_names.take(self._exprs.name(buffer).lower())
+            for buffer in program.buffers
+            if any(constant_value(folded(e)) is None for e in buffer.shape + (buffer.strides or ()))
+        }
+        name = identifier(program.name)
+        self._line("@T.prim_func")
+        with self._suite(self._signature(name, program.params, handles)):
+            if name != program.name:
+                self._line(f"T.func_name({quoted(program.name)})")
+            own = tuple(item for item in program.attributes if not item[0].startswith(ROOT_PREFIX))
+            if own:
+                self._line(f"T.func_attr({_attributes(own)})")
+            for size in program.sizes:
+                if size not in program.params:
+                    self._line(f"{self._exprs.name(size)} = T.{size.dtype}()")
+            for buffer, handle in handles.items():
+                matched = f"T.match_buffer({handle}, {self._buffer_type(buffer)})"
+                self._line(f"{self._exprs.name(buffer)} = {matched}")
+            root = tuple(
+                (key.removeprefix(ROOT_PREFIX), value)
+                for key, value in program.attributes
+                if key.startswith(ROOT_PREFIX)
+            )
+            needs_root = root or root_block(program.body)
+            self.body(
+                (Block("root", (), program.body, annotations=root),) if needs_root else program.body
+            )
+
+    def _signature(
+        self, name: str, params: tuple[Buffer | Var, ...], handles: dict[Buffer, str]
+    ) -> str:
+        texts = []
+        for param in params:
+            if isinstance(param, Var):
+                texts.append(f"{self._exprs.name(param)}: T.{param.dtype}")
+            elif param in handles:
+                texts.append(f"{handles[param]}: T.handle")
+            else:
+                texts.append(f"{self._exprs.name(param)}: T.Buffer({self._buffer_type(param)})")
+        one_line = f"def {name}({', '.join(texts)})"
+        if len(one_line) < _LINE_WIDTH:
+            return one_line
+        return "\n".join([f"def {name}(", *(f"    {text}," for text in texts), ")"])
+
+    def _buffer_type(self, buffer: Buffer) -> str:
+        parts = [tuple_text(map(self._bound, buffer.shape)), quoted(buffer.dtype)]
+        if buffer.strides is not None:
+            parts.append(f"strides={tuple_text(map(self._bound, buffer.strides))}")
+        if buffer.scope != "global":
+            parts.append(f"scope={quoted(buffer.scope)}")
+        if buffer.alignment:
+            parts.append(f"align={buffer.alignment}")
+        if buffer.axis_alignments:
+            triples = [(a.axis, a.factor, a.offset) for a in buffer.axis_alignments]
+            parts.append(f"axis_alignments={triples}")
+        return ", ".join(parts)
+
+    def _bound(self, expr: Expr) -> str:
+        return self._exprs.text(folded(expr))
+
+    def body(self, body: Body) -> None:
+        for stmt in body:
+            self._statement(stmt)
+
+    def _statement(self, stmt: Stmt) -> None:
+        exprs = self._exprs
+        match stmt:
+            case Store():
+                value = stmt.value
+                bare = isinstance(value, Const) and dtypes.is_integer(value.dtype)
+                text = str(constant_value(value)) if bare else exprs.text(value)
+                self._line(f"{exprs.element(stmt.buffer, stmt.indices)} = {text}")
+            case Let():
+                self._line(f"{exprs.name(stmt.var)}: T.{stmt.var.dtype} = {exprs.text(stmt.value)}")
+            case Allocate():
+                offset = "" if stmt.pool_offset is None else f", pool_offset={stmt.pool_offset}"
+                allocation = f"T.alloc_buffer({self._buffer_type(stmt.buffer)}{offset})"
+                self._line(f"{exprs.name(stmt.buffer)} = {allocation}")
+            case For():
+                self._loop(stmt)
+            case If():
+                self._branches(stmt)
+            case Block():
+                self._block(stmt)
+            case Launch():
+                with self._suite(f"with T.launch(warp_size={stmt.warp_size})"):
+                    for axis in stmt.axes:
+                        launch = (
+                            f"T.launch_thread({quoted(axis.thread)}, {exprs.index(axis.extent)})"
+                        )
+                        self._line(f"{exprs.name(axis.var)} = {launch}")
+                    self.body(stmt.body)
+            case Barrier():
+                self._line(f"T.barrier({quoted(stmt.scope)})")
+            case ThreadReduce():
+                result, partial = exprs.name(stmt.result), exprs.name(stmt.partial)
+                how = f"{quoted(stmt.op)}, {partial}[0], threads={attribute_text(stmt.threads)}"
+                self._line(f"{result}[0] = T.thread_reduce({how})")
+            case IntrinsicCall():
+                arguments = [quoted(stmt.intrinsic), *map(self._tile, stmt.tiles)]
+                self._line(f"T.intrinsic({', '.join(arguments)})")
+            case _:
+                raise TypeError(f"cannot print a {type(stmt).__name__} as a statement")
+
+    def _tile(self, tile: Tile) -> str:
+        return f"T.tile({self._exprs.element(tile.buffer, tile.origin)}, dims={tile.dims})"
+
+    def _loop(self, loop: For) -> None:
+        nest = _grid(loop)
+        if len(nest) > 1:
+            extents = [self._bound(_bounds(each.var, each.start, each.extent)[-1]) for each in nest]
+            iterator = f"T.grid({', '.join(extents)})"
+        else:
+            iterator = self._iterator(loop)
+        targets = ", ".join([self._exprs.name(each.var) for each in nest])
+        outer = self._loops
+        self._loops = outer | {each.var: each for each in nest}
+        with self._suite(f"for {targets} in {iterator}"):
+            self.body(nest[-1].body)
+        self._loops = outer
+
+    def _iterator(self, loop: For) -> str:
+        bounds = _bounds(loop.var, loop.start, loop.extent)
+        arguments = [self._bound(bound) for bound in bounds]
+        if loop.kind == "bound":
+            arguments.append(f"thread={quoted(loop.thread or '')}")
+        if loop.annotations:
+            arguments.append(f"annotations={_attributes(loop.annotations)}")
+        if index_dtype(*bounds) != loop.var.dtype:
+            arguments.append(f"dtype={quoted(loop.var.dtype)}")
+        plain = loop.kind == "serial" and len(arguments) == len(bounds)
+        word = "range" if plain else f"T.{_LOOP_WORDS.get(loop.kind, loop.kind)}"
+        return f"{word}({', '.join(arguments)})"
+
+    def _branches(self, stmt: If) -> None:
+        header = f"if {self._exprs.text(stmt.condition)}"
+        while True:
+            with self._suite(header):
+                self.body(stmt.body)
+            rest = stmt.otherwise
+            if len(rest) != 1 or not isinstance(rest[0], If):
+                break
+            header = f"elif {self._exprs.text(rest[0].condition)}"
+            if self._set_aside:  # there is no room for these lines before an elif
+                self._set_aside.clear()
+                break
+            stmt = rest[0]
+        if rest:
+            with self._suite("else"):
+                self.body(rest)
+
+    def _block(self, block: Block) -> None:
+        with self._suite(f"with T.block({quoted(block.name)})"):
+            for remapped, group in groupby(block.axes, self._spans_its_loop):
+                axes = list(group)
+                if remapped and len(axes) > 1:
+                    self._remap(axes)
+                else:
+                    for axis in axes:
+                        self._axis(axis)
+            if block.guard != TRUE:
+                self._line(f"T.where({self._exprs.text(block.guard)})")
+            for word, regions in ("reads", block.reads), ("writes", block.writes):
+                if regions is not None:
+                    self._line(f"T.{word}({', '.join([self._region(r) for r in regions])})")
+            annotations = block.annotations
+            if block.intrinsic is not None:
+                annotations += ((INTRINSIC_KEY, block.intrinsic),)
+            if annotations:
+                self._line(f"T.block_attr({_attributes(annotations)})")
+            leading = leading_allocations(block.body)
+            self.body(block.body[:leading])
+            if block.init:
+                with self._suite("with T.init()"):
+                    self.body(block.init)
+            self.body(block.body[leading:])
+
+    def _spans_its_loop(self, axis: Axis) -> bool:
+        loop = self._loops.get(axis.binding) if isinstance(axis.binding, Var) else None
+        return (
+            loop is not None
+            and axis.kind != "opaque"
+            and axis.var.dtype == loop.var.dtype
+            and plain_index(axis.start) == plain_index(loop.start)
+            and plain_index(axis.extent) == plain_index(loop.extent)
+        )
+
+    def _remap(self, axes: list[Axis]) -> None:
+        targets = ", ".join([self._exprs.name(axis.var) for axis in axes])
+        kinds = "".join(axis.kind[0].upper() for axis in axes)
+        loops = ", ".join([self._exprs.text(axis.binding) for axis in axes])
+        self._line(f'{targets} = T.axis.remap("{kinds}", [{loops}])')
+
+    def _axis(self, axis: Axis) -> None:
+        bounds = _bounds(axis.var, axis.start, axis.extent)
+        texts = [self._bound(bound) for bound in bounds]
+        arguments = [tuple_text(texts) if len(texts) > 1 else texts[0]]
+        arguments.append(self._exprs.index(axis.binding))
+        if index_dtype(*bounds, plain_index(axis.binding)) != axis.var.dtype:
+            arguments.append(f"dtype={quoted(axis.var.dtype)}")
+        self._line(f"{self._exprs.name(axis.var)} = T.axis.{axis.kind}({', '.join(arguments)})")
+
+    def _region(self, region: BufferRegion) -> str:
+        spans = []
+        for start, extent in zip(region.starts, region.extents):
+            start, extent = plain_index(start), plain_index(extent)
+            span = self._exprs.index(start)
+            if constant_value(extent) != 1:
+                span += f":{self._exprs.index(range_stop(start, extent))}"
+            spans.append(span)
+        return f"{self._exprs.name(region.buffer)}[{', '.join(spans) or '()'}]"
+
+
+def _attributes(attributes: Attributes) -> str:
+    items = (f"{quoted(key)}: {attribute_text(value)}" for key, value in dict(attributes).items())
+    return f"{{{', '.join(items)}}}"
+
+
+def _bounds(var: Var, start: Expr, extent: Expr) -> tuple[Expr, ...]:
+    """The arguments of `range`, with literals in the type of the variable."""
+    start, extent = plain_index(start), plain_index(extent)
+    bounds = (extent,) if constant_value(start) == 0 else (start, range_stop(start, extent))
+    wide = var.dtype == "int64"
+    return tuple(converted(b, "int64") if wide and isinstance(b, Const) else b for b in bounds)
+
+
+def _grid(loop: For) -> list[For]:
+    """The loop, and those perfectly nested in it that one T.grid can spell together with it."""
+    nest: list[For] = []
+    inner: Stmt | None = loop
+    while isinstance(inner, For) and inner.kind == "serial" and not inner.annotations:
+        bounds = _bounds(inner.var, inner.start, inner.extent)
+        used = [inner.var, *variables(inner.extent)]
+        if len(bounds) > 1 or index_dtype(*bounds) != inner.var.dtype:
+            break
+        if any(outer.var in used for outer in nest):
+            break
+        nest.append(inner)
+        inner = inner.body[0] if len(inner.body) == 1 else None
+    return nest or [loop]

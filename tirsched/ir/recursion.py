@@ -1,0 +1,52 @@
+"""Room on the stack for programs at the size limits."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Several frames for each level of the deepest expression. Much more could overflow the C stack.
+_FRAMES = 16_000
+
+
+class _Headroom:
+    """Keeps the interpreter's one recursion limit raised while any thread is inside."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._callers = 0
+        self._previous = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._callers:
+                self._previous = sys.getrecursionlimit()
+            self._callers += 1
+            if sys.getrecursionlimit() < _FRAMES:
+                sys.setrecursionlimit(_FRAMES)
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._callers -= 1
+            if not self._callers and sys.getrecursionlimit() == _FRAMES:
+                sys.setrecursionlimit(self._previous)
+
+
+_HEADROOM = _Headroom()
+
+
+def deep_recursion(function: Callable[P, R]) -> Callable[P, R]:
+    """Raises the recursion limit for the length of each call. Calls may nest and overlap."""
+
+    @functools.wraps(function)
+    def with_headroom(*args: P.args, **kwargs: P.kwargs) -> R:
+        with _HEADROOM:
+            return function(*args, **kwargs)
+
+    return with_headroom

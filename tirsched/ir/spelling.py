@@ -1,0 +1,151 @@
+"""What the text of a program leaves implicit. The parser, the printer and equality share it."""
+
+from __future__ import annotations
+
+import math
+
+from tirsched.ir import dtypes
+from tirsched.ir.build import constant_value, index_op, integer
+from tirsched.ir.expr import TRUE, Binary, Cast, Const, Expr
+from tirsched.ir.stmt import Allocate, Block, Body
+
+SCRIPT_VERSION = 1
+ROOT_PREFIX = "root."  # marks the program's attributes that annotate TVM's root block
+INTRINSIC_KEY = "tirsched.intrinsic"  # the block attribute that spells Block.intrinsic
+
+# The bits of the significand, and the least and greatest exponents of a normal number.
+_FLOAT_FORMATS = {
+    "float16": (11, -14, 15),
+    "bfloat16": (8, -126, 127),
+    "float32": (24, -126, 127),
+    "float64": (53, -1022, 1023),
+}
+
+
+def promoted(a: str, b: str) -> str:
+    """The type in which operands of two types meet, by TVM's rules."""
+    if a == b:
+        return a
+    if dtypes.is_float(a) or dtypes.is_float(b):
+        order = ("bfloat16", "float16", "float32", "float64")
+        return max(filter(dtypes.is_float, (a, b)), key=order.index)
+    return max(a, b, key=lambda t: (t != "bool", dtypes.bits(t), t.startswith("u")))
+
+
+def fits(value: int, dtype: str) -> bool:
+    low, high = dtypes.integer_range(dtype)
+    return low <= value <= high
+
+
+def greatest_float(dtype: str) -> float:
+    precision, _, top = _FLOAT_FORMATS[dtype]
+    return math.ldexp(2 - 2.0 ** (1 - precision), top)
+
+
+def rounded(value: float, dtype: str) -> float:
+    """The nearest value of a float type."""
+    if dtype == "float64" or not math.isfinite(value):
+        return float(value)
+    precision, bottom, top = _FLOAT_FORMATS[dtype]
+    exponent = max(math.frexp(value)[1] - 1, bottom)
+    if exponent > top:
+        return math.copysign(math.inf, value)
+    unit = math.ldexp(1, exponent + 1 - precision)
+    magnitude = round(abs(value) / unit) * unit
+    return math.copysign(magnitude if magnitude <= greatest_float(dtype) else math.inf, value)
+
+
+def float_literal(value: float, dtype: str) -> Const:
+    """Keeps the digits as written, unless they lie outside the type's range."""
+    inside = abs(value) <= greatest_float(dtype)
+    return Const(float(value) if inside else rounded(value, dtype), dtype)
+
+
+def converted(expr: Expr, dtype: str) -> Expr:
+    """`expr` in another type. A literal stays a literal where it can."""
+    if expr.dtype == dtype:
+        return expr
+    if isinstance(expr, Const):
+        if dtypes.is_float(dtype):
+            return float_literal(expr.value, dtype)
+        if math.isfinite(expr.value) and fits(int(expr.value), dtype) and expr.value % 1 == 0:
+            return Const(int(expr.value), dtype)
+    return Cast(dtype, expr)
+
+
+def folded(index: Expr) -> Expr:
+    """An index that is made only of integer literals, as one literal. Any other, as it is."""
+    value = _exact_value(index)
+    return index if value is None or isinstance(index, Const) else integer(value, index.dtype)
+
+
+def _exact_value(expr: Expr) -> int | None:
+    if not dtypes.is_integer(expr.dtype):
+        return None
+    value = constant_value(expr)
+    if isinstance(expr, Cast):
+        value = _exact_value(expr.value)
+    elif isinstance(expr, Binary) and (right := _exact_value(expr.b)) is not None:
+        left = _exact_value(expr.a)
+        value = None if left is None else constant_value(index_op(expr.op, left, right))
+    return value if value is not None and fits(value, expr.dtype) else None
+
+
+def plain_index(index: Expr) -> Expr:
+    """A whole index, bound or extent without what cannot affect its value: its integer type."""
+    index = folded(index)
+    while isinstance(index, Cast) and _widens(index.value.dtype, index.dtype):
+        index = index.value
+    value = constant_value(index)
+    return index if value is None else integer(value)
+
+
+def _widens(source: str, target: str) -> bool:
+    if not (dtypes.is_integer(source) and dtypes.is_integer(target)):
+        return False
+    return all(fits(bound, target) for bound in dtypes.integer_range(source))
+
+
+def index_dtype(*indices: Expr) -> str:
+    """The type of a variable that ranges over these bounds."""
+    return "int32" if all(_widens(index.dtype, "int32") for index in indices) else "int64"
+
+
+def range_extent(start: Expr, stop: Expr) -> Expr:
+    """The extent of `range(start, stop)`."""
+    if constant_value(start) == 0:
+        return stop
+    if isinstance(stop, Binary) and stop.op == "+" and plain_index(stop.a) == plain_index(start):
+        return folded(stop.b)
+    return folded(_combined("-", stop, start))
+
+
+def range_stop(start: Expr, extent: Expr) -> Expr:
+    """The inverse of `range_extent`."""
+    start, extent = folded(start), folded(extent)
+    if constant_value(start) == 0:
+        return extent
+    if isinstance(extent, Binary) and extent.op == "-":
+        stop = folded(extent.a)
+        if plain_index(range_extent(start, stop)) == extent:
+            return stop
+    return folded(_combined("+", start, extent))
+
+
+def _combined(op: str, a: Expr, b: Expr) -> Expr:
+    dtype = promoted(a.dtype, b.dtype)
+    return Binary(op, converted(a, dtype), converted(b, dtype))
+
+
+def root_block(body: Body) -> Block | None:
+    """The block that a function's text would have dissolved as TVM's root."""
+    last = body[-1] if body else None
+    if not isinstance(last, Block) or not all(isinstance(s, Allocate) for s in body[:-1]):
+        return None
+    plain = not (last.axes or last.init or last.intrinsic) and last.guard == TRUE
+    return last if plain and last.name == "root" else None
+
+
+def leading_allocations(body: Body) -> int:
+    """How many allocations a body starts with."""
+    return next((n for n, stmt in enumerate(body) if not isinstance(stmt, Allocate)), len(body))

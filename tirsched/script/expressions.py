@@ -1,0 +1,291 @@
+"""Reads Python expressions as values. Nothing in the text is ever run."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from tirsched.errors import ParseError
+from tirsched.ir import Buffer, BufferRegion, Expr, operands
+from tirsched.script import arithmetic, buffers, host, vocabulary
+from tirsched.script.arithmetic import binary, checked_constant, is_static
+from tirsched.script.limits import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_NODES, MAX_PROGRAM_NODES
+from tirsched.script.scope import Scope
+from tirsched.script.source import Source
+from tirsched.script.values import (
+    Host,
+    Inlined,
+    Method,
+    View,
+    Word,
+    as_expr,
+    as_int,
+    as_tuple,
+    describe,
+    expected,
+)
+
+OPERATORS: dict[type[ast.AST], str] = {
+    ast.Add: "+",
+    ast.Sub: "-",
+    ast.Mult: "*",
+    ast.Div: "/",
+    ast.FloorDiv: "//",
+    ast.Mod: "%",
+    ast.Pow: "**",
+    ast.BitAnd: "&",
+    ast.BitOr: "|",
+    ast.BitXor: "^",
+    ast.LShift: "<<",
+    ast.RShift: ">>",
+    ast.Lt: "<",
+    ast.LtE: "<=",
+    ast.Gt: ">",
+    ast.GtE: ">=",
+    ast.Eq: "==",
+    ast.NotEq: "!=",
+    ast.And: "and",
+    ast.Or: "or",
+}
+_CONSTRUCTS: dict[type[ast.AST], str] = {
+    **dict.fromkeys((ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp), "a comprehension"),
+    **dict.fromkeys((ast.In, ast.NotIn), "`in`"),
+    **dict.fromkeys((ast.Is, ast.IsNot), "`is`"),
+    ast.MatMult: "`@`",
+    ast.NamedExpr: "`:=`",
+    ast.Starred: "`*` here",
+    ast.While: "a while loop",
+    ast.FunctionDef: "a nested function",
+    ast.ClassDef: "a class",
+    ast.ImportFrom: "`import`",
+    ast.Delete: "`del`",
+}
+_TOO_DEEP = f"this expression is nested too deeply: the limit is {MAX_EXPRESSION_DEPTH:,} levels"
+
+
+def unsupported(node: ast.AST) -> ParseError:
+    construct = _CONSTRUCTS.get(type(node), f"`{type(node).__name__.lower()}`")
+    return ParseError(f"{construct} is not supported")
+
+
+def operator_of(node: ast.AST) -> str:
+    if type(node) not in OPERATORS:
+        raise unsupported(node)
+    return OPERATORS[type(node)]
+
+
+class Evaluator:
+    def __init__(self, source: Source, scope: Scope) -> None:
+        self._source = source
+        self._scope = scope
+        self._depth = 0
+        self._total_nodes = 0
+        # By identity: the nodes and the depth of a value written out, and the value, to keep it.
+        self._measures: dict[int, tuple[int, int, Any]] = {}
+
+    def __call__(self, node: ast.expr) -> Any:
+        self._depth += 1
+        try:
+            if self._depth > MAX_EXPRESSION_DEPTH:
+                raise ParseError(_TOO_DEEP)
+            value = self._value(node)
+            self.admit(value, whole=self._depth == 1)
+            return value
+        except ParseError as error:
+            error.location = error.location or self._source.locate(node)
+            raise
+        finally:
+            self._depth -= 1
+
+    def admit(self, value: Any, whole: bool = True) -> None:
+        """Holds a value to the limits. Names let a short text stand for a huge expression."""
+        nodes, depth, _ = self._measure(value)
+        if depth > MAX_EXPRESSION_DEPTH:
+            raise ParseError(_TOO_DEEP)
+        if nodes > MAX_EXPRESSION_NODES:
+            limit = f"{MAX_EXPRESSION_NODES:,} operations and operands"
+            raise ParseError(f"this expression is too large: the limit is {limit}")
+        self._total_nodes += nodes if whole else 0
+        if self._total_nodes > MAX_PROGRAM_NODES:
+            limit = f"{MAX_PROGRAM_NODES:,} operations and operands"
+            raise ParseError(f"the program is too large: the limit is {limit}")
+
+    def _measure(self, value: Any) -> tuple[int, int, Any]:
+        if known := self._measures.get(id(value)):
+            return known
+        if isinstance(value, tuple | dict):
+            parts = tuple(value.values()) if isinstance(value, dict) else value
+        elif isinstance(value, BufferRegion):
+            parts = value.starts + value.extents
+        else:
+            parts = operands(value)
+        if not parts:
+            return 1, 1, value
+        nodes = depth = 0
+        for part in parts:
+            part_nodes, part_depth, _ = self._measure(part)
+            nodes, depth = nodes + part_nodes, max(depth, part_depth)
+        measure = self._measures[id(value)] = nodes + 1, depth + 1, value
+        return measure
+
+    def _value(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Name():
+                return self._scope.lookup(node.id)
+            case ast.Constant() if is_static(node.value):
+                return checked_constant(node.value)
+            case ast.Constant():
+                raise ParseError(f"a literal of type {type(node.value).__name__} is not supported")
+            case ast.BinOp():
+                return binary(operator_of(node.op), self(node.left), self(node.right))
+            case ast.Subscript():
+                return self._subscript(self(node.value), self(node.slice))
+            case ast.Tuple() | ast.List():
+                return tuple(self._items(node.elts))
+            case ast.Attribute():
+                return self._attribute(node)
+            case ast.Call():
+                return self._call(node)
+            case ast.UnaryOp():
+                return self._unary(node)
+            case ast.BoolOp():
+                return self._logical(node)
+            case ast.Compare():
+                return self._comparison(node)
+            case ast.IfExp():
+                condition = self(node.test)
+                if is_static(condition):
+                    return self(node.body if condition else node.orelse)
+                return arithmetic.select(condition, self(node.body), self(node.orelse))
+            case ast.Slice():
+                return slice(*(part and self(part) for part in (node.lower, node.upper, node.step)))
+            case ast.Dict():
+                return self._dict(node)
+            case ast.JoinedStr():
+                return checked_constant("".join([self._formatted(part) for part in node.values]))
+        raise unsupported(node)
+
+    def _items(self, nodes: list[ast.expr]) -> list[Any]:
+        items: list[Any] = []
+        for node in nodes:
+            if isinstance(node, ast.Starred):
+                items += as_tuple(self(node.value))
+                if len(items) > MAX_EXPRESSION_NODES:
+                    self.admit(tuple(items))
+            else:
+                items.append(self(node))
+        return items
+
+    def _dict(self, node: ast.Dict) -> dict[Any, Any]:
+        result = {}
+        for key_node, value in zip(node.keys, node.values):
+            key = key_node and self(key_node)
+            if not isinstance(key, str | int):
+                raise expected("a string as a key", key)
+            result[key] = self(value)
+        return result
+
+    def _formatted(self, node: ast.expr) -> str:
+        if isinstance(node, ast.FormattedValue) and not node.format_spec and node.conversion < 0:
+            node = node.value
+        value = self(node)
+        if not isinstance(value, str | int):
+            raise expected("a constant in an f-string", value)
+        return str(value)
+
+    def _attribute(self, node: ast.Attribute) -> Any:
+        owner, name = self(node.value), node.attr
+        if isinstance(owner, Word):
+            return vocabulary.attribute(owner, name)
+        if isinstance(owner, Host):
+            return host.attribute(owner, name)
+        if isinstance(owner, Buffer | View) and name in ("shape", "dtype"):
+            return getattr(owner, name)
+        if isinstance(owner, Expr) and name in ("dtype", "astype"):
+            return owner.dtype if name == "dtype" else Method(Word(name), owner)
+        # A buffer or a size may be called T without hiding the language.
+        hidden = self._scope.outside(node.value.id) if isinstance(node.value, ast.Name) else None
+        if isinstance(hidden, Word):
+            return vocabulary.attribute(hidden, name)
+        raise ParseError(f"`.{name}` of {describe(owner)} is not supported")
+
+    def _call(self, node: ast.Call) -> Any:
+        function = self(node.func)
+        if not isinstance(function, Word | Method):
+            raise ParseError(f"calling {describe(function)} is not supported")
+        args = self._items(node.args)
+        kwargs = {}
+        for keyword in node.keywords:
+            if keyword.arg is None:
+                raise ParseError("`**` in a call is not supported")
+            if keyword.arg in kwargs:
+                raise ParseError(f"the argument {keyword.arg} is given twice")
+            kwargs[keyword.arg] = self(keyword.value)
+        if isinstance(function, Method):
+            args, function = [function.receiver, *args], function.word
+        result = vocabulary.apply(function, args, kwargs)
+        return result.value if isinstance(result, Inlined) and self._depth > 1 else result
+
+    def _subscript(self, target: Any, index: Any) -> Any:
+        if isinstance(target, Buffer | View):
+            return buffers.subscript(target, as_tuple(index))
+        if target == Word("Buffer"):
+            return vocabulary.apply(target, list(as_tuple(index)), {})
+        if target == Word("let"):
+            return index
+        if isinstance(target, dict) and isinstance(index, str | int):
+            if index not in target:
+                raise ParseError(f"there is no key {describe(index)}")
+            return target[index]
+        if not isinstance(target, tuple):
+            raise ParseError(f"{describe(target)} cannot be indexed")
+        role = "an index into a sequence"
+        if isinstance(index, slice):
+            start, stop, step = (
+                None if part is None else as_int(part, role)
+                for part in (index.start, index.stop, index.step)
+            )
+            if step == 0:
+                raise ParseError("a slice's step cannot be zero")
+            return target[start:stop:step]
+        position = as_int(index, role)
+        if not -len(target) <= position < len(target):
+            raise ParseError(f"a sequence of {len(target)} has no item {position}")
+        return target[position]
+
+    def _unary(self, node: ast.UnaryOp) -> Any:
+        value = self(node.operand)
+        match node.op:
+            case ast.USub():
+                return arithmetic.negative(value)
+            case ast.Not():
+                return not value if is_static(value) else arithmetic.call("not", value)
+            case ast.Invert():
+                return ~int(value) if isinstance(value, int) else arithmetic.call("invert", value)
+        return value if isinstance(value, int | float) else as_expr(value)
+
+    def _logical(self, node: ast.BoolOp) -> Any:
+        op, result = operator_of(node.op), self(node.values[0])
+        for operand in node.values[1:]:
+            if not is_static(result):
+                result = binary(op, result, self(operand))
+                self.admit(result, whole=False)
+            elif bool(result) == (op == "and"):
+                result = self(operand)
+        return result
+
+    def _comparison(self, node: ast.Compare) -> Any:
+        result: Any = True
+        left = self(node.left)
+        for op, operand in zip(node.ops, node.comparators):
+            right = self(operand)
+            if isinstance(op, ast.Is | ast.IsNot) and (left is None or right is None):
+                link = (left is right) == isinstance(op, ast.Is)
+            else:
+                link = binary(operator_of(op), left, right)
+            if result is False:
+                break
+            result = link if result is True else binary("and", result, link)
+            self.admit(result, whole=False)
+            left = right
+        return result

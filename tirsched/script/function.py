@@ -1,0 +1,71 @@
+"""Reads one function definition as a Program."""
+
+from __future__ import annotations
+
+import ast
+
+from tirsched.errors import ParseError
+from tirsched.ir import (
+    Allocate,
+    Block,
+    Expr,
+    For,
+    Let,
+    Program,
+    Stmt,
+    expressions,
+    variables,
+    walk,
+)
+from tirsched.ir.spelling import ROOT_PREFIX, root_block
+from tirsched.script.blocks import BlockBuilder
+from tirsched.script.expressions import Evaluator
+from tirsched.script.scope import Scope, Surroundings
+from tirsched.script.signature import Signature
+from tirsched.script.source import Source
+from tirsched.script.statements import BodyReader
+
+
+def read_function(node: ast.FunctionDef, source: Source, surroundings: Surroundings) -> Program:
+    location = source.locate(node)
+    scope = Scope(surroundings)
+    evaluate = Evaluator(source, scope)
+    signature = Signature(node, source, scope, evaluate)
+    root = BlockBuilder("root", location)
+    try:
+        signature.read()
+        BodyReader(source, scope, evaluate, signature, root).read(node.body)
+        body, annotations = tuple(root.body), root.annotations
+        if explicit := root_block(body):
+            body, annotations = body[:-1] + explicit.body, annotations | dict(explicit.annotations)
+        attributes = signature.attributes | {ROOT_PREFIX + k: v for k, v in annotations.items()}
+        program = Program(signature.name, signature.parameters(), body, tuple(attributes.items()))
+        _check_sizes(program)
+    except ParseError as error:
+        error.location = error.location or location
+        raise
+    return program
+
+
+def _check_sizes(program: Program) -> None:
+    """Every symbolic size must get its value from the arguments."""
+    known = {*program.params, *program.sizes}
+    for stmt in walk(*program.body):
+        if isinstance(stmt, For | Let):
+            if stmt.var in known:
+                message = f"the shape of a parameter cannot use the local value {stmt.var.name}"
+                raise ParseError(message, stmt.location)
+            known.add(stmt.var)
+        elif isinstance(stmt, Block):
+            known.update(axis.var for axis in stmt.axes)
+        for var in variables(*expressions(stmt), *_declared_extents(stmt)):
+            if var not in known:
+                message = f"{var.name} has no value: it is in no parameter's shape or strides"
+                raise ParseError(message, getattr(stmt, "location", None))
+
+
+def _declared_extents(stmt: Stmt) -> list[Expr]:
+    if isinstance(stmt, Allocate):
+        return [*stmt.buffer.shape, *(stmt.buffer.strides or ())]
+    regions = (*(stmt.reads or ()), *(stmt.writes or ())) if isinstance(stmt, Block) else ()
+    return [expr for region in regions for expr in (*region.starts, *region.extents)]

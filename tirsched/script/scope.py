@@ -1,0 +1,69 @@
+"""What names stand for, from the innermost body out to the Python around the function."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tirsched.errors import ParseError
+from tirsched.script.values import Unusable, Word
+from tirsched.script.vocabulary import WORDS
+
+# Gives the value of a name from outside the function, or raises KeyError.
+Surroundings = Callable[[str], Any]
+
+_DEFAULTS = {
+    **dict.fromkeys(("T", "I", "tvm", "tir", "tirx", "tirsched"), Word()),
+    **{path.removeprefix("python."): Word(path) for path in WORDS if path.startswith("python.")},
+    "math": Word("math"),
+}
+
+
+class Scope:
+    def __init__(self, surroundings: Surroundings) -> None:
+        self._surroundings = surroundings
+        self._frames: list[dict[str, Any]] = [{}]
+        self._ended: set[str] = set()
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        self._frames.append({})
+        try:
+            yield
+        finally:
+            self._ended.update(self._frames.pop())
+
+    def define(self, name: str, value: Any) -> None:
+        self._frames[-1][name] = value
+
+    def is_local(self, name: str) -> bool:
+        """Whether the innermost body defines the name."""
+        return name in self._frames[-1]
+
+    def is_defined(self, name: str) -> bool:
+        """Whether the function defines the name, here or further out."""
+        return any(name in frame for frame in self._frames)
+
+    def lookup(self, name: str) -> Any:
+        for frame in reversed(self._frames):
+            if name in frame:
+                return frame[name]
+        if name in self._ended:
+            raise ParseError(f"{name} is used outside the loop, block or branch that defines it")
+        value = self.outside(name)
+        if isinstance(value, Unusable):
+            raise ParseError(value.reason)
+        return value
+
+    def outside(self, name: str) -> Any:
+        """What the name stands for around the function."""
+        try:
+            return self._surroundings(name)
+        except KeyError:
+            if name in _DEFAULTS:
+                return _DEFAULTS[name]
+        known = [other for frame in self._frames for other in frame][-1000:]
+        close = difflib.get_close_matches(name[:40], known, n=1, cutoff=0.75)
+        return Unusable(f"{name} is not defined" + (f": did you mean {close[0]}?" if close else ""))

@@ -1,0 +1,131 @@
+"""From a file as it was saved to Python's syntax tree, keeping lines and columns true."""
+
+from __future__ import annotations
+
+import ast
+import codecs
+import io
+import re
+import tokenize
+import warnings
+
+from tirsched.errors import ParseError
+from tirsched.ir import Location
+from tirsched.ir.spelling import SCRIPT_VERSION
+from tirsched.script.limits import MAX_EXPRESSION_DEPTH, MAX_TEXT_BYTES
+
+_VERSION = re.compile(r"\s*#\s*tirsched script, version\s*(\S*)")
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_NO_BREAK_INDENT = re.compile("^[ \xa0]+", re.MULTILINE)
+_MAX_QUOTED = 200
+_TOO_DEEP = f"an expression is nested too deeply: the limit is {MAX_EXPRESSION_DEPTH:,} levels"
+
+
+def check_size(size: int, filename: str) -> None:
+    if size > MAX_TEXT_BYTES:
+        message = f"the text is longer than the limit of {MAX_TEXT_BYTES // 2**20} MiB"
+        raise ParseError(message, Location(filename, 1, 1, ""))
+
+
+def decode(data: bytes, filename: str) -> str:
+    """Follows a byte-order mark or a coding comment. Otherwise UTF-8, or else Windows-1252."""
+    check_size(len(data), filename)
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
+    try:
+        return data.decode(encoding or tokenize.detect_encoding(io.BytesIO(data).readline)[0])
+    except (SyntaxError, UnicodeError, LookupError) as error:
+        if encoding:
+            message = f"the file is not valid {encoding.upper()}"
+            raise ParseError(message, Location(filename, 1, 1, "")) from error
+    # Only names and comments can hold other characters than ASCII, so this changes no meaning.
+    return data.decode("cp1252", errors="replace")
+
+
+class Source:
+    """Text that starts at line `first_line` of a file."""
+
+    def __init__(self, text: str, filename: str, first_line: int = 1) -> None:
+        check_size(len(text), filename)
+        text = text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+        if "\xa0" in text:  # pasted from a web page
+            text = _NO_BREAK_INDENT.sub(lambda indent: " " * len(indent[0]), text)
+        self._filename = filename
+        self._first_line = first_line
+        self._lines = text.split("\n")
+        self._added_lines = 0
+        self._check_version()
+
+    def locate(self, node: ast.stmt | ast.expr | ast.arg) -> Location:
+        line = node.lineno - self._added_lines
+        text, column = self._lines[line - 1], node.col_offset
+        if not text.isascii():  # Python counts bytes
+            column = len(text[:column].encode()[:column].decode(errors="ignore"))
+        return self.at(line, column + 1)
+
+    def at(self, line: int, column: int = 1) -> Location:
+        line = min(max(line, 1), len(self._lines))
+        text = self._lines[line - 1]
+        start = 0 if len(text) <= 5 * _MAX_QUOTED else max(0, column - 1 - _MAX_QUOTED // 4)
+        if len(text) > 5 * _MAX_QUOTED:
+            text = f"{'... ' if start else ''}{text[start : start + _MAX_QUOTED].strip()} ..."
+        return Location(self._filename, self._first_line + line - 1, column, text.strip())
+
+    def statements(self) -> list[ast.stmt]:
+        """The top-level statements, however far they are indented."""
+        lines = list(self._lines)
+        code = [n for n, line in enumerate(lines) if line.strip()[:1] not in ("", "#")]
+        if len(code) > 1 and lines[code[0]].startswith("@") and _opens_definition(lines[code[1]]):
+            # A selection that began at the "@" lost only its first line's indentation.
+            lines[code[0]] = _indent(lines[code[1]]) + lines[code[0]]
+        indented = bool(code and _indent(lines[code[0]]).strip("\f"))
+        self._added_lines = int(indented)
+        body = self._syntax_tree(["if 1:"] * indented + lines).body
+        if indented and isinstance(body[0], ast.If):
+            return body[0].body + body[1:]
+        return body
+
+    def _syntax_tree(self, lines: list[str]) -> ast.Module:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return ast.parse("\n".join(lines) + "\n")
+        except (RecursionError, MemoryError):
+            longest = max(range(len(self._lines)), key=lambda n: len(self._lines[n]))
+            raise ParseError(_TOO_DEEP, self.at(longest + 1)) from None
+        except (SyntaxError, ValueError) as error:
+            raise self._syntax_error(error) from None
+
+    def _syntax_error(self, error: SyntaxError | ValueError) -> ParseError:
+        for number, line in enumerate(self._lines, 1):
+            if found := re.search("[\0\ud800-\udfff]", line):
+                message = f"not text: it holds the character U+{ord(found[0]):04X}"
+                return ParseError(message, Location(self._filename, number, found.end(), ""))
+        if not isinstance(error, SyntaxError):
+            return ParseError(f"not Python syntax: {error}", self.at(1))
+        shift = self._first_line - 1 - self._added_lines
+        cause = re.sub(r"(?<=line )\d+", lambda line: str(int(line[0]) + shift), error.msg)
+        where = self.at((error.lineno or 1) - self._added_lines, max(error.offset or 1, 1))
+        return ParseError(f"not Python syntax: {cause}", where)
+
+    def _check_version(self) -> None:
+        for number, line in enumerate(self._lines, 1):
+            found = _VERSION.match(line)
+            if found and found[1] != str(SCRIPT_VERSION):
+                raise ParseError(
+                    f"this script is version {found[1][:20]}, but this tirsched reads version "
+                    f"{SCRIPT_VERSION}: upgrade tirsched",
+                    self.at(number),
+                )
+
+
+def _indent(line: str) -> str:
+    return line[: len(line) - len(line.lstrip(" \t\f"))]
+
+
+def _opens_definition(line: str) -> bool:
+    return line.lstrip().startswith(("def ", "class "))

@@ -1,0 +1,326 @@
+"""Reads the statements of a function's body."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator as Generator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from tirsched.errors import ParseError
+from tirsched.ir import (
+    Allocate,
+    Axis,
+    Body,
+    Expr,
+    For,
+    If,
+    Let,
+    Load,
+    Location,
+    Stmt,
+    Store,
+    Var,
+    dtypes,
+    index_op,
+    loads,
+)
+from tirsched.script import buffers
+from tirsched.script.arithmetic import binary, convert, is_static
+from tirsched.script.blocks import BlockBuilder
+from tirsched.script.declarations import as_region
+from tirsched.script.expressions import Evaluator, operator_of, unsupported
+from tirsched.script.limits import MAX_BLOCKS, MAX_LOOP_NESTING, MAX_STATEMENT_NESTING
+from tirsched.script.scope import Scope
+from tirsched.script.signature import Signature
+from tirsched.script.source import Source
+from tirsched.script.values import (
+    Binding,
+    BufferType,
+    Directive,
+    Handle,
+    Inlined,
+    Iterator,
+    Loop,
+    NewSize,
+    Word,
+    as_condition,
+    as_dtype,
+    as_expr,
+    as_tuple,
+    describe,
+    expected,
+)
+
+
+class BodyReader:
+    """Appends what it reads to `root`, the implicit block around the function's body."""
+
+    def __init__(
+        self,
+        source: Source,
+        scope: Scope,
+        evaluate: Evaluator,
+        signature: Signature,
+        root: BlockBuilder,
+    ) -> None:
+        self._source = source
+        self._scope = scope
+        self._evaluate = evaluate
+        self._signature = signature
+        self._root = root
+        self._block: BlockBuilder | None = root  # None directly inside a loop, branch or init
+        self._body = root.body
+        self._loops: dict[Var, Loop] = {}
+        self._nesting = 0
+        self._block_count = 0
+
+    def read(self, nodes: list[ast.stmt]) -> None:
+        for node in nodes:
+            location = self._source.locate(node)
+            try:
+                self._statement(node, location)
+            except ParseError as error:
+                error.location = error.location or location
+                raise
+
+    def _statement(self, node: ast.stmt, location: Location) -> None:
+        match node:
+            case ast.Assign(targets=[target]):
+                self._assign(target, self._evaluate(node.value), location)
+            case ast.Assign():
+                raise ParseError("a chained assignment is not supported")
+            case ast.AugAssign(target=ast.Subscript()):
+                old, operand = self._evaluate(node.target), self._evaluate(node.value)
+                self._store(old, binary(operator_of(node.op), old, operand), location)
+            case ast.AugAssign():
+                raise ParseError(
+                    "only a buffer's element can be updated: use T.alloc_buffer((), ...)"
+                )
+            case ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value):
+                self._annotated(
+                    name, self._evaluate(node.annotation), self._evaluate(value), location
+                )
+            case ast.AnnAssign():
+                raise ParseError("an annotation needs a name and a value: `x: T.int32 = ...`")
+            case ast.For():
+                self._loop(node, location)
+            case ast.With(items=[ast.withitem(optional_vars=None) as item]):
+                self._with(self._evaluate(item.context_expr), node.body, location)
+            case ast.With():
+                self._evaluate(node.items[0].context_expr)
+                raise ParseError("`with` takes one T.block or T.init, and no `as`")
+            case ast.If():
+                self._branch(node, location)
+            case ast.Pass() | ast.Expr(value=ast.Constant()):
+                pass
+            case ast.Expr():
+                self._directive(self._evaluate(node.value))
+            case _:
+                raise unsupported(node)
+
+    @contextmanager
+    def _inside(self, block: BlockBuilder | None = None, levels: int = 1) -> Generator[list[Stmt]]:
+        """Opens a body with a scope of its own."""
+        if self._nesting + levels > MAX_STATEMENT_NESTING:
+            raise ParseError(
+                f"statements nest too deeply: the limit is {MAX_STATEMENT_NESTING} levels"
+            )
+        outer = self._block, self._body, self._nesting
+        self._block, self._body = block, block.body if block else []
+        self._nesting += levels
+        with self._scope.nested():
+            yield self._body
+        self._block, self._body, self._nesting = outer
+
+    def _nested(self, nodes: list[ast.stmt]) -> Body:
+        with self._inside() as body:
+            self.read(nodes)
+        return tuple(body)
+
+    def _loop(self, node: ast.For, location: Location) -> None:
+        iterated = self._evaluate(node.iter)
+        loops = as_tuple(iterated)
+        if not loops or not all(isinstance(loop, Loop) for loop in loops):
+            raise expected("range, T.grid or one of T.serial and its kin", iterated)
+        if node.orelse:
+            raise ParseError("`else` after a loop is not supported")
+        if len(self._loops) + len(loops) > MAX_LOOP_NESTING:
+            raise ParseError(f"loops nest too deeply: the limit is {MAX_LOOP_NESTING}")
+        names = _names(node.target, len(loops), "loop")
+        nest = {Var(name, loop.dtype): loop for name, loop in zip(names, loops)}
+        self._loops.update(nest)
+        with self._inside(levels=len(loops)) as statements:
+            for var, loop in nest.items():
+                first, step = loop.stepped or (0, 1)
+                self._scope.define(var.name, index_op("+", first, index_op("*", var, step)))
+            self.read(node.body)
+        body = tuple(statements)
+        for var, loop in reversed(nest.items()):
+            del self._loops[var]
+            marks = loop.kind, loop.thread, loop.annotations
+            body = (For(var, loop.start, loop.extent, body, *marks, location),)
+        self._body += body
+
+    def _branch(self, node: ast.If, location: Location) -> None:
+        condition = self._evaluate(node.test)
+        if is_static(condition):
+            self.read(node.body if condition else node.orelse)
+            return
+        if isinstance(condition, Expr) and dtypes.is_integer(condition.dtype):
+            condition = binary("!=", condition, 0)
+        condition = as_condition(condition)
+        self._body.append(
+            If(condition, self._nested(node.body), self._nested(node.orelse), location)
+        )
+
+    def _with(self, opened: Any, nodes: list[ast.stmt], location: Location) -> None:
+        if not isinstance(opened, Directive) or opened.word not in ("block", "init"):
+            raise expected("T.block or T.init after `with`", opened)
+        if opened.word == "init":
+            self._explicit_block("T.init").add_init(self._nested(nodes))
+            return
+        self._block_count += 1
+        if self._block_count > MAX_BLOCKS:
+            raise ParseError(f"there are too many blocks: the limit is {MAX_BLOCKS:,}")
+        block = BlockBuilder(opened.value, location)
+        with self._inside(block):
+            self.read(nodes)
+        self._body.append(block.build())
+
+    def _explicit_block(self, word: str) -> BlockBuilder:
+        if self._block is None or self._block is self._root:
+            raise ParseError(f"{word} must come directly inside `with T.block(...)`")
+        return self._block
+
+    def _directive(self, directive: Any) -> None:
+        if not isinstance(directive, Directive):
+            raise ParseError(f"{describe(directive)} is not a statement: assign it to something")
+        word = directive.word
+        if word in ("block", "init"):
+            raise ParseError(f"T.{word} needs `with`")
+        if word in ("func_attr", "func_name"):
+            if self._block is not self._root:
+                raise ParseError(f"T.{word} must come directly inside the function")
+            self._signature.add(directive)
+        elif self._block is self._root and word in ("reads", "writes", "block_attr"):
+            self._root.add(directive)
+        elif word != "pass":
+            self._explicit_block(f"T.{word}").add(directive)
+
+    def _assign(self, target: ast.expr, value: Any, location: Location) -> None:
+        if isinstance(value, Inlined) and isinstance(target, ast.Subscript):
+            value = value.value
+        if isinstance(target, ast.Subscript):
+            self._store(self._evaluate(target), value, location)
+            return
+        inlined = isinstance(value, Inlined)
+        value = value.value if inlined else value
+        lone_iterator = isinstance(value, tuple) and value and isinstance(value[0], Iterator)
+        values = (value,) if isinstance(target, ast.Name) and not lone_iterator else as_tuple(value)
+        for name, each in zip(_names(target, len(values), "value"), values):
+            if not isinstance(each, Iterator | NewSize | BufferType):
+                self._check_unassigned(name)
+            self._scope.define(name, self._declared(name, each, inlined, location))
+
+    def _check_unassigned(self, name: str) -> None:
+        # In Python the new value would outlive this body; here it would not.
+        if self._scope.is_defined(name) and not self._scope.is_local(name):
+            raise ParseError(
+                f"{name} is defined outside this body and cannot be assigned again: "
+                "keep a changing value in a buffer"
+            )
+
+    def _declared(self, name: str, value: Any, inlined: bool, location: Location) -> Any:
+        """What `name` stands for after `name = value`."""
+        match value:
+            case Iterator():
+                return self._axis(name, value)
+            case NewSize():
+                return self._signature.size(name, value.dtype, self._block is self._root)
+            case BufferType():
+                return self._buffer(name, value, location)
+            case Binding():
+                return self._let(name, value.value, location)
+            case Loop() | Directive():
+                raise ParseError(f"{describe(value)} cannot be assigned to a name")
+        if isinstance(value, Expr) and not inlined:
+            return self._let(name, value, location)
+        if isinstance(value, tuple) and not inlined:
+            return tuple(self._evaluated_once(name, item, location) for item in value)
+        return value
+
+    def _evaluated_once(self, name: str, value: Any, location: Location) -> Any:
+        """Binds a value that reads memory, which may change before the value is used."""
+        if isinstance(value, tuple):
+            return tuple(self._evaluated_once(name, item, location) for item in value)
+        return (
+            self._let(name, value, location) if isinstance(value, Expr) and loads(value) else value
+        )
+
+    def _annotated(self, name: str, annotation: Any, value: Any, location: Location) -> None:
+        if isinstance(value, BufferType | Iterator | NewSize):
+            self._scope.define(name, self._declared(name, value, False, location))
+            return
+        self._check_unassigned(name)
+        value = value.value if isinstance(value, Binding | Inlined) else value
+        typed = (
+            as_expr(value) if annotation == Word("let") else convert(value, as_dtype(annotation))
+        )
+        self._scope.define(name, self._let(name, typed, location))
+
+    def _let(self, name: str, value: Expr, location: Location) -> Var:
+        var = Var(name, value.dtype)
+        self._body.append(Let(var, value, location))
+        return var
+
+    def _store(self, target: Any, value: Any, location: Location) -> None:
+        if not isinstance(target, Load):
+            raise expected("an element of a buffer to store to", target)
+        self._body.append(
+            Store(target.buffer, target.indices, convert(value, target.dtype), location)
+        )
+
+    def _axis(self, name: str, iterator: Iterator) -> Var:
+        block = self._explicit_block("T.axis")
+        if any(axis.var.name == name for axis in block.axes) and name != "_":
+            raise ParseError(f"block {block.name!r} already has an iterator {name}")
+        domain = iterator.domain
+        if domain is None:
+            loop = self._loops.get(iterator.binding) if isinstance(iterator.binding, Var) else None
+            if loop is None:
+                raise ParseError(
+                    "T.axis.remap takes loop variables: use T.axis.spatial or T.axis.reduce"
+                )
+            domain = loop.start, loop.extent
+        var = Var(name, iterator.dtype or iterator.binding.dtype)
+        block.add_axis(Axis(var, iterator.kind, *domain, iterator.binding))
+        return var
+
+    def _buffer(self, name: str, declared: BufferType, location: Location) -> Any:
+        if declared.use == "parameter":
+            raise ParseError("T.Buffer is for parameters: use T.alloc_buffer or T.match_buffer")
+        if declared.use == "allocation":
+            buffer = buffers.declare(name, declared, self._signature.extent)
+            self._body.append(Allocate(buffer, location))
+            return buffer
+        if isinstance(declared.source, Handle):
+            if self._block is not self._root:
+                raise ParseError("a parameter must be matched directly inside the function")
+            return self._signature.match(name, declared)
+        region = as_region(declared.source)
+        starts = self._evaluated_once(f"{name}_start", region.starts, location)
+        return buffers.match_region(name, replace(region, starts=starts), declared)
+
+
+def _names(target: ast.expr, count: int, noun: str) -> list[str]:
+    items = target.elts if isinstance(target, ast.Tuple | ast.List) else [target]
+    names = [item.id for item in items if isinstance(item, ast.Name)]
+    if len(names) != len(items):
+        raise ParseError("expected plain names here")
+    if len(names) != count:
+        raise ParseError(f"expected a name for each {noun}: {count}, not {len(names)}")
+    if len(set(names) - {"_"}) != len(names) - names.count("_"):
+        raise ParseError("a name appears twice")
+    return names

@@ -1,0 +1,231 @@
+"""Every word of the language, as a function from the values of its arguments to a value."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import inspect
+import json
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from tirsched.errors import ParseError
+from tirsched.ir import Cast, Const, Expr, dtypes
+from tirsched.ir.expr import FUNCTIONS
+from tirsched.ir.spelling import fits, float_literal, greatest_float
+from tirsched.script import declarations
+from tirsched.script.arithmetic import binary, call, checked_constant, convert, select, unify
+from tirsched.script.values import (
+    Binding,
+    Directive,
+    Inlined,
+    NewSize,
+    Word,
+    as_dtype,
+    as_expr,
+    describe,
+    expected,
+)
+
+_OPERATORS = {
+    "+": "Add",
+    "-": "Sub",
+    "*": "Mul",
+    "//": "FloorDiv floordiv indexdiv",
+    "%": "FloorMod floormod indexmod",
+    "truncdiv": "truncdiv",
+    "truncmod": "truncmod Mod",
+    "min": "min Min",
+    "max": "max Max",
+    "&": "bitwise_and BitwiseAnd",
+    "|": "bitwise_or BitwiseOr",
+    "^": "bitwise_xor BitwiseXor",
+    "<<": "shift_left LShift",
+    ">>": "shift_right RShift",
+    "<": "LT",
+    "<=": "LE",
+    ">": "GT",
+    ">=": "GE",
+    "==": "EQ",
+    "!=": "NE",
+    "and": "And",
+    "or": "Or",
+}
+_FUNCTION_ALIASES = {
+    "fabs": "abs",
+    "power": "pow",
+    "Not": "not",
+    "bitwise_not": "invert",
+    "BitwiseNot": "invert",
+}
+# Why some of TVM's words are missing, by how they start.
+_UNSUPPORTED = {
+    ("call_", "tvm_call_", "llvm_"): "external calls are opaque, so nothing could be proved",
+    ("tvm_", "ptx", "cuda", "mma_"): "write what it computes as loops, then use tensorize",
+    ("Ramp", "ramp", "Broadcast", "broadcast", "Shuffle", "vector", "vscale"): (
+        "there are no vector lanes; vectorize a loop instead"
+    ),
+    ("launch", "env_thread", "attr", "barrier", "thread_", "intrinsic"): (
+        "it belongs to lowered programs; write loops, and bind them with T.thread_binding"
+    ),
+    (
+        "allocate",
+        "decl_buffer",
+        "address_of",
+        "realize",
+    ): "there are no pointers; use T.alloc_buffer",
+    ("reinterpret", "popcount", "clz", "nextafter", "ldexp", "q_multiply", "undef", "assume"): (
+        "the language has no such operation"
+    ),
+    ("macro", "inline"): "write its body in place",
+}
+
+
+def _literal(dtype: str, value: Any = None, *, is_size_var: Any = False) -> Any:
+    if value is None:
+        return NewSize(dtype)
+    if isinstance(value, Expr):
+        return convert(value, dtype)
+    if dtypes.is_float(dtype) and isinstance(value, int | float | str):
+        return float_literal(_python_number(float, value), dtype)
+    if not isinstance(value, int | float) or value % 1 != 0 or not fits(int(value), dtype):
+        raise ParseError(f"{describe(value)} is not a value of type {dtype}")
+    return Const(int(value), dtype)
+
+
+def _python_number(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls one of a few harmless built-in functions on constants."""
+    for argument in arguments:
+        if not isinstance(argument, int | float | str):
+            raise expected("a constant", argument)
+    try:
+        return checked_constant(function(*arguments))
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise ParseError(str(error)[:200]) from None
+
+
+def _extreme(greatest: bool, dtype: Any) -> Const:
+    dtype = as_dtype(dtype)
+    if dtypes.is_float(dtype):
+        return Const(greatest_float(dtype) * (1 if greatest else -1), dtype)
+    return Const(dtypes.integer_range(dtype)[greatest], dtype)
+
+
+def _divide(a: Any, b: Any) -> Any:
+    a, b = unify(a, b)
+    return binary("/" if dtypes.is_float(a.dtype) else "truncdiv", a, b)
+
+
+def _chain(op: str, first: Any, *rest: Any) -> Any:
+    return functools.reduce(partial(binary, op), rest, first)
+
+
+def _function(name: str) -> Callable[..., Any]:
+    # Older scripts repeat the result's type as `dtype=`.
+    if FUNCTIONS[name] == 1:
+        return lambda x, dtype=None: call(name, x)
+    return lambda x, y, dtype=None: call(name, x, y)
+
+
+def _length(items: Any) -> int:
+    if not isinstance(items, tuple | str):
+        raise expected("a sequence", items)
+    return len(items)
+
+
+def _evaluate(value: Any) -> Directive:
+    as_expr(value)  # no expression has an effect
+    return Directive("pass")
+
+
+def _target(config: Any, host: Any = None) -> str:
+    if isinstance(config, str):
+        return config
+    try:
+        return json.dumps(config, sort_keys=True, default=lambda const: const.value)
+    except (AttributeError, TypeError, ValueError):
+        raise expected("a target's name or options", config) from None
+
+
+WORDS: dict[str, Callable[..., Any]] = {
+    **declarations.WORDS,
+    **{dtype: partial(_literal, dtype) for dtype in dtypes.ALL},
+    **{name: partial(binary, op) for op, names in _OPERATORS.items() for name in names.split()},
+    **{name: _function(name) for name in FUNCTIONS},
+    **{alias: _function(name) for alias, name in _FUNCTION_ALIASES.items()},
+    **dict.fromkeys(("Div", "div"), _divide),
+    **dict.fromkeys(("cast", "astype"), lambda value, dtype: convert(value, as_dtype(dtype))),
+    **dict.fromkeys(("IntImm", "FloatImm"), lambda dtype, value: _literal(as_dtype(dtype), value)),
+    "boolean": partial(_literal, "bool"),
+    "Cast": lambda dtype, value: Cast(as_dtype(dtype), as_expr(value)),
+    "var": lambda dtype, name="": NewSize(as_dtype(dtype)),
+    "min_value": partial(_extreme, False),
+    "max_value": partial(_extreme, True),
+    "infinity": lambda dtype: _literal(as_dtype(dtype), math.inf),
+    "ceildiv": lambda a, b: binary("//", binary("+", a, binary("-", b, 1)), b),
+    "fma": lambda x, y, z: binary("+", binary("*", x, y), z),
+    "all": partial(_chain, "and"),
+    "any": partial(_chain, "or"),
+    "likely": lambda cond, dtype=None: cond,
+    "if_then_else": lambda cond, t, f, dtype=None: select(cond, t, f),
+    "Select": lambda condition, true_value, false_value: select(
+        condition, true_value, false_value, eager=True
+    ),
+    "meta_var": Inlined,
+    "bind": lambda value: Binding(as_expr(value)),
+    "evaluate": _evaluate,
+    "target": _target,
+    "python.min": partial(_chain, "min"),
+    "python.max": partial(_chain, "max"),
+    "python.abs": lambda x: abs(x) if isinstance(x, int | float) else call("abs", x),
+    "python.len": _length,
+    "python.int": partial(_python_number, int),
+    "python.float": partial(_python_number, float),
+    **{
+        f"math.{name}": partial(_python_number, getattr(math, name))
+        for name in ("sqrt", "exp", "log", "log2", "ceil", "floor", "pow")
+    },
+}
+# Words that stand in annotations and decorators, or that lead to other words.
+OTHER_WORDS = ("handle", "let", "axis", "prim_func", "ir_module")
+# The modules through which scripts reach the words, as in `tvm.script.tirx.grid`.
+NAMESPACES = ("script", "tir", "tirx", "s_tir", "ir")
+
+
+def attribute(word: Word, name: str) -> Any:
+    """`word.name`"""
+    if not word.path and name in NAMESPACES:
+        return word
+    if word.path == "math" and name in ("pi", "e", "inf", "nan"):
+        return getattr(math, name)
+    found = Word(f"{word.path}.{name}" if word.path else name)
+    if found.path in WORDS or found.path in OTHER_WORDS:
+        return found
+    if name.startswith(("int", "uint", "float", "bfloat")) and any(map(str.isdigit, name)):
+        as_dtype(name)
+    for prefixes, reason in _UNSUPPORTED.items():
+        if found.path.startswith(prefixes):
+            raise ParseError(f"{found} is not supported: {reason}")
+    close = difflib.get_close_matches(found.path[:40], WORDS, n=1, cutoff=0.75)
+    raise ParseError(
+        f"{found} is not supported" + (f": did you mean {Word(close[0])}?" if close else "")
+    )
+
+
+def apply(word: Word, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """`word(*args, **kwargs)`"""
+    function = WORDS.get(word.path)
+    if function is None:
+        raise ParseError(f"{word} cannot be called here")
+    try:
+        _signature(word.path).bind(*args, **kwargs)
+    except TypeError as error:
+        raise ParseError(f"{word}: {error}") from None
+    return function(*args, **kwargs)
+
+
+@functools.cache
+def _signature(path: str) -> inspect.Signature:
+    return inspect.signature(WORDS[path])
