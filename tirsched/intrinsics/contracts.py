@@ -1,0 +1,223 @@
+"""What must hold of a placed call, as conditions for the checker to prove in every iteration."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import reduce
+
+from tirsched import ir
+from tirsched.intrinsics.record import Intrinsic, shape_of
+from tirsched.intrinsics.registry import lookup
+from tirsched.ir.printer import print_expr
+from tirsched.target import Target
+
+_KIND_WITH_LANES = {32: "cuda", 64: "rocm", 128: "cuda"}
+
+
+@dataclass(frozen=True)
+class Clause:
+    """One requirement. `text` completes the sentence "the intrinsic needs ..."."""
+
+    name: str
+    text: str
+    condition: ir.Expr
+
+
+def clauses(call: ir.IntrinsicCall, target: Target | None) -> list[Clause]:
+    """The contract, less what plainly holds. Without a target, the part that holds on any.
+
+    Each buffer is taken to start at an address that is aligned as `alignments` asks.
+    """
+    intrinsic = lookup(call.intrinsic)
+    result = list(_target_clauses(intrinsic, target)) if target else []
+    for operand, tile in zip(intrinsic.meaning.buffers, call.tiles, strict=True):
+        result += _tile_clauses(intrinsic, operand, tile)
+    if intrinsic.implementation or intrinsic.lanes > 1:  # the meaning itself may run in place
+        result += _overlap_clauses(intrinsic, call)
+    return [clause for clause in result if clause.condition != ir.TRUE]
+
+
+def alignments(call: ir.IntrinsicCall) -> dict[ir.Buffer, int]:
+    """The bytes that the address of each buffer in memory must be a multiple of."""
+    needs: dict[ir.Buffer, int] = {}
+    for operand, tile in zip(lookup(call.intrinsic).operands.values(), call.tiles, strict=True):
+        if not tile.buffer.is_fragment:
+            least = needs.get(tile.buffer, ir.dtypes.itemsize(tile.buffer.dtype))
+            needs[tile.buffer] = max(least, operand.alignment)
+    return needs
+
+
+def fragment_conflicts(calls: Iterable[ir.IntrinsicCall]) -> list[str]:
+    """A message for each fragment buffer whose calls disagree about what its registers hold."""
+    first_uses: dict[ir.Buffer, tuple[str, tuple[int, ...], object]] = {}
+    conflicts: dict[ir.Buffer, str] = {}
+    for call in calls:
+        intrinsic = lookup(call.intrinsic)
+        for operand, tile in zip(intrinsic.meaning.buffers, call.tiles, strict=True):
+            if not tile.buffer.is_fragment:
+                continue
+            extents = tile_extents(operand, tile)
+            layout = (tile.dims, intrinsic.operands[operand.name].layout)
+            use = (call.intrinsic, extents, layout)
+            other, other_extents, other_layout = first_uses.setdefault(tile.buffer, use)
+            if other_extents != extents:
+                shapes = (" × ".join(map(str, shape)) for shape in (other_extents, extents))
+                reason = "cut it into fragments of {} and of {} cells".format(*shapes)
+            elif other_layout != layout:
+                reason = "keep its cells in different lanes and registers"
+            else:
+                continue
+            conflicts.setdefault(
+                tile.buffer,
+                f"{other} and {call.intrinsic} both use {tile.buffer.name}, but {reason}; "
+                "take both from one family, with the same shape and operand order",
+            )
+    return list(conflicts.values())
+
+
+def tile_extents(operand: ir.Buffer, tile: ir.Tile) -> tuple[int, ...]:
+    """The tile's extent along each dimension of its buffer."""
+    extents = dict(zip(tile.dims, shape_of(operand)))
+    return tuple(extents.get(dim, 1) for dim in range(len(tile.origin)))
+
+
+def stride(buffer: ir.Buffer, dim: int) -> ir.Expr:
+    """The distance, in elements, between neighbours along a dimension."""
+    if buffer.strides is not None:
+        return buffer.strides[dim]
+    one: ir.Expr = ir.integer(1)
+    return reduce(lambda a, b: ir.index_op("*", a, b), buffer.shape[dim + 1 :], one)
+
+
+def _target_clauses(intrinsic: Intrinsic, target: Target) -> Iterator[Clause]:
+    def admits(name: str) -> bool:
+        is_minimum = name.startswith("sm_") and name[-1].isdigit()
+        if is_minimum:
+            return target.compute_capability >= int(name.removeprefix("sm_"))
+        return name in (target.kind, target.arch)
+
+    needed = _KIND_WITH_LANES.get(intrinsic.lanes, target.kind)
+    if intrinsic.targets and not any(map(admits, intrinsic.targets)):
+        names = " or ".join(
+            f"{name} and later" if name.startswith("sm_") and name[-1].isdigit() else name
+            for name in intrinsic.targets
+        )
+        yield Clause("target", f"the target {names}, not {target}", ir.FALSE)
+    elif needed != target.kind:
+        text = f"the target {needed}, where {intrinsic.lanes} lanes run together, not {target}"
+        yield Clause("target", text, ir.FALSE)
+    elif intrinsic.lanes > 1 and needed not in intrinsic.implementation:
+        text = f"an implementation for {needed}, since its lanes must exchange values"
+        yield Clause("implementation", text, _truth(intrinsic.lane_cells is not None))
+
+
+def _tile_clauses(intrinsic: Intrinsic, operand: ir.Buffer, tile: ir.Tile) -> Iterator[Clause]:
+    needs, buffer = intrinsic.operands[operand.name], tile.buffer
+    scopes = " or ".join(map(repr, intrinsic.scopes(operand)))
+    yield Clause(
+        "scope",
+        f"{buffer.name} in scope {scopes}, not {buffer.scope!r}",
+        _truth(buffer.scope in intrinsic.scopes(operand)),
+    )
+    for dim, of_origin, of_shape in zip(tile.dims, needs.origin_multiple, needs.shape_multiple):
+        if dim is not None:
+            where = f"in dimension {dim} of {buffer.name}"
+            origin, extent = tile.origin[dim], buffer.shape[dim]
+            text = f"the origin {where}, {print_expr(origin)}, to be a multiple of {of_origin}"
+            yield Clause("origin", text, _divides(of_origin, origin))
+            text = f"the extent {where}, {print_expr(extent)}, to be a multiple of {of_shape}"
+            yield Clause("shape", text, _divides(of_shape, extent))
+    if not buffer.is_fragment:
+        yield from _stride_clauses(operand, tile, needs.stride_alignment)
+        yield Clause(
+            "address",
+            f"the address of {print_expr(ir.Load(buffer, tile.origin))} to be a multiple of "
+            f"{needs.alignment} bytes",
+            _aligned(tile, _in_elements(needs.alignment, buffer)),
+        )
+
+
+def _stride_clauses(operand: ir.Buffer, tile: ir.Tile, alignment: int) -> Iterator[Clause]:
+    last = len(tile.dims) - 1
+    declared = dict(enumerate(operand.strides)) if operand.strides else {last: ir.integer(1)}
+    named: dict[ir.Expr, ir.Expr] = {}
+    for position, dim in enumerate(tile.dims):
+        if dim is None:
+            continue
+        actual = stride(tile.buffer, dim)
+        subject = f"the stride of {tile.buffer.name} in dimension {dim}, {print_expr(actual)},"
+        if wanted := declared.get(position):
+            value = wanted if isinstance(wanted, ir.Const) else named.setdefault(wanted, actual)
+            yield Clause("stride", f"{subject} to be {print_expr(value)}", _equal(actual, value))
+        if position < last:
+            multiple = _in_elements(alignment, tile.buffer)
+            text = (
+                f"{subject} to be a multiple of {multiple} ({alignment} bytes); see storage_align"
+            )
+            yield Clause("stride alignment", text, _divides(multiple, actual))
+
+
+def _overlap_clauses(intrinsic: Intrinsic, call: ir.IntrinsicCall) -> Iterator[Clause]:
+    """A real instruction reads and writes in its own order, not in that of the meaning."""
+    tiles = dict(zip(intrinsic.meaning.buffers, call.tiles))
+    for a, b in itertools.combinations(tiles, 2):
+        if tiles[a].buffer is tiles[b].buffer and not intrinsic.outputs.isdisjoint((a, b)):
+            apart = ir.any_of(
+                ir.index_op("<=", ir.index_op("+", start, extent), other)
+                for first, second in ((a, b), (b, a))
+                for start, extent, other in zip(
+                    tiles[first].origin, tile_extents(first, tiles[first]), tiles[second].origin
+                )
+            )
+            text = f"its operands {a.name} and {b.name} not to overlap in {tiles[a].buffer.name}"
+            yield Clause("overlap", text, apart)
+    written = {tiles[operand].buffer for operand in intrinsic.outputs}
+    for load in ir.loads(*ir.expressions(call)):
+        text = f"origins that do not read {load.buffer.name}, which it writes"
+        yield Clause("overlap", text, _truth(load.buffer not in written))
+
+
+def _aligned(tile: ir.Tile, multiple: int) -> ir.Expr:
+    """Whether the origin's offset is a multiple, in a form free of products of variables."""
+    offset: ir.Expr = ir.integer(0)
+    conditions = []
+    for dim, origin in enumerate(tile.origin):
+        step = stride(tile.buffer, dim)
+        if (value := ir.constant_value(step)) is None:
+            conditions.append(_divides(multiple, ir.index_op("*", origin, step)))
+        elif value % multiple:
+            offset = ir.index_op("+", offset, ir.index_op("*", origin, value))
+    return ir.all_of((*conditions, _divides(multiple, offset)))
+
+
+def _divides(divisor: int, expr: ir.Expr) -> ir.Expr:
+    value = ir.constant_value(expr)
+    if divisor == 1 or value is not None:
+        return _truth((value or 0) % divisor == 0)
+    if isinstance(expr, ir.Binary) and expr.op == "*":
+        for factor, other in ((expr.a, expr.b), (expr.b, expr.a)):
+            if (known := ir.constant_value(factor)) is not None:
+                return _divides(divisor // math.gcd(divisor, known), other)
+        return ir.any_of(
+            ir.all_of((_divides(part, expr.a), _divides(divisor // part, expr.b)))
+            for part in range(1, divisor + 1)
+            if divisor % part == 0
+        )
+    return ir.index_op("==", ir.index_op("%", expr, divisor), 0)
+
+
+def _equal(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    if isinstance(a, ir.Const) and isinstance(b, ir.Const):
+        return _truth(a.value == b.value)
+    return ir.TRUE if a == b else ir.index_op("==", a, b)
+
+
+def _in_elements(size: int, buffer: ir.Buffer) -> int:
+    return max(1, size // ir.dtypes.itemsize(buffer.dtype))
+
+
+def _truth(holds: bool) -> ir.Expr:
+    return ir.TRUE if holds else ir.FALSE

@@ -1,0 +1,115 @@
+"""How the cells of a tile are dealt out to the lanes that run an intrinsic together."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+from tirsched import ir
+from tirsched.intrinsics import radix
+
+if TYPE_CHECKING:
+    from tirsched.intrinsics.record import Intrinsic
+
+Cell: TypeAlias = tuple[int, ...]
+
+OPAQUE_BYTES = 32  # what each lane sets aside for a fragment whose layout is not published
+
+
+@dataclass(frozen=True, repr=False)
+class LaneTable:
+    """A function from a lane, and maybe one of its elements, to a cell. It compares by value."""
+
+    cells: tuple[tuple[Cell, ...], ...]
+
+    def __call__(self, lane: int, element: int = 0) -> Cell:
+        return self.cells[lane][element]
+
+    def __repr__(self) -> str:
+        return f"<{len(self.cells)} lanes of {self.elements}>"
+
+    @property
+    def elements(self) -> int:
+        return len(self.cells[0])
+
+    def of_element(self, element: int) -> radix.Table:
+        """A row for each lane."""
+        return np.array([cells[element] for cells in self.cells], np.int64)
+
+
+def tabulate_layout(layout: Callable[..., Sequence[int]], shape: Cell, lanes: int) -> LaneTable:
+    elements, leftover = divmod(math.prod(shape), lanes)
+    if leftover:
+        raise ValueError(f"{math.prod(shape)} cells cannot be shared evenly by {lanes} lanes")
+    table = _tabulate(layout, shape, lanes, elements)
+    holders: dict[Cell, tuple[int, int]] = {}
+    for holder in itertools.product(range(lanes), range(elements)):
+        if (other := holders.setdefault(table(*holder), holder)) != holder:
+            raise ValueError(
+                f"the layout is not one to one: (lane, element) = {other} and {holder} both "
+                f"hold cell {table(*holder)}"
+            )
+    return table
+
+
+def tabulate_addresses(address: Callable[..., Sequence[int]], shape: Cell, lanes: int) -> LaneTable:
+    return _tabulate(lambda lane, _: address(lane), shape, lanes, 1)
+
+
+def _tabulate(
+    function: Callable[..., Sequence[int]], shape: Cell, lanes: int, elements: int
+) -> LaneTable:
+    def cell(lane: int, element: int) -> Cell:
+        value = function(lane, element)
+        indices = tuple(map(operator.index, value if isinstance(value, Sequence) else (value,)))
+        if len(indices) != len(shape) or any(not 0 <= i < n for i, n in zip(indices, shape)):
+            raise ValueError(f"lane {lane} is given cell {indices}, outside the shape {shape}")
+        return indices
+
+    table = LaneTable(tuple(tuple(cell(n, e) for e in range(elements)) for n in range(lanes)))
+    if any(radix.digits_of(table.of_element(e)) is None for e in range(elements)):
+        raise ValueError(
+            "each index must be a sum of digits of the lane, such as lane // 4 % 2 * 8"
+        )
+    return table
+
+
+def shared_out(intrinsic: Intrinsic) -> dict[ir.Load, LaneTable] | None:
+    """The cells that each lane touches, for each access, if the lanes can run the meaning apart.
+
+    They can if it is one unconditional store of loaded values, and the fragment cells of each
+    iteration lie in the same element of the same lane.
+    """
+    nest, (statement, *others) = intrinsic.nest, intrinsic.nest.statements
+    if others or statement.guards or statement.conditions:
+        return None
+    blanked = ir.map_expr(statement.store.value, lambda e: ir.TRUE if isinstance(e, ir.Load) else e)
+    layouts = {a: intrinsic.operands[a.buffer.name].layout for a in statement.accesses}
+    anchor = next(((a, t) for a, t in layouts.items() if isinstance(t, LaneTable)), None)
+    if anchor is None or ir.variables(blanked):
+        return None
+    iterations = nest.iterations(statement)
+    visited = {}
+    for access in layouts:
+        forms = [moving + fixed for moving, fixed in map(nest.split, access.indices)]
+        visited[access] = [tuple(row) for row in iterations.table(forms).tolist()]
+    iteration_of = {cell: n for n, cell in enumerate(visited[anchor[0]])}
+    counts = {len(iteration_of), len(set(visited[statement.target])), len(iterations)}
+    if counts != {intrinsic.lanes * anchor[1].elements}:
+        return None
+    tables = {
+        access: LaneTable(tuple(tuple(cells[iteration_of[c]] for c in n) for n in anchor[1].cells))
+        for access, cells in visited.items()
+    }
+    for access, table in tables.items():
+        regular = all(radix.digits_of(table.of_element(e)) for e in range(table.elements))
+        crosses = access.buffer is statement.store.buffer and table != tables[statement.target]
+        if not regular or crosses or layouts[access] not in (None, table):
+            return None
+    return tables
