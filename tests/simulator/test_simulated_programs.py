@@ -8,7 +8,7 @@ import pytest
 
 from tirsched.errors import SimulationError
 from tirsched.ir import Binary, Buffer, Const, For, Load, Program, Select, Store, Var
-from tirsched.script import parse
+from tirsched.script import limits, parse
 from tirsched.simulator import execute
 
 
@@ -230,6 +230,15 @@ def test_expressions_nest_deeper_than_pythons_do():
         choice = Select(Binary("==", Load(CELL, FIRST), Const(term)), Const(term + 5), choice)
     assert run_ir(CELL, Store(CELL, FIRST, total)) == 2001
     assert run_ir(CELL, Store(CELL, FIRST, choice)) == 6
+
+
+def test_programs_at_the_parsers_limits():
+    count = limits.MAX_LOOP_NESTING
+    loops = f"for {', '.join(f'i{n}' for n in range(count))} in T.grid({'1, ' * count}):"
+    branches = "".join(f"    elif X[0] == {n + 2}:\n        Y[0] = 0\n" for n in range(120))
+    total = " + ".join(["X[1]"] * 1900)
+    first, last = "    if X[0] == 0:\n        Y[0] = 0\n", f"    else:\n        Y[0] = {total}"
+    assert run(f"{loops}\n{first}{branches}{last}") == [3800, 1, 1, 1]
 
 
 def test_names_stay_text():

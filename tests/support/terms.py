@@ -1,12 +1,12 @@
 """Hash-consed terms: two computations are the same exactly when their terms are one object."""
 
 import itertools
-import sys
 import weakref
 from collections import Counter
 from functools import cache
 
 from tirsched.ir import Binary, Call, Cast, Var, dtypes, reduction_identity
+from tirsched.ir.recursion import deep_recursion
 from tirsched.simulator.arithmetic import numpy_type
 from tirsched.simulator.expressions import binary_function, compile_expression
 
@@ -81,15 +81,9 @@ class Matcher:
         self._reductions = reductions
         self._known = {}
 
+    @deep_recursion  # a recurrence is as deep as it is long
     def matches(self, original, other):
-        if not self._reductions:
-            return original is other
-        limit = sys.getrecursionlimit()
-        sys.setrecursionlimit(max(limit, 10_000))  # a recurrence is as deep as it is long
-        try:
-            return self._matches(original, other)
-        finally:
-            sys.setrecursionlimit(limit)
+        return self._matches(original, other) if self._reductions else original is other
 
     def _matches(self, original, other):
         if original is other:

@@ -11,6 +11,7 @@ import numpy as np
 
 from tirsched.errors import SimulationError
 from tirsched.ir import Buffer, Program
+from tirsched.ir.recursion import deep_recursion
 from tirsched.simulator.arguments import bind_arguments
 from tirsched.simulator.arithmetic import numpy_type
 from tirsched.simulator.faults import Poison
@@ -19,6 +20,7 @@ from tirsched.simulator.translate import Translator
 __all__ = ["execute"]
 
 
+@deep_recursion
 def execute(program: Program, *args: object, check_races: bool = True) -> None:
     """Runs a scheduled or a placed program in place, on an argument for each parameter.
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from tirsched.ir import (
     Block,
     Body,
     Buffer,
+    Const,
     For,
     If,
     IntrinsicCall,
@@ -24,12 +26,14 @@ from tirsched.ir import (
     Stmt,
     Store,
     ThreadReduce,
+    Tile,
     Var,
     dtypes,
     walk,
 )
 from tirsched.simulator import faults, threads
 from tirsched.simulator.accesses import AccessTranslator, Watch
+from tirsched.simulator.accumulation import Accumulation, Operand, find_accumulation
 from tirsched.simulator.expressions import Value, binary_function
 from tirsched.simulator.races import LoopHistory, ThreadHistory
 from tirsched.simulator.shared_memory import SharedBuffer
@@ -231,13 +235,11 @@ class Translator(AccessTranslator):
     def _intrinsic(self, call: IntrinsicCall) -> None:
         from tirsched.intrinsics import lookup
 
-        variables, meaning = self._meaning(call)
         origins = [[self.index(index) for index in tile.origin] for tile in call.tiles]
-        self.values |= zip(variables, map(Value, itertools.chain(*origins)))
         lanes = lookup(call.intrinsic).lanes
         if lanes == 1 or not self.context.thread:
             with self.within(in_intrinsic=True):
-                self._body(meaning)
+                self._intrinsic_effect(call, origins)
             return
         for buffer in (tile.buffer for tile in call.tiles):
             if self.storage[buffer].kind == "thread's scratch" and not buffer.is_fragment:
@@ -249,4 +251,41 @@ class Translator(AccessTranslator):
         moment = self.assign(self._meet(meeting, tuple_of(map(tuple_of, origins))))
         with self.source.suite(f"if {moment}"):
             with self.within(in_intrinsic=True, collective_moment=moment):
-                self._body(meaning)
+                self._intrinsic_effect(call, origins)
+
+    def _intrinsic_effect(self, call: IntrinsicCall, origins: list[list[str]]) -> None:
+        from tirsched.intrinsics import expand
+
+        # With a stand-in for each tile's buffer, an access tells which tile it belongs to.
+        tiles = tuple(
+            Tile(replace(tile.buffer), (Const(0),) * len(tile.origin), tile.dims)
+            for tile in call.tiles
+        )
+        places = {new.buffer: (old.buffer, o) for new, old, o in zip(tiles, call.tiles, origins)}
+        accumulation = find_accumulation(expand(replace(call, tiles=tiles)))
+        if accumulation:
+            target, *others = (places[operand.buffer][0] for operand in accumulation.operands)
+            if target not in others:
+                self._accumulate(accumulation, places)
+                return
+        variables, meaning = self._meaning(call)
+        self.values |= zip(variables, map(Value, itertools.chain(*origins)))
+        self._body(meaning)
+
+    def _accumulate(
+        self, accumulation: Accumulation, places: Mapping[Buffer, tuple[Buffer, list[str]]]
+    ) -> None:
+        @contextmanager
+        def each_cell(operand: Operand) -> Iterator[tuple[Buffer, list[str]]]:
+            buffer, origin = places[operand.buffer]
+            steps = [self.source.fresh() for _ in origin]
+            with self.source.suite(f"for {tuple_of(steps)} in {self.source.refer(operand.cells)}"):
+                yield buffer, [self.assign(f"{a} + {b}") for a, b in zip(origin, steps)]
+
+        values = [self.assign("[]") for _ in accumulation.operands]
+        for operand, collected in zip(accumulation.operands, values):
+            with each_cell(operand) as (buffer, cell):
+                self.emit(f"{collected}.append({self.read(buffer, cell)})")
+        results = self.assign(f"iter({self.call(accumulation, *values)})")
+        with each_cell(accumulation.operands[0]) as (buffer, cell):
+            self.write(buffer, cell, f"next({results})")
