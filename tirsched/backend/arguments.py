@@ -1,0 +1,340 @@
+"""Emits the code that unpacks and checks a call's arguments.
+
+The checks are native, so that they cost little and an exported library makes them too.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from tvm import tirx
+
+from tirsched import ir
+from tirsched.backend import layout, nodes
+from tirsched.backend.emitter import Emitter
+from tirsched.backend.nodes import Node
+from tirsched.backend.signature import inferences, label, printable, written_buffers
+from tirsched.backend.values import Value, constant, unknown
+from tirsched.ir import dtypes
+from tirsched.ir.printer import print_expr
+
+# The fields that `tvm_struct_get` knows.
+_DATA, _SHAPE, _STRIDES, _RANK, _CODE, _BITS, _LANES, _BYTE_OFFSET = range(1, 9)
+_DEVICE_ID, _DEVICE_TYPE, _TYPE_INDEX, _PAYLOAD, _ELEMENT = 9, 10, 13, 15, 17
+# tvm-ffi's type indices, and the size of the header before a Tensor's DLTensor.
+_INT, _BOOL, _FLOAT, _DLTENSOR, _TENSOR, _OBJECT_HEADER = 1, 2, 3, 7, 70, 24
+# DLPack's codes.
+_TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+_DEVICE_TYPES = {"cpu": 1, "cuda": 2, "rocm": 10}
+_PINNED_HOST = 3
+
+
+@dataclass
+class Tensor:
+    """One argument, as IR variables that the emitter has bound."""
+
+    buffer: ir.Buffer
+    label: str
+    is_written: bool
+    shape: list[ir.Var]
+    strides: list[ir.Var]
+    address: ir.Var
+    is_on_host: ir.Var
+    device: ir.Var
+    is_empty: ir.Var
+    byte_count: ir.Var
+
+
+class Arguments:
+    """`code` checks the arguments and binds the program's scalars and sizes in the emitter.
+
+    Where `accepts_host` holds, the arrays of a GPU kernel may also be in the host's memory.
+    """
+
+    def __init__(
+        self, emitter: Emitter, program: ir.Program, args: Node, count: Node, accepts_host: Node
+    ) -> None:
+        self.code: list[Node] = []
+        self.tensors: list[Tensor] = []
+        self._emitter, self._program, self._args = emitter, program, args
+        self._accepts_host = self._bind("accepts_host", unknown(accepts_host, "int32"))
+        self._origins: dict[ir.Var, str] = {}
+        self._require_count(count)
+        written = written_buffers(*program.body)
+        for position, param in enumerate(program.params):
+            if isinstance(param, ir.Buffer):
+                self.tensors.append(self._tensor(position, param, param in written))
+            else:
+                self._scalar(position, param)
+        self._infer_sizes()
+        for tensor in self.tensors:
+            self._check_shape(tensor)
+        self._settle_zero_sizes()
+        for tensor in self.tensors:
+            self._check_layout(tensor)
+        self.device = self._common_device()
+        for first, second in itertools.combinations(self.tensors, 2):
+            self._check_apart(first, second)
+
+    def _bind(self, name: str, value: Value) -> ir.Var:
+        var = ir.Var(name, "bool" if value.dtype == "bool" else "int64")
+        bindings, self._emitter.variables[var] = self._emitter.named(name, value)
+        self.code += bindings
+        return var
+
+    def _let(self, name: str, expr: ir.Expr) -> ir.Var:
+        return self._bind(name, self._emitter.evaluate(expr, exact=True))
+
+    def _require(self, condition: ir.Expr, error: type[Exception], message: str) -> None:
+        holds = self._emitter.evaluate(condition, exact=True)
+        if holds.constant != 1:
+            self.code.append(nodes.require(holds.node, error, message))
+
+    def _field(self, struct: Node, position: int, field: int, dtype: str) -> ir.Var:
+        node = tirx.tvm_struct_get(struct, position, field, dtype)
+        return self._bind("field", unknown(node, dtype))
+
+    def _pointer(self, node: Node) -> Node:
+        var = tirx.Var(self._emitter.names.variable("pointer"), node.ty)
+        self.code.append(tirx.Bind(var, node))
+        return var
+
+    def _require_count(self, count: Node) -> None:
+        params = self._program.params
+        names = ", ".join(printable(param.name) for param in params)
+        plural = "" if len(params) == 1 else "s"
+        message = f"{printable(self._program.name)} takes {len(params)} argument{plural} ({names})"
+        self.code.append(
+            nodes.require(tirx.EQ(count, nodes.integer(len(params))), TypeError, message)
+        )
+
+    def _scalar(self, position: int, param: ir.Var) -> None:
+        emitter, name = self._emitter, label(self._program, param)
+        kind = self._field(self._args, position, _TYPE_INDEX, "int32")
+        whole = self._field(self._args, position, _PAYLOAD, "int64")
+        if dtypes.is_float(param.dtype):
+            self._require(_among(kind, _INT, _BOOL, _FLOAT), TypeError, f"{name} must be a number")
+            real = ir.Var("real", "float64")
+            node = tirx.tvm_struct_get(self._args, position, _PAYLOAD, "float64")
+            emitter.variables[real] = unknown(node, "float64")
+            choices = (ir.Cast(param.dtype, number) for number in (real, whole))
+            value = emitter.evaluate(ir.Select(_among(kind, _FLOAT), *choices))
+        else:
+            noun = "a bool" if param.dtype == "bool" else "an integer"
+            self._require(_among(kind, _INT, _BOOL), TypeError, f"{name} must be {noun}")
+            if dtypes.bits(param.dtype) < 64:  # a uint64 comes as its bits
+                low, high = dtypes.integer_range(param.dtype)
+                inside = ir.all_of([_test(">=", whole, low), _test("<=", whole, high)])
+                self._require(inside, ValueError, f"{name} does not fit in {param.dtype}")
+            value = emitter.evaluate(ir.Cast(param.dtype, whole))
+        bindings, emitter.variables[param] = emitter.named(param.name, value)
+        self.code += bindings
+        if param in self._program.sizes:
+            self._origins[param] = name
+            self._require(_test(">=", param, 0), ValueError, f"{name} is a size, but is negative")
+
+    def _tensor(self, position: int, buffer: ir.Buffer, is_written: bool) -> Tensor:
+        name, handle = label(self._program, buffer), nodes.pointer_type()
+        kind = self._field(self._args, position, _TYPE_INDEX, "int32")
+        self._require(_among(kind, _TENSOR, _DLTENSOR), TypeError, f"{name} must be an array")
+        header = ir.Select(_among(kind, _TENSOR), ir.integer(_OBJECT_HEADER), ir.integer(0))
+        payload = tirx.tvm_struct_get(self._args, position, _PAYLOAD, handle)
+        struct = self._pointer(tirx.handle_add_byte_offset(payload, self._emitter.index(header)))
+
+        expected = (
+            (_CODE, "uint8", _TYPE_CODES[buffer.dtype.rstrip("0123456789")]),
+            (_BITS, "uint8", dtypes.bits(buffer.dtype)),
+            (_LANES, "uint16", 1),
+        )
+        same = [_among(self._field(struct, 0, field, dtype), n) for field, dtype, n in expected]
+        self._require(ir.all_of(same), TypeError, f"{name} must have dtype {buffer.dtype}")
+        rank = len(buffer.shape)
+        message = f"{name} must have shape {_tuple(buffer.shape)}, which has rank {rank}"
+        self._require(_among(self._field(struct, 0, _RANK, "int32"), rank), ValueError, message)
+        is_on_host = self._check_device(name, self._field(struct, 0, _DEVICE_TYPE, "int32"))
+
+        shape, strides = self._geometry(struct, rank)
+        data = tirx.reinterpret("uint64", tirx.tvm_struct_get(struct, 0, _DATA, handle))
+        start = tirx.Add(data, tirx.tvm_struct_get(struct, 0, _BYTE_OFFSET, "uint64"))
+        is_empty = self._let("is_empty", ir.any_of(_among(extent, 0) for extent in shape))
+        cells = layout.cells(replace(buffer, shape=tuple(shape), strides=tuple(strides)))
+        span = ir.index_op("*", cells, ir.integer(dtypes.itemsize(buffer.dtype), "int64"))
+        return Tensor(
+            buffer,
+            name,
+            is_written,
+            shape,
+            strides,
+            address=self._bind("address", unknown(tirx.Cast("int64", start), "int64")),
+            is_on_host=is_on_host,
+            device=self._field(struct, 0, _DEVICE_ID, "int32"),
+            is_empty=is_empty,
+            byte_count=self._let("bytes", ir.Select(is_empty, ir.Const(0, "int64"), span)),
+        )
+
+    def _check_device(self, name: str, device_type: ir.Var) -> ir.Var:
+        kind = self._emitter.target.kind
+        is_on_host = self._let(
+            "is_on_host", _among(device_type, _DEVICE_TYPES["cpu"], _PINNED_HOST)
+        )
+        if kind == "cpu":
+            self._require(is_on_host, ValueError, f"{name} must be on the device 'cpu'")
+        else:
+            is_copied = ir.all_of([is_on_host, _test("!=", self._accepts_host, 0)])
+            allowed = ir.any_of([_among(device_type, _DEVICE_TYPES[kind]), is_copied])
+            self._require(allowed, ValueError, f"{name} must be on a {kind} device")
+        return is_on_host
+
+    def _geometry(self, struct: Node, rank: int) -> tuple[list[ir.Var], list[ir.Var]]:
+        array = nodes.pointer_type("int64")
+        extents = self._pointer(tirx.tvm_struct_get(struct, 0, _SHAPE, array))
+        steps = self._pointer(tirx.tvm_struct_get(struct, 0, _STRIDES, array))
+        shape = [self._field(extents, d, _ELEMENT, "int64") for d in range(rank)]
+        strides = []
+        for d, dense in enumerate(layout.strides(ir.Buffer("dense", tuple(shape)))):
+            # DLPack may leave out the strides of a dense tensor.
+            implied = self._emitter.evaluate(dense, exact=True).cast_node("int64")
+            given = tirx.tvm_struct_get(steps, d, _ELEMENT, "int64")
+            node = nodes.lazy_select(tirx.isnullptr(steps), implied, given)
+            strides.append(self._bind("stride", unknown(node, "int64")))
+        return shape, strides
+
+    def _infer_sizes(self) -> None:
+        tensors = {tensor.buffer: tensor for tensor in self.tensors}
+        for step in inferences(self._program):
+            tensor, size = tensors[step.buffer], step.size
+            given: ir.Expr = tensor.shape[step.dimension]
+            if step.from_stride:
+                # A stride that is never taken can be anything, so we choose a valid one.
+                is_unused = ir.any_of([tensor.is_empty, _among(given, 1)])
+                stride, least = (
+                    tensor.strides[step.dimension],
+                    ir.index_op("+", step.scale, step.shift),
+                )
+                is_free = ir.all_of([is_unused, _test("<", stride, least)])
+                given = ir.Select(is_free, ir.Cast("int64", least), stride)
+            found = self._let(
+                "size", ir.index_op("//", ir.index_op("-", given, step.shift), step.scale)
+            )
+            name = printable(size.name)
+            if step.from_stride:
+                message = f"{tensor.label} must have positive strides {_tuple(step.buffer.strides)}"
+            else:
+                message = f"{tensor.label} is too small for the shape {_tuple(step.buffer.shape)}"
+            self._require(_test(">=", found, int(step.from_stride)), ValueError, message)
+            limit = min(dtypes.integer_range(size.dtype)[1], 2**63 - 1)
+            message = f"{tensor.label} makes {name} too large for {size.dtype}: declare it as int64"
+            self._require(_test("<=", found, limit), ValueError, message)
+            value = self._emitter.integers.wrap(
+                replace(self._emitter.variable(found), low=0, high=limit), size.dtype
+            )
+            bindings, self._emitter.variables[size] = self._emitter.named(size.name, value)
+            self.code += bindings
+            self._origins[size] = tensor.label
+
+    def _check_shape(self, tensor: Tensor) -> None:
+        shape = tensor.buffer.shape
+        for given, declared in zip(tensor.shape, shape):
+            sources = [
+                f"{printable(size.name)} comes from {self._origins[size]}"
+                for size in ir.variables(declared)
+                if declared is size or self._origins[size] != tensor.label
+            ]
+            where = f", where the size {' and '.join(sources)}" if sources else ""
+            message = f"{tensor.label} must have shape {_tuple(shape)}{where}"
+            self._require(_test("==", given, declared), ValueError, message)
+
+    def _settle_zero_sizes(self) -> None:
+        """The proofs hold for sizes of at least 1."""
+        sizes, emitter = self._program.sizes, self._emitter
+        if not sizes:
+            return
+        is_idle = self._let("is_idle", ir.all_of(t.is_empty for t in self.tensors if t.is_written))
+        has_zero = ir.any_of(_among(size, 0) for size in sizes)
+        skip = emitter.evaluate(ir.all_of([has_zero, is_idle]), exact=True).node
+        self.code.append(tirx.IfThenElse(skip, tirx.Return(nodes.integer(0)), None))
+        for size in sizes:
+            message = (
+                f"{self._origins[size]} makes the size {printable(size.name)} 0, but an output is "
+                "not empty: a kernel is proved for sizes of at least 1"
+            )
+            self._require(_test(">", size, 0), ValueError, message)
+            emitter.variables[size] = replace(emitter.variable(size), low=1)
+
+    def _check_layout(self, tensor: Tensor) -> None:
+        buffer = tensor.buffer
+        matches = (
+            ir.any_of([_among(extent, 1), _test("==", given, declared)])
+            for extent, given, declared in zip(tensor.shape, tensor.strides, layout.strides(buffer))
+        )
+        message = f"{tensor.label} must be contiguous, with row-major strides"
+        if buffer.strides is not None:
+            message = f"{tensor.label} must have strides {_tuple(buffer.strides)}, in elements"
+        self._require(ir.any_of([tensor.is_empty, ir.all_of(matches)]), ValueError, message)
+        if buffer.strides is not None and tensor.is_written:
+            message = f"{tensor.label} is written, but its strides make its elements overlap"
+            self._require(ir.any_of([tensor.is_empty, _is_injective(tensor)]), ValueError, message)
+
+        needed = layout.alignment(buffer)
+        excuses = [tensor.is_empty, _among(ir.index_op("%", tensor.address, needed), 0)]
+        if self._emitter.target.is_gpu:
+            excuses.append(tensor.is_on_host)  # its copy will be aligned
+        message = f"{tensor.label} is misaligned: its address needs an alignment of {needed} bytes"
+        self._require(ir.any_of(excuses), ValueError, message)
+
+    def _common_device(self) -> Value:
+        """The index of the GPU that holds the arrays, or -1 if none does."""
+        if not self._emitter.target.is_gpu:
+            return constant(0)
+        chosen: ir.Expr = ir.Const(-1, "int64")
+        for tensor in self.tensors:
+            agrees = [tensor.is_on_host, _among(chosen, -1), _test("==", tensor.device, chosen)]
+            message = f"{tensor.label} is on another device than the arguments before it"
+            self._require(ir.any_of(agrees), ValueError, message)
+            chosen = self._let("device", ir.Select(tensor.is_on_host, chosen, tensor.device))
+        return self._emitter.evaluate(chosen)
+
+    def _check_apart(self, first: Tensor, second: Tensor) -> None:
+        if not (first.is_written or second.is_written):
+            return
+        output, other = (second, first) if second.is_written else (first, second)
+        apart = [first.is_empty, second.is_empty]
+        for below, above in ((first, second), (second, first)):
+            end = ir.index_op("+", below.address, below.byte_count)
+            apart.append(_test("<=", end, above.address))
+        message = f"{output.label} is written, but overlaps {other.label} in memory"
+        self._require(ir.any_of(apart), ValueError, message)
+
+
+def _is_injective(tensor: Tensor) -> ir.Expr:
+    """Each stride clears all that the dimensions with smaller strides can reach."""
+    dimensions = list(zip(tensor.shape, tensor.strides))
+    conditions = []
+    for extent, stride in dimensions:
+        reaches = [
+            ir.Select(
+                _test("<=", step, stride),
+                ir.index_op("*", ir.index_op("-", count, 1), step),
+                ir.Const(0, "int64"),
+            )
+            for count, step in dimensions
+            if step is not stride
+        ]
+        reach = reduce(lambda a, b: ir.index_op("+", a, b), reaches, ir.integer(0))
+        conditions.append(ir.any_of([_among(extent, 1), _test(">", stride, reach)]))
+    return ir.all_of(conditions)
+
+
+def _test(op: str, a: ir.Expr, b: ir.Expr | int) -> ir.Expr:
+    return ir.index_op(op, a, b)
+
+
+def _among(expr: ir.Expr, *values: int) -> ir.Expr:
+    return ir.any_of(_test("==", expr, value) for value in values)
+
+
+def _tuple(exprs: tuple[ir.Expr, ...] | None) -> str:
+    items = [printable(print_expr(expr)) for expr in exprs or ()]
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"

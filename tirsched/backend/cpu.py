@@ -1,0 +1,166 @@
+"""Kernels for the CPU, through LLVM."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import tvm
+from tvm import tirx
+from tvm.target import codegen
+
+from tirsched import ir
+from tirsched.backend import layout, nodes, toolchain
+from tirsched.backend.arguments import Arguments
+from tirsched.backend.host import HostEmitter
+from tirsched.backend.integers import widened
+from tirsched.backend.nodes import Node
+from tirsched.backend.values import Value, constant
+from tirsched.ir import dtypes
+from tirsched.target import Target
+
+_LARGEST_ON_STACK = 64 * 1024  # bytes
+_STACK_BUDGET = 256 * 1024
+_CACHE_LINE = 64
+# Not "no NaNs" or "no infinities": masks and the identities of min and max rely on them.
+_FAST_MATH = ("fast-math-arcp", "fast-math-contract", "fast-math-nsz", "fast-math-reassoc")
+
+
+class CpuEmitter(HostEmitter):
+    def __init__(self, program: ir.Program, target: Target) -> None:
+        super().__init__(program, target)
+        self._stack_bytes = 0
+        self._failed = ir.Buffer("out_of_memory", (), "bool", "local")
+
+    def run(self, arguments: Arguments) -> list[Node]:
+        code = [n for t in arguments.tensors for n in self.place(t.buffer, self.pointer(t.address))]
+        code += [*self.declare(self._failed), *self.statement(ir.Store(self._failed, (), ir.FALSE))]
+        # A function of its own, whose pointers LLVM is told do not alias.
+        body = self.body(self.program.body)
+        code.append(tirx.AttrStmt(0, "compute_scope", tvm.ir.StringImm("tirsched_compute"), body))
+        succeeded = self.evaluate(ir.negate(ir.Load(self._failed, ()))).node
+        message = "there is not enough memory for the kernel's scratch buffers"
+        return [*code, nodes.require(succeeded, MemoryError, message)]
+
+    def body(self, body: ir.Body) -> Node:
+        # What follows an allocation on the heap runs only if that succeeds.
+        pieces: list[list[Node]] = [[]]
+        pointers = []
+        for stmt in body:
+            if isinstance(stmt, ir.Allocate) and self.integers.width == 1:
+                if self._take_stack(stmt.buffer):
+                    pieces[-1] += self.declare(stmt.buffer)
+                    continue
+                pointers.append(tirx.Var(self.names.variable("scratch"), nodes.pointer_type()))
+                pieces[-1].append(tirx.Bind(pointers[-1], self._allocate(stmt.buffer)))
+                pieces.append(self.place(stmt.buffer, pointers[-1]))
+            else:
+                pieces[-1] += self.statement(stmt)
+        for pointer in reversed(pointers):
+            rest = nodes.sequence([*pieces.pop(), nodes.run("free", pointer)])
+            (fail,) = self.statement(ir.Store(self._failed, (), ir.TRUE))
+            pieces[-1].append(tirx.IfThenElse(tirx.isnullptr(pointer), fail, rest))
+        return nodes.sequence(pieces[0])
+
+    def _take_stack(self, buffer: ir.Buffer) -> bool:
+        cells = layout.constant_cells(buffer)
+        if cells is None:
+            return False
+        size = cells * dtypes.itemsize(buffer.dtype)
+        # A register tile stays off the heap, however much of the stack has gone.
+        if size > _LARGEST_ON_STACK or size > 2048 and self._stack_bytes + size > _STACK_BUDGET:
+            return False
+        self._stack_bytes += size
+        return True
+
+    def new_buffer(self, buffer: ir.Buffer, scope: str, cells: int = 1) -> Node:
+        if scope == "local" and cells * dtypes.itemsize(buffer.dtype) >= _CACHE_LINE:
+            aligned = replace(buffer, alignment=max(buffer.alignment, _CACHE_LINE))
+            self.buffers[buffer] = super().new_buffer(aligned, scope, cells)
+            return self.buffers[buffer]
+        return super().new_buffer(buffer, scope, cells)
+
+    def _allocate(self, buffer: ir.Buffer) -> Node:
+        alignment = max(layout.alignment(buffer), _CACHE_LINE)
+        args = nodes.integer(alignment, "int64"), self.byte_count(buffer, alignment)
+        return nodes.call("aligned_alloc", *args, result=nodes.pointer_type())
+
+    def parallel_loop(self, loop: ir.For, start: Value, extent: Value) -> list[Node]:
+        # In 64 bits, because TVM rounds the extent up when it shares it out.
+        threaded = self.counted_loop(loop, start, widened(extent), tirx.ForKind.PARALLEL)
+        runs = self.integers.compare(">", extent, constant(0))
+        return [threaded if runs.constant else tirx.IfThenElse(runs.node, threaded, None)]
+
+
+class CpuBinary:
+    """Runs from memory, which needs no compiler, unless an intrinsic brings C source."""
+
+    def __init__(self, program: ir.Program, target: Target, fast_math: bool) -> None:
+        options = {"kind": "llvm", "mcpu": _processor(target.arch)}
+        emitter = CpuEmitter(program, target)
+        llvm = tvm.target.Target(options | dict.fromkeys(_FAST_MATH if fast_math else (), True))
+        self._module = nodes.generate(emitter.functions(), llvm)
+        self._helpers = list(emitter.helpers)
+        self._arch = target.arch
+
+    def source(self) -> str:
+        return self._module.inspect_source("ll")
+
+    def assembly(self) -> str:
+        return self._module.inspect_source("asm")
+
+    def load(self, name: str) -> Callable[..., None]:
+        _require_features(self._arch)
+        if self._helpers:
+            return toolchain.load(self.link)[name]
+        _configure_threads()
+        return self._module[name]
+
+    def link(self, folder: Path) -> Path:
+        self._module.write_to_file(str(folder / "kernel.o"))
+        inputs = [folder / "kernel.o", toolchain.RUNTIME / "threads.c"]
+        for number, source in enumerate(self._helpers):
+            inputs.append(folder / f"helper{number}.c")
+            inputs[-1].write_text(source, encoding="utf-8")
+        option = "-march" if platform.machine() == "x86_64" else "-mcpu"
+        return toolchain.link(folder, inputs, [f"{option}={self._arch}"] if self._helpers else [])
+
+
+@functools.cache
+def _processor(arch: str) -> str:
+    if arch == "native":
+        return codegen.llvm_get_system_cpu()
+    if not codegen.llvm_is_valid_cpu(arch, codegen.llvm_get_system_triple()):
+        raise ValueError(f"LLVM knows no {platform.machine()} processor called {arch!r}")
+    return arch
+
+
+@functools.cache
+def _features(arch: str) -> set[str]:
+    target = tvm.target.Target({"kind": "llvm", "mcpu": _processor(arch)})
+    return {f for f in codegen.llvm_get_cpu_features(target) if f.startswith(("avx", "amx", "sve"))}
+
+
+def _require_features(arch: str) -> None:
+    """An instruction that the processor lacks would kill the process."""
+    if arch != "native" and (missing := _features(arch) - _features("native")):
+        raise toolchain.ToolchainError(
+            f"the kernel was built for {arch}, but this processor lacks {', '.join(sorted(missing))}"
+        )
+
+
+@functools.cache
+def _configure_threads() -> None:
+    """Sets up TVM's thread pool, which reads the environment when a parallel loop starts."""
+    names = ("TIRSCHED_NUM_THREADS", "TVM_NUM_THREADS", "OMP_NUM_THREADS")
+    asked = [int(text) for name in names if (text := os.environ.get(name, "")).isdecimal()]
+    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    os.putenv("TVM_NUM_THREADS", str(min(next(filter(None, asked), available or 1), 1024)))
+    # Pinned workers collide with those of every other process.
+    os.putenv("TVM_BIND_THREADS", os.environ.get("TVM_BIND_THREADS", "0"))
+    # A forked child has the pool without its threads, and would wait for them for ever.
+    os.register_at_fork(after_in_child=lambda: os.putenv("TVM_NUM_THREADS", "1"))

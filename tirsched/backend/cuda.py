@@ -1,0 +1,138 @@
+"""Kernels for NVIDIA GPUs: TVM writes CUDA C++, and nvcc compiles it when it is first needed."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import tvm
+from tvm import tirx
+
+from tirsched import ir
+from tirsched.backend import nodes, reduction, toolchain, wide
+from tirsched.backend.device import DeviceEmitter
+from tirsched.backend.emitter import Emitter
+from tirsched.backend.floats import Floats
+from tirsched.backend.gpu import GpuBinary
+from tirsched.backend.nodes import Node
+from tirsched.backend.values import NotVectorizable, Value, constant
+from tirsched.errors import ToolchainError
+from tirsched.target import Target
+
+_FIRST_KERNEL = 'extern "C" __global__'
+_ENVIRONMENT = threading.Lock()
+
+
+class CudaFloats(Floats):
+    def __init__(self, target: Target) -> None:
+        self._has_bfloat16 = target.compute_capability >= 80
+
+    def storage(self, dtype: str) -> str:
+        return dtype if dtype == "bfloat16" and self._has_bfloat16 else super().storage(dtype)
+
+    def library_call(self, name: str, dtype: str, lanes: int, *args: Node) -> Node:
+        if lanes > 1:
+            raise NotVectorizable
+        return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *args)
+
+
+class CudaEmitter(DeviceEmitter):
+    def __init__(self, host: Emitter, launch: ir.Launch) -> None:
+        super().__init__(host, launch, CudaFloats(host.target))
+
+    def barrier(self, scope: str) -> Node:
+        if scope == "block":
+            return nodes.run("__syncthreads")
+        return nodes.run("__syncwarp", self._present_lanes())
+
+    def shuffle(self, word: Node, lane: Node) -> Node:
+        return nodes.call("__shfl_sync", self._present_lanes(), word, lane, result="uint32")
+
+    def _present_lanes(self) -> Node:
+        """The mask of this warp's threads: the last warp of a block may be partial."""
+        everyone, count = nodes.integer(2**32 - 1, "uint32"), reduction.thread_count(self.launch)
+        if self.constant(ir.index_op("%", count, 32)) == 0:
+            return everyone
+        first = ir.index_op("-", reduction.thread_index(self.launch), self.lane)
+        absent = ir.index_op("max", ir.index_op("-", ir.index_op("+", first, 32), count), 0)
+        return tirx.RShift(everyone, self.evaluate(absent, exact=True).cast_node("uint32"))
+
+    def unrolled_loop(self, loop: ir.For, start: Value, count: int) -> list[Node]:
+        return [self.counted_loop(loop, start, constant(count), tirx.ForKind.UNROLLED)]
+
+    def vector_loop(self, loop: ir.For, start: Value, count: int) -> list[Node]:
+        if count > wide.MOST_LANES:
+            return [self.counted_loop(loop, start, constant(count))]
+        return wide.WideLoop(self, loop, start, count).emit()
+
+
+class CudaBinary(GpuBinary):
+    driver_header = "cuda_driver.h"
+
+    def __init__(self, program: ir.Program, target: Target, fast_math: bool) -> None:
+        super().__init__(program, target, CudaEmitter)
+        self._fast_math = fast_math
+        self._source = self._generate()
+
+    def _generate(self) -> str:
+        if not self.kernels:
+            return "// The program launches no kernel.\n"
+        target = tvm.target.Target({"kind": "cuda", "arch": self.target.arch})
+        with _source_only():
+            source = nodes.generate(self.kernels, target).inspect_source("cuda")
+        header, first, kernels = source.partition(_FIRST_KERNEL)
+        return "\n".join([header.strip(), "", *self.helpers, first + kernels])
+
+    def source(self) -> str:
+        return self._source
+
+    def assembly(self) -> str:
+        return self._compile("--ptx").decode()
+
+    def image(self) -> bytes:
+        return self._fat_binary
+
+    @cached_property
+    def _fat_binary(self) -> bytes:
+        """Machine code for the architecture, and PTX for later ones."""
+        return self._compile("--fatbin")
+
+    def _compile(self, product: str) -> bytes:
+        nvcc = toolchain.find_nvcc()
+        options = ["--std=c++17", "--disable-warnings", *["--use_fast_math"] * self._fast_math]
+        real, virtual = self.target.arch, self.target.arch.replace("sm_", "compute_")
+        code = virtual if product == "--ptx" else f"[{real},{virtual}]"
+        with tempfile.TemporaryDirectory(prefix="tirsched-") as name:
+            folder = Path(name)
+            (folder / "kernel.cu").write_text(self._source, encoding="utf-8")
+            command = [product, f"--generate-code=arch={virtual},code={code}", *options]
+            try:
+                toolchain.run([nvcc, *command, "kernel.cu", "-o", "kernel.out"], folder)
+            except ToolchainError:
+                if shutil.which("gcc") and shutil.which("g++"):
+                    raise
+                raise ToolchainError(
+                    "nvcc needs gcc and g++. Install them (apt install build-essential)"
+                ) from None
+            return (folder / "kernel.out").read_bytes()
+
+
+@contextmanager
+def _source_only() -> Iterator[None]:
+    """Where there is a GPU, TVM would compile the source itself, with fast math."""
+    name = "TVM_COMPILE_FORCE_FALLBACK"
+    with _ENVIRONMENT:
+        os.putenv(name, "1")
+        try:
+            yield
+        finally:
+            if name in os.environ:
+                os.putenv(name, os.environ[name])
+            else:
+                os.unsetenv(name)

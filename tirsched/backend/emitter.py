@@ -1,0 +1,249 @@
+"""Translates statements. A subclass for each place that code runs adds memory and threads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from tvm import tirx
+
+from tirsched import ir
+from tirsched.backend import layout, nodes
+from tirsched.backend.expressions import Translator
+from tirsched.backend.floats import Floats
+from tirsched.backend.integers import narrowed, widened
+from tirsched.backend.names import Names
+from tirsched.backend.nodes import Node
+from tirsched.backend.values import NotVectorizable, Value, constant, spread
+from tirsched.errors import ScheduleError
+from tirsched.target import Target
+
+MAX_UNROLLED_STATEMENTS = 16384
+_WIDEST_VECTOR = 64  # lanes; LLVM is slow on more, and gains nothing
+
+
+class Emitter(Translator):
+    """Emits one function: for the CPU, for a GPU's host, or for one GPU kernel.
+
+    `backend.instructions` may use `target`, `state`, `buffer` and the methods from `value` to
+    `call`. They take IR and give tirx nodes. TVM's operators (`+`, `*`, `//`) work on those nodes,
+    but do not widen: build a large index as IR, and pass it to `index` or `offset`.
+    """
+
+    def __init__(self, target: Target, floats: Floats, helpers: dict[str, None]) -> None:
+        super().__init__(floats)
+        self.target = target
+        self.state: dict[Any, Any] = {}  # for `instructions`; each launch starts with an empty one
+        self.helpers = helpers  # source texts, in order, for the whole program
+        self.names = Names()
+
+    def value(self, expr: ir.Expr) -> Node:
+        """The expression in the tirx type that its dtype has in memory: see `storage`."""
+        return self.to_memory(self.evaluate(expr), expr.dtype)
+
+    def index(self, expr: ir.Expr) -> Node:
+        """An index expression, exactly: int32 if it provably fits, and int64 otherwise."""
+        return narrowed(self.evaluate(expr, exact=True)).node
+
+    def constant(self, expr: ir.Expr) -> int | None:
+        """The value of an index expression, if it is known here."""
+        return self.evaluate(expr, exact=True).constant
+
+    def offset(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> Node:
+        """The index of a cell, which must be in bounds, in `self.buffer(buffer)`."""
+        return self.locate(buffer, indices).node
+
+    def address(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> Node:
+        """A pointer to a cell, of type `storage(buffer.dtype)`."""
+        offset = self.locate(buffer, indices)
+        return tirx.address_of(tirx.BufferLoad(self.buffer(buffer), [offset.node]))
+
+    def stride(self, buffer: ir.Buffer, dimension: int) -> Node:
+        """In cells."""
+        return self.index(layout.strides(buffer)[dimension])
+
+    def storage(self, dtype: str) -> str:
+        """The tirx type of a cell: uint8 for bool, and outside CUDA uint16 for bfloat16."""
+        return self.floats.storage(dtype)
+
+    @property
+    def lane(self) -> ir.Expr:
+        """The thread's position in its warp, as IR."""
+        return ir.integer(0)
+
+    def declare(self, buffer: ir.Buffer) -> list[Node]:
+        """Allocates a small local buffer of constant shape, which IR can then load and store."""
+        cells = layout.constant_cells(buffer)
+        if cells is None:
+            raise ScheduleError(
+                f"{buffer.name} is in scope {buffer.scope!r}, so needs a fixed size"
+            )
+        return [tirx.AllocBuffer(self.new_buffer(buffer, "local", cells))]
+
+    def body(self, body: ir.Body) -> Node:
+        """The statements as one, in a scope of their own."""
+        return nodes.sequence(node for stmt in body for node in self.statement(stmt))
+
+    def helper(self, source: str) -> None:
+        """Adds source to the program, once however often it is given.
+
+        For the CPU it is a C file that exports functions; for CUDA, text before the kernels.
+        """
+        self.helpers[source] = None
+
+    def call(self, function: str, *args: Node) -> Node:
+        """The statement that calls a function defined by `helper`."""
+        return nodes.run(function, *args)
+
+    def statement(self, stmt: ir.Stmt) -> list[Node]:
+        match stmt:
+            case ir.Store():
+                return [self._store(stmt)]
+            case ir.Let():
+                value = self.evaluate(stmt.value)
+                bindings, self.variables[stmt.var] = self.named(stmt.var.name, value)
+                return bindings
+            case ir.If():
+                return self._branch(stmt)
+            case ir.For():
+                return self._loop(stmt)
+        if self.integers.width > 1:
+            raise NotVectorizable
+        if isinstance(stmt, ir.IntrinsicCall):
+            from tirsched.backend import instructions
+
+            return [instructions.emit_call(self, stmt)]
+        return self.placed_statement(stmt)
+
+    def placed_statement(self, stmt: ir.Stmt) -> list[Node]:
+        """A statement whose meaning depends on where the code runs."""
+        raise ValueError(
+            f"a {type(stmt).__name__} cannot stand here in a program for {self.target}"
+        )
+
+    def new_buffer(self, buffer: ir.Buffer, scope: str, cells: int = 1) -> Node:
+        name, dtype = self.names.buffer(buffer.name), self.storage(buffer.dtype)
+        node = nodes.flat_buffer(name, dtype, cells, scope, layout.alignment(buffer))
+        self.buffers[buffer] = node
+        return node
+
+    def named(self, name: str, value: Value) -> tuple[list[Node], Value]:
+        """What evaluates the value once, and a stand-in for it."""
+        if value.constant is not None or nodes.is_atom(value.node):
+            return [], value
+        var = tirx.Var(self.names.variable(name), value.node.ty)
+        return [tirx.Bind(var, value.node)], replace(value, node=var)
+
+    @contextmanager
+    def lanes(self, var: ir.Var, first: Value, count: int) -> Iterator[None]:
+        """While it lasts, `var` stands for `count` consecutive values at once."""
+        if not first.fits("int32") or first.high + count > 2**31:
+            first = widened(first)
+        self.variables[var] = replace(first, high=first.high + count - 1, step=int(count > 1))
+        self.integers.width = count
+        try:
+            yield
+        finally:
+            self.integers.width = 1
+
+    def _uniform(self, expr: ir.Expr, exact: bool) -> Value:
+        value = self.evaluate(expr, exact)
+        if not value.is_uniform:
+            raise NotVectorizable
+        return value
+
+    def _store(self, store: ir.Store) -> Node:
+        offset, value = self.locate(store.buffer, store.indices), self.evaluate(store.value)
+        lanes = self.integers.width
+        if lanes > 1 and offset.is_uniform:
+            raise NotVectorizable
+        stored = self.to_memory(spread(value, lanes), store.buffer.dtype)
+        return tirx.BufferStore(self.buffer(store.buffer), stored, [spread(offset, lanes).node])
+
+    def _branch(self, branch: ir.If) -> list[Node]:
+        condition = self._uniform(branch.condition, exact=False)
+        if condition.constant is not None:
+            return [self.body(branch.body if condition.constant else branch.otherwise)]
+        then = self.body(branch.body)
+        otherwise = self.body(branch.otherwise) if branch.otherwise else None
+        return [tirx.IfThenElse(condition.node, then, otherwise)]
+
+    def _loop(self, loop: ir.For) -> list[Node]:
+        start, extent = self._uniform(loop.start, True), self._uniform(loop.extent, True)
+        if extent.high < 1:
+            return []
+        first, start = self.named(f"{loop.var.name}_start", start)
+        second, extent = self.named(f"{loop.var.name}_extent", narrowed(extent))
+        count, is_scalar = extent.constant, self.integers.width == 1
+        if count == 1:
+            self.variables[loop.var] = start
+            code = [self.body(loop.body)]
+        elif count and loop.kind == "unrolled":
+            _check_expansion(loop)
+            code = self.unrolled_loop(loop, start, count)
+        elif count and loop.kind == "vectorized" and is_scalar:
+            code = self.vector_loop(loop, start, count)
+        elif loop.kind == "parallel" and is_scalar:
+            code = self.parallel_loop(loop, start, extent)
+        else:
+            code = [self.counted_loop(loop, start, extent)]
+        return [*first, *second, *code]
+
+    def counter(self, name: str, extent: Value) -> Value:
+        var = tirx.Var(self.names.variable(name), extent.dtype)
+        return Value(var, extent.dtype, 0, extent.high - 1)
+
+    def counted_loop(
+        self, loop: ir.For, start: Value, extent: Value, kind: Any = tirx.ForKind.SERIAL
+    ) -> Node:
+        counter = self.counter(loop.var.name, extent)
+        self.variables[loop.var] = self.integers.apply("+", start, counter)
+        zero = nodes.integer(0, extent.dtype)
+        return tirx.For(counter.node, zero, extent.node, kind, self.body(loop.body))
+
+    def parallel_loop(self, loop: ir.For, start: Value, extent: Value) -> list[Node]:
+        return [self.counted_loop(loop, start, extent)]
+
+    def unrolled_loop(self, loop: ir.For, start: Value, count: int) -> list[Node]:
+        copies = []
+        for iteration in range(count):
+            self.variables[loop.var] = self.integers.apply("+", start, constant(iteration))
+            copies.append(self.body(loop.body))
+        return copies
+
+    def vector_loop(self, loop: ir.For, start: Value, count: int) -> list[Node]:
+        """Vector instructions where they can express the body, and otherwise a plain loop."""
+
+        def vector(skipped: Value, lanes: int) -> Node:
+            with self.lanes(loop.var, self.integers.apply("+", start, skipped), lanes):
+                return self.body(loop.body)
+
+        try:
+            if count < 2 * _WIDEST_VECTOR:
+                return [vector(constant(0), count)]
+            pieces, rest = constant(count // _WIDEST_VECTOR), count % _WIDEST_VECTOR
+            piece = self.counter(loop.var.name, pieces)
+            body = vector(self.integers.apply("*", piece, constant(_WIDEST_VECTOR)), _WIDEST_VECTOR)
+            zero = nodes.integer(0, pieces.dtype)
+            code = [tirx.For(piece.node, zero, pieces.node, tirx.ForKind.SERIAL, body)]
+            return [*code, vector(constant(count - rest), rest)] if rest else code
+        except NotVectorizable:
+            return [self.counted_loop(loop, start, constant(count))]
+
+
+def _check_expansion(loop: ir.For) -> None:
+    total, pending = 0, [(loop, 1)]
+    stmt: ir.Stmt
+    while pending:
+        stmt, copies = pending.pop()
+        if isinstance(stmt, ir.For) and stmt.kind == "unrolled":
+            copies *= max(ir.constant_value(stmt.extent) or 1, 1)
+        pending.extend((child, copies) for child in ir.children(stmt))
+        total += 0 if ir.children(stmt) else copies
+    if total > MAX_UNROLLED_STATEMENTS:
+        raise ScheduleError(
+            f"unrolling {loop.var.name} would make {total} statements, and the limit is "
+            f"{MAX_UNROLLED_STATEMENTS}: split the loop and unroll the inner part"
+        )

@@ -1,0 +1,110 @@
+// Binds gpu.c to NVIDIA's driver. Handles are opaque, so CUDA's headers are not needed.
+enum { DEVICE_TYPE = 2, OUT_OF_MEMORY = 2 };
+enum { MAX_DYNAMIC_SHARED_BYTES = 8, RELEASE_THRESHOLD = 4, CAPTURE_MODE_RELAXED = 2 };
+
+static struct {
+  int (*allocate)(void **memory, size_t bytes, void *stream);
+  int (*release)(void *memory, void *stream);
+  int (*upload)(void *device, const void *host, size_t bytes, void *stream);
+  int (*download)(void *host, void *device, size_t bytes, void *stream);
+  int (*synchronize)(void *stream);
+  int (*launch)(void *function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                unsigned shared_bytes, void *stream, void **args, void **extra);
+  int (*init)(unsigned flags);
+  int (*describe)(int status, const char **text);
+  int (*get_device)(int *device, int index);
+  int (*context_device)(int *device);
+  int (*retain_context)(void **context, int device);
+  int (*push_context)(void *context);
+  int (*pop_context)(void **context);
+  int (*swap_capture_mode)(int *mode);
+  int (*load_module)(void **module, const void *image);
+  int (*get_function)(void **function, void *module, const char *name);
+  int (*set_attribute)(void *function, int attribute, int value);
+  int (*get_pool)(void **pool, int device);
+  int (*get_pool_attribute)(void *pool, int attribute, void *value);
+  int (*set_pool_attribute)(void *pool, int attribute, void *value);
+} driver;
+
+// In the order of the table.
+static const char *symbols[] = {
+    "cuMemAllocAsync",     "cuMemFreeAsync",
+    "cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2",
+    "cuStreamSynchronize", "cuLaunchKernel",
+    "cuInit",              "cuGetErrorString",
+    "cuDeviceGet",         "cuCtxGetDevice",
+    "cuDevicePrimaryCtxRetain", "cuCtxPushCurrent_v2",
+    "cuCtxPopCurrent_v2",  "cuThreadExchangeStreamCaptureMode",
+    "cuModuleLoadData",    "cuModuleGetFunction",
+    "cuFuncSetAttribute",  "cuDeviceGetMemPool",
+    "cuMemPoolGetAttribute", "cuMemPoolSetAttribute",
+};
+_Static_assert(sizeof symbols == sizeof driver, "one symbol for each entry");
+
+static int open_driver(void) {
+  void *library = dlopen("libcuda.so.1", RTLD_NOW);
+  if (!library) {
+    fail("RuntimeError", "running a CUDA kernel needs an NVIDIA GPU and its driver: %s", dlerror());
+    return 0;
+  }
+  for (size_t i = 0; i < sizeof symbols / sizeof *symbols; i++) {
+    void *function = dlsym(library, symbols[i]);
+    if (!function) {
+      fail("RuntimeError", "the NVIDIA driver lacks %s: install a newer one", symbols[i]);
+      return 0;
+    }
+    __builtin_memcpy((void **)&driver + i, &function, sizeof function);
+  }
+  return !failed(driver.init(0), "starting the NVIDIA driver");
+}
+
+static const char *error_text(int status) {
+  const char *text = NULL;
+  return driver.describe(status, &text) || !text ? "an unknown error" : text;
+}
+
+static int current_device(void) {
+  int device;
+  return driver.context_device(&device) ? 0 : device;
+}
+
+// The primary context is the one that torch and CUDA's runtime use.
+static int enter_device(Device *device, int index) {
+  int handle;
+  if (!device->context && (failed(driver.get_device(&handle, index), "finding the GPU") ||
+                           failed(driver.retain_context(&device->context, handle), "opening the GPU")))
+    return 0;
+  return !failed(driver.push_context(device->context), "selecting the GPU");
+}
+
+static void leave_device(void) {
+  void *context;
+  driver.pop_context(&context);
+}
+
+// By default the pool returns its memory at every synchronisation, and each call pays to get it back.
+static void keep_freed_memory(int index) {
+  uint64_t kept = 0, wanted = 1 << 30;
+  int handle;
+  void *pool;
+  if (driver.get_device(&handle, index) || driver.get_pool(&pool, handle)) return;
+  if (!driver.get_pool_attribute(pool, RELEASE_THRESHOLD, &kept) && kept < wanted)
+    driver.set_pool_attribute(pool, RELEASE_THRESHOLD, &wanted);
+}
+
+static int load_kernels(Device *device, int index) {
+  void *module;
+  int mode = CAPTURE_MODE_RELAXED;  // the first call may come while a graph is being captured
+  driver.swap_capture_mode(&mode);
+  failed(driver.load_module(&module, tirsched_image), "loading code built for " ARCH);
+  for (int i = 0; i < KERNEL_COUNT && !call.error_kind; i++) {
+    void **function = &device->functions[i];
+    int bytes = kernels[i].dynamic_shared_bytes;
+    if (!failed(driver.get_function(function, module, kernels[i].name), "finding a kernel") && bytes)
+      failed(driver.set_attribute(*function, MAX_DYNAMIC_SHARED_BYTES, bytes),
+             "reserving shared memory");
+  }
+  keep_freed_memory(index);
+  driver.swap_capture_mode(&mode);
+  return !call.error_kind;
+}
