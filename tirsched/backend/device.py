@@ -67,10 +67,12 @@ class DeviceEmitter(Emitter):
 
     def kernel(self) -> Node:
         """The whole function. Afterwards, `parameters` is complete."""
+        from tirsched.backend import instructions
+
         threads = [self._start_axis(axis) for axis in self.launch.axes]
         if self.pool_bytes:
             self._allocate_pool()
-        body = self.body(self.launch.body)
+        body = self.body(instructions.unroll_fragment_loops(self.launch.body))
         body = nodes.sequence([*self._prologue, body])
         for thread, extent in reversed(threads):
             body = tirx.AttrStmt(thread, "thread_extent", extent, body)

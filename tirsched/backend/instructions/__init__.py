@@ -1,0 +1,25 @@
+"""Emits intrinsic calls. Everything about an instruction comes from its record."""
+
+from __future__ import annotations
+
+from tirsched import ir
+from tirsched.backend.emitter import Emitter
+from tirsched.backend.instructions import lanes, source
+from tirsched.backend.instructions.fragments import allocate_fragment, unroll_fragment_loops
+from tirsched.backend.nodes import Node
+from tirsched.errors import ScheduleError
+from tirsched.intrinsics import expand, lookup
+
+__all__ = ["allocate_fragment", "emit_call", "unroll_fragment_loops"]
+
+
+def emit_call(emitter: Emitter, call: ir.IntrinsicCall) -> Node:
+    """The call, whose contract is taken to hold."""
+    intrinsic, kind = lookup(call.intrinsic), emitter.target.kind
+    if kind in ("cpu", "cuda") and kind in intrinsic.implementation:
+        return source.call_function(emitter, intrinsic, call)
+    if intrinsic.lanes == 1:
+        return emitter.body(expand(call))
+    if intrinsic.lane_cells is not None:
+        return emitter.body(lanes.own_share(emitter, intrinsic, call))
+    raise ScheduleError(f"{intrinsic.name} has no implementation for {emitter.target}")

@@ -1,0 +1,100 @@
+"""Turns a fragment buffer, a logical array of a whole warp, into each lane's registers.
+
+The registers are a local array with a row for each fragment. It stays out of memory as long as
+every row number is a constant once loops are unrolled.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tirsched import ir
+from tirsched.backend.emitter import Emitter
+from tirsched.backend.nodes import Node
+from tirsched.errors import ScheduleError
+from tirsched.intrinsics import lookup
+from tirsched.intrinsics.contracts import tile_extents
+from tirsched.intrinsics.layouts import OPAQUE_BYTES, LaneTable
+
+_REGISTER_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Registers:
+    array: ir.Buffer  # [fragment, element]
+    extents: tuple[int, ...]  # of one fragment, along each dimension of the logical buffer
+    counts: tuple[int, ...]  # of fragments, likewise
+
+    def element(self, tile: ir.Tile, element: ir.Expr | int) -> ir.Load:
+        """One of the lane's elements of the fragment at the tile's origin."""
+        row: ir.Expr = ir.integer(0)
+        for origin, extent, count in zip(tile.origin, self.extents, self.counts):
+            if count > 1:
+                position = ir.index_op("//", origin, extent)
+                row = ir.index_op("+", ir.index_op("*", row, count), position)
+        return ir.Load(self.array, (row, ir.index_op("+", element, 0)))
+
+
+def registers_of(emitter: Emitter, tile: ir.Tile) -> Registers:
+    return emitter.state[tile.buffer]
+
+
+def allocate_fragment(
+    emitter: Emitter, allocate: ir.Allocate, calls: Sequence[ir.IntrinsicCall]
+) -> list[Node]:
+    """Declares the registers. The calls agree about them, so any one of them says how many."""
+    if not calls:
+        return []
+    buffer, intrinsic = allocate.buffer, lookup(calls[0].intrinsic)
+    uses = zip(intrinsic.meaning.buffers, calls[0].tiles)
+    operand, tile = next(use for use in uses if use[1].buffer is buffer)
+    extents, layout = tile_extents(operand, tile), intrinsic.operands[operand.name].layout
+    counts = _counts(buffer, extents)
+    dtype, elements = "uint32", OPAQUE_BYTES // 4
+    if isinstance(layout, LaneTable):
+        dtype, elements = buffer.dtype, layout.elements
+    shape = ir.integer(math.prod(counts)), ir.integer(elements)
+    array = ir.Buffer(buffer.name, shape, dtype, "local", alignment=_REGISTER_ALIGNMENT)
+    emitter.state[buffer] = Registers(array, extents, counts)
+    return emitter.declare(array)
+
+
+def _counts(buffer: ir.Buffer, extents: tuple[int, ...]) -> tuple[int, ...]:
+    shape = [size for size in map(ir.constant_value, buffer.shape) if size is not None]
+    if len(shape) < len(buffer.shape):
+        raise ScheduleError(
+            f"{buffer.name} is held in registers, so needs a fixed size; move it under the loops "
+            "of symbolic extent with compute_at"
+        )
+    return tuple(-(-size // extent) for size, extent in zip(shape, extents))
+
+
+def unroll_fragment_loops(body: ir.Body) -> ir.Body:
+    """Marks the loops that choose among fragments as unrolled.
+
+    A loop that is longer than there are fragments, such as one that alternates between two, stays
+    as it is.
+    """
+    choices: dict[ir.Var, int] = {}  # the most fragments that a variable helps to choose among
+
+    def note(exprs: Sequence[ir.Expr], count: int) -> None:
+        for var in ir.variables(*exprs):
+            choices[var] = max(choices.get(var, 0), count)
+
+    for stmt in reversed(list(ir.walk(*body))):
+        if isinstance(stmt, ir.Let):
+            note([stmt.value], choices.get(stmt.var, 0))
+        elif isinstance(stmt, ir.IntrinsicCall):
+            for operand, tile in zip(lookup(stmt.intrinsic).meaning.buffers, stmt.tiles):
+                if tile.buffer.is_fragment:
+                    note(tile.origin, math.prod(_counts(tile.buffer, tile_extents(operand, tile))))
+
+    def mark(stmt: ir.Stmt) -> ir.Stmt:
+        if not isinstance(stmt, ir.For) or stmt.kind != "serial":
+            return stmt
+        is_short = 1 < (ir.constant_value(stmt.extent) or 0) <= choices.get(stmt.var, 0)
+        return replace(stmt, kind="unrolled") if is_short else stmt
+
+    return ir.map_stmts(body, mark) if choices else body
