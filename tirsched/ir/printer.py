@@ -328,11 +328,12 @@ def _attributes(attributes: Attributes) -> str:
 
 
 def _bounds(var: Var, start: Expr, extent: Expr) -> tuple[Expr, ...]:
-    """The arguments of `range`, with literals in the type of the variable."""
+    """The arguments of `range`, in the type of the variable if they are all literals."""
     start, extent = plain_index(start), plain_index(extent)
     bounds = (extent,) if constant_value(start) == 0 else (start, range_stop(start, extent))
-    wide = var.dtype == "int64"
-    return tuple(converted(b, "int64") if wide and isinstance(b, Const) else b for b in bounds)
+    if var.dtype == "int64" and all(isinstance(bound, Const) for bound in bounds):
+        return tuple(converted(bound, "int64") for bound in bounds)
+    return bounds
 
 
 def _grid(loop: For) -> list[For]:

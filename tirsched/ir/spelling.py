@@ -12,6 +12,7 @@ from tirsched.ir.stmt import Allocate, Block, Body
 SCRIPT_VERSION = 1
 ROOT_PREFIX = "root."  # marks the program's attributes that annotate TVM's root block
 INTRINSIC_KEY = "tirsched.intrinsic"  # the block attribute that spells Block.intrinsic
+ALIGNMENT_KEY = "buffer_dim_align"  # TVM's block attribute for Buffer.axis_alignments
 
 # The bits of the significand, and the least and greatest exponents of a normal number.
 _FLOAT_FORMATS = {

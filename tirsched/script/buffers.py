@@ -39,14 +39,16 @@ def declare(name: str, declared: BufferType, resolve: Callable[[str], Any]) -> B
     return Buffer(name, shape, declared.dtype or "float32", strides=strides, **declared.options)
 
 
-def match_region(name: str, region: BufferRegion, declared: BufferType) -> View:
+def match_region(
+    name: str, region: BufferRegion, shape: tuple[Any, ...] | None, dtype: str | None
+) -> View:
     """Lines the declared shape up with the region, from the right, passing over unit extents."""
-    if declared.dtype not in (None, region.buffer.dtype):
+    if dtype not in (None, region.buffer.dtype):
         source = f"{region.buffer.name} is {region.buffer.dtype}"
-        raise ParseError(f"{name} is {declared.dtype}, but {source}")
-    if declared.shape is None:
+        raise ParseError(f"{name} is {dtype}, but {source}")
+    if shape is None:
         return View(name, region, tuple(range(len(region.extents))))
-    wanted = [None if isinstance(e, str) else as_index(e, "an extent") for e in declared.shape]
+    wanted = [None if isinstance(e, str) else as_index(e, "an extent") for e in shape]
     dims: list[int] = []
     for dim, extent in reversed(list(enumerate(region.extents))):
         if wanted and _may_equal(wanted[-1], extent):

@@ -18,7 +18,7 @@ from tirsched.ir import (
     walk,
 )
 from tirsched.ir.spelling import ROOT_PREFIX, root_block
-from tirsched.script.blocks import BlockBuilder
+from tirsched.script.blocks import BlockBuilder, with_axis_alignments
 from tirsched.script.expressions import Evaluator
 from tirsched.script.scope import Scope, Surroundings
 from tirsched.script.signature import Signature
@@ -39,6 +39,7 @@ def read_function(node: ast.FunctionDef, source: Source, surroundings: Surroundi
         if explicit := root_block(body):
             body, annotations = body[:-1] + explicit.body, annotations | dict(explicit.annotations)
         attributes = signature.attributes | {ROOT_PREFIX + k: v for k, v in annotations.items()}
+        body = with_axis_alignments(body)
         program = Program(signature.name, signature.parameters(), body, tuple(attributes.items()))
         _check_sizes(program)
     except ParseError as error:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import numbers
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from tirsched.errors import ParseError
 from tirsched.ir import Var
@@ -14,6 +15,8 @@ from tirsched.script.arithmetic import checked_constant
 from tirsched.script.values import Host, NewSize, Word
 
 _LANGUAGE_PACKAGES = ("tirsched", "tvm")
+# The variable that each `T.int32()` or `TypeVar("n")` outside a function stands for.
+_SIZES: WeakKeyDictionary[object, Var] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +28,6 @@ class Phrase:
 
     path: str
     call: tuple[tuple[Any, ...], dict[str, Any]] | None = None
-    _size: list[Var] = field(default_factory=list, repr=False)  # what `T.int32()` has declared
 
     def __call__(self, *args: Any, **kwargs: Any) -> Phrase:
         return Phrase(self.path, (args, kwargs))
@@ -60,6 +62,8 @@ def value_of(thing: Any, name: str) -> Any:
     """`name` is what the function calls it."""
     if isinstance(thing, Phrase):
         return _read(thing, name)
+    if isinstance(thing, TypeVar):
+        return _SIZES.setdefault(thing, Var(thing.__name__, "int64"))
     if thing is None or isinstance(thing, bool):
         return thing
     if isinstance(thing, str):
@@ -88,11 +92,9 @@ def _read(phrase: Phrase, name: str) -> Any:
         return Word(phrase.path)
     args, kwargs = value_of(phrase.call, name)
     value = vocabulary.apply(Word(phrase.path), list(args), kwargs)
-    if not isinstance(value, NewSize):
-        return value
-    if not phrase._size:
-        phrase._size.append(Var(name, value.dtype))
-    return phrase._size[0]
+    if isinstance(value, NewSize):
+        return _SIZES.setdefault(phrase, Var(name, value.dtype))
+    return value
 
 
 def attribute(owner: Host, name: str) -> Any:

@@ -133,7 +133,9 @@ def _imported(stmt: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, Any]]:
         path = f"{module}.{alias.name}".strip(".").split(".")
         name = alias.asname or alias.name.partition(".")[0]
         value: Any = Unusable(f"{name} is imported, and reading a program never runs an import")
-        if path[0] in ("tvm", "tirsched", "math"):
+        if path == ["typing", "TypeVar"]:
+            value = Word("python.TypeVar")
+        elif path[0] in ("tvm", "tirsched", "math"):
             word = Word("math" if path[0] == "math" else "")
             try:
                 value = vocabulary.attribute(word, path[-1]) if module else word

@@ -22,8 +22,6 @@ from tirsched.script.values import (
     expected,
 )
 
-_DEFAULT_SIZE_TYPE = "int64"
-
 
 class Signature:
     def __init__(
@@ -66,6 +64,8 @@ class Signature:
             self._scope.define(arg.arg, found[arg.arg])
 
     def _declare_sizes(self) -> None:
+        for name in self._source.type_parameters(self._node):
+            self._scope.define(name, self.size(name, "int64", True))
         for stmt in self._node.body:
             if not isinstance(stmt, ast.Assign):
                 continue
@@ -111,10 +111,9 @@ class Signature:
         for node in ast.walk(stmt):
             if isinstance(node, ast.Name) and not self._scope.is_defined(node.id):
                 outside = self._scope.outside(node.id)
-                if isinstance(outside, Unusable) or (
-                    node is stmt.value and isinstance(outside, Word)
-                ):
-                    self._scope.define(node.id, self.size(node.id, _DEFAULT_SIZE_TYPE, True))
+                alone = node is stmt.value and not isinstance(outside, Var)
+                if alone or isinstance(outside, Unusable):
+                    self._scope.define(node.id, self.size(node.id, "int32", True))
             ast.copy_location(node, self._node)
         try:
             return self._evaluate(stmt.value)

@@ -22,6 +22,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _NO_BREAK_INDENT = re.compile("^[ \xa0]+", re.MULTILINE)
+_TYPE_PARAMETERS = re.compile(r"\s*def \w+(\[[\w ,:]*\])\(")
 _MAX_QUOTED = 200
 _TOO_DEEP = f"an expression is nested too deeply: the limit is {MAX_EXPRESSION_DEPTH:,} levels"
 
@@ -77,7 +78,7 @@ class Source:
 
     def statements(self) -> list[ast.stmt]:
         """The top-level statements, however far they are indented."""
-        lines = list(self._lines)
+        lines = [_without_type_parameters(line) for line in self._lines]
         code = [n for n, line in enumerate(lines) if line.strip()[:1] not in ("", "#")]
         if len(code) > 1 and lines[code[0]].startswith("@") and _opens_definition(lines[code[1]]):
             # A selection that began at the "@" lost only its first line's indentation.
@@ -88,6 +89,11 @@ class Source:
         if indented and isinstance(body[0], ast.If):
             return body[0].body + body[1:]
         return body
+
+    def type_parameters(self, function: ast.FunctionDef) -> list[str]:
+        """The sizes in `def main[m, n](...)`, as TVM prints them under Python 3.12."""
+        found = _TYPE_PARAMETERS.match(self._lines[function.lineno - self._added_lines - 1])
+        return re.findall(r"[\[,] *(\w+)", found[1]) if found else []
 
     def _syntax_tree(self, lines: list[str]) -> ast.Module:
         try:
@@ -121,6 +127,12 @@ class Source:
                     f"{SCRIPT_VERSION}: upgrade tirsched",
                     self.at(number),
                 )
+
+
+def _without_type_parameters(line: str) -> str:
+    """Blanks out what Python 3.11 cannot read."""
+    found = _TYPE_PARAMETERS.match(line)
+    return line.replace(found[1], " " * len(found[1].encode()), 1) if found else line
 
 
 def _indent(line: str) -> str:

@@ -311,7 +311,9 @@ class BodyReader:
             return self._signature.match(name, declared)
         region = as_region(declared.source)
         starts = self._evaluated_once(f"{name}_start", region.starts, location)
-        return buffers.match_region(name, replace(region, starts=starts), declared)
+        return buffers.match_region(
+            name, replace(region, starts=starts), declared.shape, declared.dtype
+        )
 
 
 def _names(target: ast.expr, count: int, noun: str) -> list[str]:

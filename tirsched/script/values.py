@@ -202,7 +202,10 @@ def as_expr(value: Any) -> Expr:
 def as_index(value: Any, role: str = "an index") -> Expr:
     if not isinstance(value, Expr | int) or not dtypes.is_integer(as_expr(value).dtype):
         raise ParseError(f"{role} must be an integer, not {describe(value)}")
-    return folded(as_expr(value))
+    index = folded(as_expr(value))
+    if not fits(constant_value(index) or 0, "int64"):
+        raise ParseError(f"{role} must fit in int64")
+    return index
 
 
 def as_int(value: Any, role: str) -> int:
@@ -229,7 +232,7 @@ def as_dtype(value: Any) -> str:
     name = _DTYPE_ALIASES.get(name, name)
     if name in dtypes.ALL:
         return name
-    if re.fullmatch(r"\w+x(\d+|vscalex\d+)", name):
+    if re.fullmatch(r"(bool|[a-z]+\d+)x(vscalex)?\d+", name):
         raise ParseError(f"vector lanes ({name[:40]}) are not supported: vectorize a loop instead")
     raise ParseError(f"the type {name[:40]!r} is not supported: use {', '.join(dtypes.ALL)}")
 

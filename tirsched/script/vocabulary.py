@@ -180,6 +180,7 @@ WORDS: dict[str, Callable[..., Any]] = {
     "python.min": partial(_chain, "min"),
     "python.max": partial(_chain, "max"),
     "python.abs": lambda x: abs(x) if isinstance(x, int | float) else call("abs", x),
+    "python.TypeVar": lambda name: NewSize("int64"),
     "python.len": _length,
     "python.int": partial(_python_number, int),
     "python.float": partial(_python_number, float),

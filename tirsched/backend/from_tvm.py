@@ -1,0 +1,347 @@
+"""Imports TVM's functions by walking their nodes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tirsched.errors import ParseError
+from tirsched.ir import (
+    Allocate,
+    Attributes,
+    AttributeValue,
+    Axis,
+    AxisKind,
+    Binary,
+    Block,
+    Body,
+    Buffer,
+    BufferRegion,
+    Call,
+    Cast,
+    Const,
+    Expr,
+    For,
+    If,
+    Let,
+    Load,
+    LoopKind,
+    Program,
+    Select,
+    Stmt,
+    Store,
+    Var,
+    constant_value,
+    dtypes,
+    index_op,
+    loads,
+)
+from tirsched.ir.expr import FUNCTIONS
+from tirsched.ir.recursion import deep_recursion
+from tirsched.ir.spelling import ROOT_PREFIX, converted, root_block
+from tirsched.script import parse
+from tirsched.script.buffers import match_region, subscript
+from tirsched.script.values import View, as_dtype
+
+# Operators by the names of TVM's classes. Its Div is also "/", on floats.
+OPERATORS = {
+    "Add": "+",
+    "Sub": "-",
+    "Mul": "*",
+    "Div": "truncdiv",
+    "Mod": "truncmod",
+    "FloorDiv": "//",
+    "FloorMod": "%",
+    "Min": "min",
+    "Max": "max",
+    "BitwiseAnd": "&",
+    "BitwiseOr": "|",
+    "BitwiseXor": "^",
+    "LShift": "<<",
+    "RShift": ">>",
+    "LT": "<",
+    "LE": "<=",
+    "GT": ">",
+    "GE": ">=",
+    "EQ": "==",
+    "NE": "!=",
+    "And": "and",
+    "Or": "or",
+}
+# In the order of TVM's ForKind.
+LOOP_KINDS: tuple[LoopKind, ...] = ("serial", "parallel", "vectorized", "unrolled", "bound")
+
+_AXIS_KINDS: dict[int, AxisKind] = {0: "spatial", 2: "reduce"}  # by IterVar.iter_type
+_CONSTRUCTS = {
+    "While": "a while loop",
+    "AssertStmt": "an assertion",
+    "AttrStmt": "T.attr or T.launch_thread, of a lowered function,",
+    "DeclBuffer": "T.decl_buffer, which aliases memory,",
+    "StringImm": "a string in an expression",
+    **dict.fromkeys(("Ramp", "Broadcast", "Shuffle"), "an expression with vector lanes"),
+}
+_DEFAULT_ALIGNMENT = 64  # what TVM assumes of every buffer, and we do not
+
+
+@deep_recursion
+def from_tvm(function: Any, name: str | None = None) -> Program:
+    """The Program that means the same as a PrimFunc, or as one function of an IRModule.
+
+    `name` picks a module's function (by default the only one, or `main`), or names a PrimFunc.
+    Locations refer to the lines of the result's `script()`, as it was imported.
+    """
+    import tvm
+
+    if isinstance(function, tvm.IRModule):
+        name, function = _choose(function, name)
+    if not isinstance(function, tvm.tirx.PrimFunc):
+        raise TypeError(f"from_tvm takes a PrimFunc or an IRModule, not {type(function).__name__}")
+    program = _Importer(tvm).function(function, name)
+    # Reading the text holds the function to every rule and limit of the language.
+    return parse(program.script(), filename=f"<tvm {program.name}>")
+
+
+def _choose(module: Any, name: str | None) -> tuple[str, Any]:
+    functions = {str(var.name_hint): function for var, function in module.functions.items()}
+    kernels = sorted(key for key, value in functions.items() if type(value).__name__ == "PrimFunc")
+    wanted = name if name is not None else kernels[0] if len(kernels) == 1 else "main"
+    if wanted not in kernels:
+        choices = f"name one of {', '.join(kernels)}" if kernels else "it has none at all"
+        raise ParseError(f"the module has no PrimFunc called {wanted!r}: {choices}")
+    return wanted, functions[wanted]
+
+
+def _unsupported(construct: str, node: Any) -> ParseError:
+    lines = [line for line in str(node).splitlines() if line.strip()[:1] not in ("", "#")]
+    # A statement's text opens with the declarations of what it uses.
+    shown = next((line for line in lines if line.endswith(":")), lines[-1] if lines else "")
+    return ParseError(f"{construct} is not supported: {shown.strip()[:200]}")
+
+
+class _Importer:
+    def __init__(self, tvm: Any) -> None:
+        self._tvm = tvm
+        self._values: dict[Any, Expr] = {}  # TVM's nodes hash by identity
+        self._buffers: dict[Any, Buffer | View] = {}
+
+    def function(self, function: Any, name: str | None) -> Program:
+        params = tuple(map(self._parameter, function.params))
+        attributes = dict(self._attributes(dict(function.attrs.items())))
+        attributes.pop("s_tir", None)
+        name = name or str(attributes.get("global_symbol", "main"))
+        if attributes.get("global_symbol") == name:
+            del attributes["global_symbol"]
+        body = self._body(function.body)
+        if root := root_block(body):
+            body = body[:-1] + root.body
+            attributes.update((ROOT_PREFIX + key, value) for key, value in root.annotations)
+        return Program(name, params, body, tuple(attributes.items()))
+
+    def _parameter(self, param: Any) -> Buffer | Var:
+        if self._tvm.tirx.is_buffer_var(param):
+            return self._declare(param)
+        if not isinstance(param.ty, self._tvm.ir.PrimType):
+            raise ParseError(f"the parameter {param.name} is a pointer, not a buffer or a scalar")
+        return self._define(param)
+
+    def _define(self, var: Any) -> Var:
+        self._values[var] = new = Var(str(var.name), _dtype(var))
+        return new
+
+    def _declare(self, buffer: Any) -> Buffer:
+        kind, name = buffer.ty, str(buffer.name)
+        offset = self._expr(kind.elem_offset)
+        if not isinstance(offset, Var) and constant_value(offset) != 0:
+            raise ParseError(f"the elem_offset of {name} is not supported")
+        if kind.layout is not None:
+            dense = self._tvm.tirx.decl_buffer(kind.shape, _dtype(buffer)).ty.layout
+            if str(kind.layout) != str(dense):
+                raise _unsupported(f"the layout of {name}", kind.layout)
+        alignment = int(kind.data_alignment)
+        self._buffers[buffer] = new = Buffer(
+            name,
+            self._exprs(kind.shape),
+            _dtype(buffer),
+            str(kind.storage_scope) or "global",
+            self._exprs(kind.strides) or None,
+            alignment=0 if alignment == _DEFAULT_ALIGNMENT else alignment,
+        )
+        return new
+
+    def _attributes(self, attributes: Mapping[str, Any]) -> Attributes:
+        return tuple((str(key), self._attribute(value)) for key, value in attributes.items())
+
+    def _attribute(self, value: Any) -> AttributeValue:
+        if isinstance(value, bool | int | float | str):
+            return str(value) if isinstance(value, str) else value
+        if isinstance(value, Mapping):
+            return self._attributes(value)
+        if isinstance(value, Sequence):
+            return tuple(map(self._attribute, value))
+        match type(value).__name__:
+            case "IntImm":
+                return bool(value.value) if _dtype(value) == "bool" else int(value.value)
+            case "FloatImm" | "StringImm":
+                return self._attribute(value.value)
+            case "Var":
+                return str(value.name)
+            case "Target":
+                return json.dumps(json.loads(str(value)), sort_keys=True)
+        raise _unsupported(f"an attribute that is a {type(value).__name__}", value)
+
+    def _body(self, node: Any) -> Body:
+        kind = type(node).__name__
+        match kind:
+            case "NoneType":
+                return ()
+            case "SeqStmt":
+                return tuple([stmt for part in node.seq for stmt in self._body(part)])
+            case "Evaluate":
+                self._expr(node.value)  # refuses whatever could have an effect
+                return ()
+            case "BufferStore":
+                cell = self._element(node.buffer, node.indices)
+                return (Store(cell.buffer, cell.indices, self._expr(node.value)),)
+            case "Bind":
+                value = self._expr(node.value)
+                return (Let(self._define(node.var), value),)
+            case "AllocBuffer":
+                return (Allocate(self._declare(node.buffer)),)
+            case "IfThenElse":
+                condition = self._expr(node.condition)
+                return (If(condition, self._body(node.then_case), self._body(node.else_case)),)
+            case "For":
+                return (self._loop(node),)
+            case "SBlockRealize":
+                return (self._block(node),)
+        raise _unsupported(_CONSTRUCTS.get(kind, f"TVM's {kind}"), node)
+
+    def _loop(self, node: Any) -> For:
+        start, extent = self._expr(node.min), self._expr(node.extent)
+        var = self._define(node.loop_var)
+        step = 1 if node.step is None else constant_value(self._expr(node.step))
+        if step is None or step < 1:
+            raise _unsupported("a loop whose step is not a positive constant", node)
+        if step > 1:
+            if loads(start):
+                raise _unsupported("a loop with a step whose start is read from a buffer", node)
+            self._values[node.loop_var] = index_op("+", start, index_op("*", var, step))
+            start, extent = (
+                Const(0, var.dtype),
+                index_op("//", index_op("+", extent, step - 1), step),
+            )
+        kind = LOOP_KINDS[int(node.kind)]
+        thread = str(node.thread_binding.thread_tag) if kind == "bound" else None
+        annotations = self._attributes(node.annotations)
+        return For(var, start, extent, self._body(node.body), kind, thread, annotations)
+
+    def _block(self, realize: Any) -> Block:
+        node = realize.block
+        guard, bindings = self._expr(realize.predicate), self._exprs(realize.iter_values)
+        axes = []
+        for axis, binding in zip(node.iter_vars, bindings):
+            start, extent = self._expr(axis.dom.min), self._expr(axis.dom.extent)
+            kind = _AXIS_KINDS.get(int(axis.iter_type), "opaque")
+            axes.append(Axis(self._define(axis.var), kind, start, extent, binding))
+        allocations: list[Stmt] = [Allocate(self._declare(buffer)) for buffer in node.alloc_buffers]
+        for match in node.match_buffers:
+            self._match(match)
+        block = Block(
+            str(node.name_hint),
+            tuple(axes),
+            (*allocations, *self._body(node.body)),
+            self._body(node.init),
+            guard,
+            annotations=self._attributes(node.annotations),
+        )
+        return replace(block, reads=self._regions(node.reads), writes=self._regions(node.writes))
+
+    def _match(self, match: Any) -> None:
+        region, name = self._region(match.source), str(match.buffer.name)
+        if loads(*region.starts):
+            raise ParseError(f"matching {name} at a position read from a buffer is not supported")
+        view = match_region(name, region, self._exprs(match.buffer.ty.shape), _dtype(match.buffer))
+        self._buffers[match.buffer] = view
+
+    def _regions(self, regions: Sequence[Any]) -> tuple[BufferRegion, ...]:
+        return tuple(map(self._region, regions))
+
+    def _region(self, node: Any) -> BufferRegion:
+        target = self._buffer(node.source)
+        starts = self._exprs([span.min for span in node.region])
+        extents = self._exprs([span.extent for span in node.region])
+        if isinstance(target, Buffer):
+            return BufferRegion(target, starts, extents)
+        by_dim = dict(zip(target.dims, extents))
+        whole = tuple(by_dim.get(dim, Const(1)) for dim in range(len(target.region.starts)))
+        cell = self._element(node.source, [span.min for span in node.region])
+        return BufferRegion(cell.buffer, cell.indices, whole)
+
+    def _buffer(self, node: Any) -> Buffer | View:
+        if node not in self._buffers:
+            raise _unsupported("a buffer that is neither a parameter nor allocated", node)
+        return self._buffers[node]
+
+    def _element(self, buffer: Any, indices: Sequence[Any]) -> Load:
+        cell = subscript(self._buffer(buffer), self._exprs(indices))
+        assert isinstance(cell, Load)
+        return cell
+
+    def _exprs(self, nodes: Sequence[Any]) -> tuple[Expr, ...]:
+        return tuple([self._expr(node) for node in nodes])
+
+    def _expr(self, node: Any) -> Expr:
+        kind = type(node).__name__
+        if kind in OPERATORS:
+            a, b = self._expr(node.a), self._expr(node.b)
+            on_floats = {"Div": "/"} if dtypes.is_float(a.dtype) else {}
+            if kind == "Mod" and on_floats:
+                return Call("fmod", (a, b))
+            return Binary(on_floats.get(kind, OPERATORS[kind]), a, converted(b, a.dtype))
+        match kind:
+            case "Var":
+                return self._values.get(node) or self._define(node)
+            case "IntImm":
+                return Const(int(node.value), _dtype(node))
+            case "FloatImm":
+                return Const(float(node.value), _dtype(node))
+            case "TensorLoad":
+                return self._element(node.source, node.indices)
+            case "Cast":
+                return Cast(_dtype(node), self._expr(node.value))
+            case "Not" | "BitwiseNot":
+                return Call("not" if kind == "Not" else "invert", (self._expr(node.a),))
+            case "Select":
+                condition, a, b = self._exprs((node.condition, node.true_value, node.false_value))
+                return Select(condition, a, b, eager=True)
+            case "Let":  # no expression writes, so its value is the same wherever it is used
+                self._values[node.var] = self._expr(node.value)
+                return self._expr(node.body)
+            case "Call":
+                return self._call(node)
+        raise _unsupported(_CONSTRUCTS.get(kind, f"TVM's {kind}"), node)
+
+    def _call(self, node: Any) -> Expr:
+        if not isinstance(node.op, self._tvm.ir.Op):
+            raise _unsupported("a call to another function", node)
+        name = str(node.op.name).partition(".")[2]
+        name = "abs" if name == "fabs" else name
+        if name not in (*FUNCTIONS, "if_then_else", "likely", "fma"):
+            raise _unsupported(f"T.{name}", node)
+        args = self._exprs(node.args)
+        match name:
+            case "if_then_else":
+                return Select(args[0], args[1], args[2])
+            case "likely":
+                return args[0]
+            case "fma":
+                return Binary("+", Binary("*", args[0], args[1]), args[2])
+        return Call(name, args)
+
+
+def _dtype(node: Any) -> str:
+    if not hasattr(node.ty, "dtype"):
+        raise _unsupported("a pointer", node)
+    return as_dtype(str(node.ty.dtype))
