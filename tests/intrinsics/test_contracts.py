@@ -106,7 +106,7 @@ def test_only_a_real_instruction_forbids_overlap():
 
 
 def test_a_users_own_multiples_and_alignment():
-    needs = Operand(origin_multiple=[2], shape_multiple=[8], alignment=16)
+    needs = Operand(origin_multiple=2, shape_multiple=[8], alignment=16)
     Intrinsic("fussy", ADD_ONE, operands={"A": needs}).register()
     x, odd, y = (buffer((size,), "local", "int32") for size in (16, 12, 4))
     assert broken("fussy", tile(x, 4), tile(y, 0)) == set()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import pickle
 import subprocess
 import sys
 
@@ -63,6 +64,11 @@ def test_a_record_is_frozen_and_can_be_varied():
     with pytest.raises(TypeError):
         record.operands["A"] = Operand()
     assert dataclasses.replace(record) == record != dataclasses.replace(record, targets="sm_80")
+
+
+def test_a_record_can_be_sent_to_another_process():
+    record = lookup(family("mma").load_b)
+    assert pickle.loads(pickle.dumps(record)) == record
 
 
 def test_registering_again_keeps_an_equal_record_and_replaces_another():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tirsched import ir
-from tirsched.intrinsics import family
+from tirsched.intrinsics import family, lookup
 from tirsched.simulator.arithmetic import numpy_type
 
 WARPS, TILES = 2, (2, 3, 2)  # each warp has this many tiles along m, n and k
@@ -109,8 +109,12 @@ class Multiplication:
         def call(name, *tiles):
             return ir.IntrinsicCall(name, tiles)
 
-        load_scope = options.get("load_scope", "shared")
-        sa, sb = (staged(operand, load_scope, 16) for operand in (a, b))
+        load_scope, size = options.get("load_scope", "shared"), ir.dtypes.itemsize(a.dtype)
+        # The rows are padded as oddly as the contract allows.
+        sa, sb = (
+            staged(x, load_scope, lookup(name).operands["X"].stride_alignment // size)
+            for x, name in ((a, cores.load_a), (b, cores.load_b))
+        )
         sc = staged(c, options.get("store_scope", "global"), self.padding)
         fa = fragments("fa", cores.scope_a, a.dtype, (rows, depth), (m, k), flip_a)
         fb = fragments("fb", cores.scope_b, b.dtype, (depth, columns), (k, n), flip_b)

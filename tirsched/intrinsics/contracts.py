@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from tirsched import ir
-from tirsched.intrinsics.record import Intrinsic, shape_of
+from tirsched.intrinsics.record import Intrinsic, per_dimension, shape_of
 from tirsched.intrinsics.registry import lookup
 from tirsched.ir.printer import print_expr
 from tirsched.target import Target
@@ -122,7 +122,8 @@ def _tile_clauses(intrinsic: Intrinsic, operand: ir.Buffer, tile: ir.Tile) -> It
         f"{buffer.name} in scope {scopes}, not {buffer.scope!r}",
         _truth(buffer.scope in intrinsic.scopes(operand)),
     )
-    for dim, of_origin, of_shape in zip(tile.dims, needs.origin_multiple, needs.shape_multiple):
+    multiples = (per_dimension(m, operand) for m in (needs.origin_multiple, needs.shape_multiple))
+    for dim, of_origin, of_shape in zip(tile.dims, *multiples):
         if dim is not None:
             where = f"in dimension {dim} of {buffer.name}"
             origin, extent = tile.origin[dim], buffer.shape[dim]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from types import MappingProxyType
 
 from tirsched import ir
@@ -28,7 +28,7 @@ class Operand:
     scope: one or several. By default the meaning's, where "global" stands for any memory.
     alignment: bytes that the address of the tile's first cell is a multiple of.
     stride_alignment: bytes that the distance between its rows is a multiple of.
-    origin_multiple, shape_multiple: for each dimension of the operand, a number that divides
+    origin_multiple, shape_multiple: a number, or one for each dimension, that divides
         the tile's origin, or the buffer's extent. For a fragment, both are its shape.
     layout: for a fragment, a function from (lane, element) to the cell held there. If the vendor
         does not publish it, a string: fragments are compatible when their strings are equal.
@@ -38,8 +38,8 @@ class Operand:
     scope: str | Sequence[str] = ()
     alignment: int = 1
     stride_alignment: int = 1
-    origin_multiple: Sequence[int] = ()
-    shape_multiple: Sequence[int] = ()
+    origin_multiple: int | Sequence[int] = ()
+    shape_multiple: int | Sequence[int] = ()
     layout: Callable[[int, int], Sequence[int]] | str | None = None
     lane_address: Callable[[int], Sequence[int]] | None = None
 
@@ -105,6 +105,16 @@ class Intrinsic:
     def __hash__(self) -> int:
         return hash(self.name)
 
+    def __reduce__(self) -> tuple[Callable[..., Intrinsic], tuple[str, ir.Program]]:
+        make = partial(
+            Intrinsic,
+            lanes=self.lanes,
+            targets=self.targets,
+            operands=dict(self.operands),
+            implementation=dict(self.implementation),
+        )
+        return make, (self.name, self.meaning)
+
     def __repr__(self) -> str:
         operands = ", ".join(
             f"{buffer.name}: {buffer.dtype}{list(shape_of(buffer))}"
@@ -130,6 +140,10 @@ class Intrinsic:
 
 def shape_of(operand: ir.Buffer) -> tuple[int, ...]:
     return tuple(ir.constant_value(extent) or 0 for extent in operand.shape)
+
+
+def per_dimension(numbers: int | Sequence[int], operand: ir.Buffer) -> tuple[int, ...]:
+    return (numbers,) * len(operand.shape) if isinstance(numbers, int) else tuple(numbers)
 
 
 def _strings(value: str | Sequence[str]) -> tuple[str, ...]:
@@ -236,9 +250,9 @@ def _resolve(operand: Operand, buffer: ir.Buffer, lanes: int) -> Operand:
         if type(size) is not int or not 0 < size <= _MAX_ALIGNMENT or size & (size - 1):
             raise ValueError(f"an alignment is a power of two up to {_MAX_ALIGNMENT}, not {size!r}")
 
-    def multiples(given: Sequence[int]) -> tuple[int, ...]:
+    def multiples(given: int | Sequence[int]) -> tuple[int, ...]:
         least = shape if is_fragment else (1,) * len(shape)
-        numbers = tuple(given) or least
+        numbers = per_dimension(given, buffer) or least
         valid = all(type(n) is int and n > 0 and n % k == 0 for n, k in zip(numbers, least))
         if len(numbers) != len(shape) or not valid:
             raise ValueError(f"{numbers} must be positive multiples of {least}, one a dimension")
