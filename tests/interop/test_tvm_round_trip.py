@@ -13,6 +13,7 @@ from tirsched.backend.from_tvm import from_tvm
 from tirsched.backend.to_tvm import to_tvm
 from tirsched.errors import ParseError
 from tirsched.ir import Block, Store, walk
+from tirsched.ir.expr import FUNCTIONS
 from tirsched.script import parse
 from tirsched.simulator import execute
 
@@ -189,6 +190,21 @@ def test_export_of_what_tvm_would_not_parse():
     assert tvm.s_tir.analysis.verify_well_formed(to_tvm(program))
     assert "intrinsic" not in to_tvm(program).script()
     assert_runs_alike(meaning, to_tvm(program))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_function_exports(dtype):
+    names = [name for name in FUNCTIONS if name not in ("not", "invert")]
+    lines = [
+        "@T.prim_func",
+        f'def f(X: T.Buffer((8,), "{dtype}"), Y: T.Buffer((64, 8), "{dtype}")):',
+    ]
+    lines += ["  for i in range(8):", f"    x = T.min(T.abs(X[i]), T.{dtype}(2)) / T.{dtype}(2.5)"]
+    for row, name in enumerate(names):
+        first = {"acosh": "x + 1", "round": "X[i]", "nearbyint": "X[i]"}.get(name, "x")
+        lines.append(f"    Y[{row}, i] = T.{name}({first}{', X[i]' * (FUNCTIONS[name] - 1)})")
+    program = parse("\n".join(lines))
+    assert_runs_alike(program, to_tvm(program))
 
 
 def tvm_function(body, extra=""):

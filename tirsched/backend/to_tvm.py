@@ -35,6 +35,7 @@ from tirsched.ir import (
     dtypes,
     expressions,
     index_op,
+    loads,
     map_children,
     map_stmts,
     substitute,
@@ -65,6 +66,9 @@ def _counting_from_zero(stmt: Stmt) -> Stmt | Body:
     """TVM generates code for a marked loop only if it starts at zero."""
     if not isinstance(stmt, For) or stmt.kind == "serial" or constant_value(stmt.start) == 0:
         return stmt
+    shapes = (e for s in walk(stmt) if isinstance(s, Allocate) for e in s.buffer.shape)
+    if loads(stmt.start) or stmt.var in variables(*shapes):
+        return stmt  # substitution would change its meaning
     body = substitute(stmt.body, {stmt.var: index_op("+", stmt.var, stmt.start)})
     return replace(stmt, start=Const(0), body=body)
 
@@ -287,6 +291,10 @@ class _Exporter:
                 return tirx.Sub(tirx.const(0, dtype), args[0])
             case "abs" if not dtypes.is_float(dtype):
                 return tirx.abs(*args)
+            case "fmod":  # TVM's own fmod has no lowering for the CPU
+                return tirx.Mod(*args)
+            case "exp10" if dtype == "float64":  # TVM's own is good to only eleven digits
+                return tirx.power(tirx.FloatImm(dtype, 10.0), *args)
             case "isnan" | "isinf" | "isfinite":
                 wide = args[0] if dtypes.bits(dtype) >= 32 else tirx.Cast("float32", args[0])
                 return getattr(tirx, call.name)(wide)

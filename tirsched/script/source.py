@@ -21,7 +21,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_NO_BREAK_INDENT = re.compile("^[ \xa0]+", re.MULTILINE)
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _TYPE_PARAMETERS = re.compile(r"\s*def \w+(\[[\w ,:]*\])\(")
 _MAX_QUOTED = 200
 _TOO_DEEP = f"an expression is nested too deeply: the limit is {MAX_EXPRESSION_DEPTH:,} levels"
@@ -53,8 +53,8 @@ class Source:
     def __init__(self, text: str, filename: str, first_line: int = 1) -> None:
         check_size(len(text), filename)
         text = text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-        if "\xa0" in text:  # pasted from a web page
-            text = _NO_BREAK_INDENT.sub(lambda indent: " " * len(indent[0]), text)
+        # What a web page or a terminal adds to text that is copied from it.
+        text = _COLOUR.sub("", text).replace("\xa0", " ")
         self._filename = filename
         self._first_line = first_line
         self._lines = text.split("\n")
