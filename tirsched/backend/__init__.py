@@ -1,7 +1,7 @@
 """From a placed program to a kernel. TVM is loaded when the first one is compiled.
 
 We emit flat, block-free `tirx` with every allocation, barrier, vector and rounding spelled out, and
-TVM only generates code from it: none of its optimising passes runs.
+TVM only generates code from it: none of its passes runs.
 """
 
 from __future__ import annotations

@@ -149,7 +149,7 @@ def _require_features(arch: str) -> None:
     """An instruction that the processor lacks would kill the process."""
     if arch != "native" and (missing := _features(arch) - _features("native")):
         raise toolchain.ToolchainError(
-            f"the kernel was built for {arch}, but this processor lacks {', '.join(sorted(missing))}"
+            f"the kernel is for {arch}, but this processor lacks {', '.join(sorted(missing))}"
         )
 
 

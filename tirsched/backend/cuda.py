@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
+import struct
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -20,6 +22,7 @@ from tirsched.backend.device import DeviceEmitter
 from tirsched.backend.emitter import Emitter
 from tirsched.backend.floats import Floats
 from tirsched.backend.gpu import GpuBinary
+from tirsched.backend.integers import Integers, Make
 from tirsched.backend.nodes import Node
 from tirsched.backend.values import NotVectorizable, Value, constant
 from tirsched.errors import ToolchainError
@@ -27,6 +30,13 @@ from tirsched.target import Target
 
 _FIRST_KERNEL = 'extern "C" __global__'
 _ENVIRONMENT = threading.Lock()
+
+
+class CudaIntegers(Integers):
+    def modular(self, make: Make, x: Node, y: Node, dtype: str, lanes: int) -> Node:
+        unsigned = nodes.vector_type(f"u{dtype}", lanes)
+        result = make(tirx.Cast(unsigned, x), tirx.Cast(unsigned, y))
+        return tirx.Cast(nodes.vector_type(dtype, lanes), result)
 
 
 class CudaFloats(Floats):
@@ -41,10 +51,25 @@ class CudaFloats(Floats):
             raise NotVectorizable
         return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *args)
 
+    def add(self, dtype: str, lanes: int, a: Node, b: Node) -> Node:
+        return tirx.Add(a, b)  # nvcc fuses
+
+    def literal(self, value: float, dtype: str, lanes: int = 1) -> Node:
+        # TVM prints sixteen digits of a float64, and some need seventeen.
+        if dtype == "float64" and math.isfinite(value) and float(f"{value:.15e}") != value:
+            (bits,) = struct.unpack("q", struct.pack("d", value))
+            word = nodes.integer(bits, "int64")
+            return nodes.splat(tirx.call_pure_extern(dtype, "__longlong_as_double", word), lanes)
+        return super().literal(value, dtype, lanes)
+
 
 class CudaEmitter(DeviceEmitter):
     def __init__(self, host: Emitter, launch: ir.Launch) -> None:
-        super().__init__(host, launch, CudaFloats(host.target))
+        super().__init__(host, launch, CudaFloats(host.target), CudaIntegers())
+
+    def kernel(self) -> Node:
+        with nodes.writing_c():
+            return super().kernel()
 
     def barrier(self, scope: str) -> Node:
         if scope == "block":

@@ -12,7 +12,7 @@ from tirsched import ir
 from tirsched.backend import layout, nodes, reduction
 from tirsched.backend.emitter import Emitter
 from tirsched.backend.floats import Floats
-from tirsched.backend.integers import from_bool
+from tirsched.backend.integers import Integers, from_bool
 from tirsched.backend.nodes import Node
 from tirsched.backend.signature import written_buffers
 from tirsched.backend.values import Value, constant
@@ -35,8 +35,10 @@ class Parameter:
 class DeviceEmitter(Emitter):
     """What the kernel uses of the host's variables and buffers becomes its parameters."""
 
-    def __init__(self, host: Emitter, launch: ir.Launch, floats: Floats) -> None:
-        super().__init__(host.target, floats, host.helpers)
+    def __init__(
+        self, host: Emitter, launch: ir.Launch, floats: Floats, integers: Integers | None = None
+    ) -> None:
+        super().__init__(host.target, integers or Integers(), floats, host.helpers)
         self.host, self.launch = host, launch
         self.parameters: list[Parameter] = []
         self._prologue: list[Node] = []

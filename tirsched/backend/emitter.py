@@ -13,7 +13,7 @@ from tirsched import ir
 from tirsched.backend import layout, nodes
 from tirsched.backend.expressions import Translator
 from tirsched.backend.floats import Floats
-from tirsched.backend.integers import narrowed, widened
+from tirsched.backend.integers import Integers, narrowed, widened
 from tirsched.backend.names import Names
 from tirsched.backend.nodes import Node
 from tirsched.backend.values import NotVectorizable, Value, constant, spread
@@ -28,12 +28,14 @@ class Emitter(Translator):
     """Emits one function: for the CPU, for a GPU's host, or for one GPU kernel.
 
     `backend.instructions` may use `target`, `state`, `buffer` and the methods from `value` to
-    `call`. They take IR and give tirx nodes. TVM's operators (`+`, `*`, `//`) work on those nodes,
-    but do not widen: build a large index as IR, and pass it to `index` or `offset`.
+    `call`. They take IR and give tirx nodes. No pass lowers TVM's own operators and functions, so
+    do arithmetic in IR, and pass it to `index` or `value`.
     """
 
-    def __init__(self, target: Target, floats: Floats, helpers: dict[str, None]) -> None:
-        super().__init__(floats)
+    def __init__(
+        self, target: Target, integers: Integers, floats: Floats, helpers: dict[str, None]
+    ) -> None:
+        super().__init__(integers, floats)
         self.target = target
         self.state: dict[Any, Any] = {}  # for `instructions`; each launch starts with an empty one
         self.helpers = helpers  # source texts, in order, for the whole program
@@ -134,7 +136,7 @@ class Emitter(Translator):
         if value.constant is not None or nodes.is_atom(value.node):
             return [], value
         var = tirx.Var(self.names.variable(name), value.node.ty)
-        return [tirx.Bind(var, value.node)], replace(value, node=var)
+        return [tirx.Bind(var, nodes.opaque(value.node))], replace(value, node=var)
 
     @contextmanager
     def lanes(self, var: ir.Var, first: Value, count: int) -> Iterator[None]:

@@ -24,9 +24,8 @@ _ROUNDINGS = ("floor", "ceil", "trunc", "round", "nearbyint")
 class Translator:
     """Holds the variables and buffers in scope. Translating an expression emits no statement."""
 
-    def __init__(self, floats: Floats) -> None:
-        self.floats = floats
-        self.integers = Integers()
+    def __init__(self, integers: Integers, floats: Floats) -> None:
+        self.integers, self.floats = integers, floats
         self.variables: dict[ir.Var, Value] = {}
         self.buffers: dict[ir.Buffer, Node] = {}
 
@@ -70,7 +69,7 @@ class Translator:
 
     def from_memory(self, node: Node, dtype: str, lanes: int = 1) -> Value:
         if dtype == "bool":
-            node = tirx.NE(node, nodes.splat(nodes.integer(0, "uint8"), lanes))
+            node = tirx.NE(node, nodes.integer(0, "uint8", lanes))
         return unknown(node, dtype, lanes, loaded=True)
 
     def to_memory(self, value: Value, dtype: str) -> Node:
@@ -168,7 +167,7 @@ class Translator:
         named = replace(value, node=tirx.Var("t", value.node.ty))
         negated = self.integers.apply("-", constant(0), named, dtype, exact)
         result = self.integers.apply("max", named, negated, dtype, exact)
-        return replace(result, node=tirx.Let(named.node, value.node, result.node))
+        return replace(result, node=tirx.Let(named.node, nodes.opaque(value.node), result.node))
 
     def _negate(self, value: Value) -> Value:
         if value.constant is not None:

@@ -16,7 +16,7 @@ from tirsched.backend.nodes import Node
 from tirsched.backend.values import NotVectorizable, Value, unknown
 from tirsched.ir import dtypes
 
-_OPERATORS = {"+": tirx.Add, "-": tirx.Sub, "*": tirx.Mul, "/": tirx.Div}
+_OPERATORS = {"-": tirx.Sub, "*": tirx.Mul, "/": tirx.Div}
 _C_NAMES = {
     "abs": "fabs",
     "min": "fmin",
@@ -40,7 +40,7 @@ def working_type(dtype: str) -> str:
 
 
 class Floats:
-    """As LLVM spells them. Another language overrides `storage` and `library_call`.
+    """As LLVM spells them. Another language overrides the first four methods.
 
     The operands of one operation have the same number of lanes.
     """
@@ -53,7 +53,7 @@ class Floats:
         """A function of C's maths library, on float32 or float64."""
         if name == "rsqrt":
             root = self.library_call("sqrt", dtype, lanes, *args)
-            return tirx.Div(_literal(1.0, dtype, lanes), root)
+            return tirx.Div(self.literal(1.0, dtype, lanes), root)
         if name in _LLVM_INTRINSICS:
             vector = nodes.vector_type(dtype, lanes)
             return nodes.llvm_intrinsic(_LLVM_INTRINSICS[name], vector, *args)
@@ -61,13 +61,25 @@ class Floats:
             raise NotVectorizable
         return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *args)
 
+    def add(self, dtype: str, lanes: int, a: Node, b: Node) -> Node:
+        """A sum, fused with a product that is one of its terms where the processor can."""
+        for product, rest in ((b, a), (a, b)):
+            if isinstance(product, tirx.Mul):
+                vector = nodes.vector_type(dtype, lanes)
+                return nodes.llvm_intrinsic("fmuladd", vector, product.a, product.b, rest)
+        return tirx.Add(a, b)
+
+    def literal(self, value: float, dtype: str, lanes: int = 1) -> Node:
+        """Of float32 or float64."""
+        return nodes.splat(tirx.FloatImm(dtype, value), lanes)
+
     def constant(self, value: float, dtype: str) -> Value:
         kind = ml_dtypes.bfloat16 if dtype == "bfloat16" else np.dtype(dtype).type
         with np.errstate(over="ignore"):
             number = kind(float(value))
         if self.storage(dtype) == "uint16":
             return Value(nodes.integer(int(np.array(number).view("uint16")), "uint16"), dtype)
-        return Value(self.narrow(tirx.FloatImm(working_type(dtype), float(number)), dtype), dtype)
+        return Value(self.narrow(self.literal(float(number), working_type(dtype)), dtype), dtype)
 
     def widen(self, value: Value) -> Node:
         """The node in its working type."""
@@ -76,7 +88,7 @@ class Floats:
         wide, bits = (nodes.vector_type(t, value.lanes) for t in ("float32", "uint32"))
         if self.storage(value.dtype) != "uint16":
             return tirx.Cast(wide, value.node)
-        shifted = tirx.LShift(tirx.Cast(bits, value.node), _literal(16, "uint32", value.lanes))
+        shifted = tirx.LShift(tirx.Cast(bits, value.node), nodes.integer(16, "uint32", value.lanes))
         return tirx.reinterpret(wide, shifted)
 
     def narrow(self, node: Node, dtype: str, lanes: int = 1) -> Node:
@@ -105,12 +117,14 @@ class Floats:
         return unknown(self.narrow(node, dtype, lanes), dtype, lanes, loaded)
 
     def _working(self, name: str, dtype: str, lanes: int, *args: Node) -> Node:
+        if name == "+":
+            return self.add(dtype, lanes, *args)
         if name in _OPERATORS:
             return _OPERATORS[name](*args)
         if name == "neg":
-            return tirx.Mul(args[0], _literal(-1.0, dtype, lanes))
+            return tirx.Mul(args[0], self.literal(-1.0, dtype, lanes))
         if name == "sigmoid":
-            one = _literal(1.0, dtype, lanes)
+            one = self.literal(1.0, dtype, lanes)
             power = self._working("exp", dtype, lanes, self._working("neg", dtype, lanes, *args))
             return tirx.Div(one, tirx.Add(one, power))
         return self.library_call(_C_NAMES.get(name, name), dtype, lanes, *args)
@@ -127,7 +141,7 @@ class Floats:
         else:
             size = self.library_call("fabs", dtype, lanes, self.widen(value))
             op = "==" if name == "isinf" else "<"
-            node = compare_nodes(op, size, _literal(float("inf"), dtype, lanes))
+            node = compare_nodes(op, size, self.literal(float("inf"), dtype, lanes))
         return unknown(node, "bool", lanes, value.loaded)
 
     def from_float(self, value: Value, dtype: str) -> Value:
@@ -156,11 +170,11 @@ class Floats:
         held = dtype if dtypes.bits(dtype) >= 32 else "int32"
 
         def convert(x: Node) -> Node:
-            least, most, zero = (_literal(n, held, lanes) for n in (low, high, 0))
+            least, most, zero = (nodes.integer(n, held, lanes) for n in (low, high, 0))
             below = tirx.Select(tirx.EQ(x, x), least, zero)
             whole = tirx.Cast(nodes.vector_type(held, lanes), x)
-            inside = tirx.Select(tirx.GT(x, _literal(float(low), wide, lanes)), whole, below)
-            return tirx.Select(tirx.GE(x, _literal(float(high + 1), wide, lanes)), most, inside)
+            inside = tirx.Select(tirx.GT(x, self.literal(float(low), wide, lanes)), whole, below)
+            return tirx.Select(tirx.GE(x, self.literal(float(high + 1), wide, lanes)), most, inside)
 
         node = nodes.shared(self.widen(value), convert)
         return Value(node, held, low, high, lanes=lanes, loaded=value.loaded)
@@ -170,7 +184,7 @@ class Floats:
         single, double, word = (
             nodes.vector_type(t, lanes) for t in ("float32", "float64", "uint32")
         )
-        zero, one = _literal(0, "uint32", lanes), _literal(1, "uint32", lanes)
+        zero, one = nodes.integer(0, "uint32", lanes), nodes.integer(1, "uint32", lanes)
 
         def adjust(nearest: Node) -> Node:
             back = tirx.Cast(double, nearest)
@@ -183,17 +197,11 @@ class Floats:
         return nodes.shared(tirx.Cast(single, x), adjust)
 
 
-def _literal(value: int | float, dtype: str, lanes: int) -> Node:
-    if isinstance(value, float):
-        return nodes.splat(tirx.FloatImm(dtype, value), lanes)
-    return nodes.splat(nodes.integer(value, dtype), lanes)
-
-
 def _bfloat16_bits(x: Node, lanes: int) -> Node:
     """The upper half of a float32, rounded to nearest with ties to even."""
 
     def word(value: int) -> Node:
-        return _literal(value, "uint32", lanes)
+        return nodes.integer(value, "uint32", lanes)
 
     bits = tirx.reinterpret(nodes.vector_type("uint32", lanes), x)
     is_odd = tirx.BitwiseAnd(tirx.RShift(bits, word(16)), word(1))
@@ -204,10 +212,10 @@ def _bfloat16_bits(x: Node, lanes: int) -> Node:
 
 def _within_53_bits(x: Node, dtype: str, lanes: int) -> Node:
     """Folds the last twelve bits of a huge integer into one, so that float64 holds it exactly."""
-    zero, mask, half = (_literal(n, dtype, lanes) for n in (0, 0xFFF, 0x800))
+    zero, mask, half = (nodes.integer(n, dtype, lanes) for n in (0, 0xFFF, 0x800))
     rest = tirx.BitwiseAnd(x, mask)
     folded = tirx.Add(tirx.Sub(x, rest), tirx.Select(tirx.EQ(rest, zero), zero, half))
-    is_huge = tirx.GT(x, _literal(2**53, dtype, lanes))
+    is_huge = tirx.GT(x, nodes.integer(2**53, dtype, lanes))
     if dtype == "int64":
-        is_huge = tirx.Or(is_huge, tirx.LT(x, _literal(-(2**53), dtype, lanes)))
+        is_huge = tirx.Or(is_huge, tirx.LT(x, nodes.integer(-(2**53), dtype, lanes)))
     return tirx.Select(is_huge, folded, x)

@@ -13,6 +13,7 @@ from tirsched.backend import layout, nodes
 from tirsched.backend.arguments import Arguments
 from tirsched.backend.emitter import Emitter
 from tirsched.backend.floats import Floats
+from tirsched.backend.integers import Integers
 from tirsched.backend.kernel import WITH_HOST_ARRAYS
 from tirsched.backend.names import is_exportable
 from tirsched.backend.nodes import Node
@@ -26,7 +27,7 @@ _IMPOSSIBLE_BYTES = 2**62
 
 class HostEmitter(Emitter):
     def __init__(self, program: ir.Program, target: Target) -> None:
-        super().__init__(target, Floats(), helpers={})
+        super().__init__(target, Integers(), Floats(), helpers={})
         self.program = program
 
     def run(self, arguments: Arguments) -> list[Node]:

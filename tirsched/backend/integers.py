@@ -1,8 +1,8 @@
 """Integer and boolean arithmetic.
 
 Every result carries bounds. They choose between 32 and 64 bits, let a division skip its correction
-towards minus infinity, and show where a result may overflow. Such a result is computed in an
-unsigned type, because C and LLVM leave signed overflow undefined.
+towards minus infinity, and show where a result may overflow. Such a result needs care, because
+C and LLVM leave overflow undefined.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ from tirsched.backend import nodes
 from tirsched.backend.nodes import Node
 from tirsched.backend.values import Value, carrier, constant, spread, unknown
 from tirsched.ir import dtypes
+
+Make = Callable[[Node, Node], Node]
 
 _RING = {
     "+": (operator.add, tirx.Add),
@@ -61,10 +63,20 @@ def widened(value: Value) -> Value:
 
 
 class Integers:
-    """Operations on values of `width` lanes, or of one."""
+    """Operations on values of `width` lanes, or of one, as LLVM spells them."""
 
     def __init__(self) -> None:
         self.width = 1
+
+    def modular(self, make: Make, x: Node, y: Node, dtype: str, lanes: int) -> Node:
+        """An operation on int32 or int64 that wraps.
+
+        TVM tells LLVM that no such operation overflows, even in an unsigned type. So we make it
+        twice as wide, and LLVM narrows it again without that promise.
+        """
+        wide = nodes.vector_type(f"int{2 * dtypes.bits(dtype)}", lanes)
+        result = make(tirx.Cast(wide, x), tirx.Cast(wide, y))
+        return tirx.Cast(nodes.vector_type(dtype, lanes), result)
 
     def apply(self, op: str, a: Value, b: Value, dtype: str = "int64", exact: bool = True) -> Value:
         """`a op b`, wrapped to `dtype` unless it is `exact`."""
@@ -116,7 +128,7 @@ class Integers:
 
     def _result(
         self,
-        make: Callable[[Node, Node], Node],
+        make: Make,
         a: Value,
         b: Value,
         declared: str,
@@ -138,13 +150,12 @@ class Integers:
             node, dtype, low, high, multiple if lanes == 1 else 1, step or 0, lanes, loaded
         )
 
-    def _wrapping(
-        self, make: Callable[[Node, Node], Node], a: Value, b: Value, dtype: str
-    ) -> Value:
+    def _wrapping(self, make: Make, a: Value, b: Value, dtype: str) -> Value:
         lanes = self.lanes(a, b)
-        unsigned = "uint64" if dtypes.bits(dtype) == 64 else "uint32"
-        node = make(*(spread(value, lanes).cast_node(unsigned) for value in (a, b)))
-        result = unknown(node, unsigned, lanes, a.loaded or b.loaded)
+        signed = "int64" if dtypes.bits(dtype) == 64 else "int32"
+        x, y = (spread(value, lanes).cast_node(signed) for value in (a, b))
+        node = self.modular(make, x, y, signed, lanes)
+        result = unknown(node, signed, lanes, a.loaded or b.loaded)
         return self.wrap(result, "int32" if dtype == "bool" else dtype)
 
     def _ring(self, op: str, a: Value, b: Value, dtype: str, exact: bool) -> Value:
@@ -198,8 +209,8 @@ class Integers:
                 return tirx.Div(x, y) if is_quotient else tirx.Mod(x, y)
             if divisor and divisor & (divisor - 1) == 0:
                 if is_quotient:
-                    return tirx.RShift(x, _literal(divisor.bit_length() - 1, wide, lanes))
-                return tirx.BitwiseAnd(x, _literal(divisor - 1, wide, lanes))
+                    return tirx.RShift(x, nodes.integer(divisor.bit_length() - 1, wide, lanes))
+                return tirx.BitwiseAnd(x, nodes.integer(divisor - 1, wide, lanes))
             return _floored(is_quotient, x, y, wide, lanes)
 
         result = self._result(make, a, b, dtype, bounds, multiple, step)
@@ -214,17 +225,15 @@ class Integers:
         is_exact = exact or not is_quotient
         wide = common_type(a, b, bounds if is_exact else (0, 0), dtype)
         lanes = self.lanes(a, b)
-        zero, one = _literal(0, wide, lanes), _literal(1, wide, lanes)
+        zero, one = nodes.integer(0, wide, lanes), nodes.integer(1, wide, lanes)
 
         def make(x: Node, y: Node) -> Node:
             traps = tirx.EQ(y, zero)
             special = zero
             if b.low < 0:
-                traps = tirx.Or(traps, tirx.EQ(y, _literal(-1, wide, lanes)))
+                traps = tirx.Or(traps, tirx.EQ(y, nodes.integer(-1, wide, lanes)))
                 if is_quotient:
-                    unsigned = nodes.vector_type(f"u{wide}", lanes)
-                    product = tirx.Mul(tirx.Cast(unsigned, x), tirx.Cast(unsigned, y))
-                    special = tirx.Cast(nodes.vector_type(wide, lanes), product)
+                    special = self.modular(tirx.Mul, x, y, wide, lanes)
             safe = tirx.Select(traps, one, y)
             if op in ("//", "%") and bounds[0] < 0:
                 return tirx.Select(traps, special, _floored(is_quotient, x, safe, wide, lanes))
@@ -290,13 +299,9 @@ def common_type(
     return "int64" if is_wide and dtypes.bits(dtype) == 32 else dtype
 
 
-def _literal(value: int, dtype: str, lanes: int) -> Node:
-    return nodes.splat(nodes.integer(value, dtype), lanes)
-
-
 def _floored(is_quotient: bool, x: Node, y: Node, dtype: str, lanes: int) -> Node:
     """Corrects a truncating division where the remainder's sign is not the divisor's."""
-    zero, one = _literal(0, dtype, lanes), _literal(1, dtype, lanes)
+    zero, one = nodes.integer(0, dtype, lanes), nodes.integer(1, dtype, lanes)
 
     def correct(x: Node, y: Node, rest: Node) -> Node:
         is_off = tirx.And(tirx.NE(rest, zero), tirx.LT(tirx.BitwiseXor(rest, y), zero))

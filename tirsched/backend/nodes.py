@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import tvm
@@ -12,6 +14,8 @@ from tvm import tirx
 from tirsched.ir import dtypes
 
 Node: TypeAlias = Any  # a tirx expression, statement, buffer or function
+
+_FOR_LLVM = ContextVar("for_llvm", default=True)
 
 
 def vector_type(dtype: str, lanes: int) -> str:
@@ -23,7 +27,9 @@ def pointer_type(dtype: str = "void", scope: str = "global") -> Node:
     return tvm.ir.PointerType(tvm.ir.PrimType(dtype), scope)
 
 
-def integer(value: int, dtype: str = "int32") -> Node:
+def integer(value: int, dtype: str = "int32", lanes: int = 1) -> Node:
+    if lanes > 1:
+        return splat(integer(value, dtype), lanes)
     if value < 0 and value == dtypes.integer_range(dtype)[0]:
         # C has no literal for the least value of a type.
         return tirx.Sub(tirx.IntImm(dtype, value + 1), tirx.IntImm(dtype, 1))
@@ -43,7 +49,24 @@ def shared(node: Node, use: Callable[[Node], Node]) -> Node:
     if is_atom(node):
         return use(node)
     var = tirx.Var("t", node.ty)
-    return tirx.Let(var, node, use(var))
+    return tirx.Let(var, opaque(node), use(var))
+
+
+def opaque(node: Node) -> Node:
+    """The same value, for binding to a variable. TVM's LLVM generator tries to bound whatever is
+    bound, and raises on some vectors and extreme constants. It does not look inside a call.
+    """
+    return tirx.call_intrin(node.ty, "tirx.reinterpret", node) if _FOR_LLVM.get() else node
+
+
+@contextmanager
+def writing_c() -> Iterator[None]:
+    """The nodes made meanwhile will be printed as source, where `opaque` is only clutter."""
+    token = _FOR_LLVM.set(False)
+    try:
+        yield
+    finally:
+        _FOR_LLVM.reset(token)
 
 
 def lazy_select(condition: Node, then: Node, otherwise: Node) -> Node:
@@ -101,12 +124,8 @@ def propagate(status: Node) -> Node:
 
 
 def generate(functions: Mapping[str, Node], target: Node) -> Node:
-    """TVM's code generator for `target`, after the one pass that it cannot do without.
-
-    `LowerIntrin` spells out TVM's own operators and fuses multiplications into additions.
-    """
+    """Runs TVM's code generator for `target`, and no pass."""
     attributes = {name: {"global_symbol": name, "target": target} for name in functions}
     module = tvm.IRModule({name: f.with_attr(attributes[name]) for name, f in functions.items()})
     with tvm.transform.PassContext(), target:  # not whatever context the caller is in
-        module = tirx.transform.LowerIntrin()(module)
         return tvm.get_global_func(f"target.build.{target.kind.name}")(module, target)

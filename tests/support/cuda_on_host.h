@@ -1,0 +1,176 @@
+// Runs generated CUDA on the CPU: the language's built-ins, and a stand-in for NVIDIA's driver.
+// Each thread is a coroutine that runs until it must wait. Misaligned accesses, undefined integer
+// arithmetic and deadlocks make the launch fail.
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __align__(n) __attribute__((aligned(n)))
+#define CUDART_INF_F INFINITY
+#define CUDART_NAN_F NAN
+#define CUDART_INF ((double)INFINITY)
+#define CUDART_NAN ((double)NAN)
+
+using uchar = unsigned char;
+using half = _Float16;
+struct nv_bfloat16 {
+  uint16_t bits;
+  nv_bfloat16() = default;
+  nv_bfloat16(float x) {
+    uint32_t word;
+    memcpy(&word, &x, 4);
+    uint32_t rest = word & 0xFFFF;
+    bits = x != x ? 0x7FFF : (word >> 16) + (rest > 0x8000 || (rest == 0x8000 && word >> 16 & 1));
+  }
+  operator float() const {
+    uint32_t word = uint32_t(bits) << 16;
+    float x;
+    memcpy(&x, &word, 4);
+    return x;
+  }
+};
+struct alignas(8) uint2 { uint32_t words[2]; };
+struct alignas(16) uint4 { uint32_t words[4]; };
+using float2 = uint2;
+using float4 = uint4;
+template <class T> T min(T a, T b) { return a < b ? a : b; }
+template <class T> T max(T a, T b) { return a > b ? a : b; }
+inline double __longlong_as_double(int64_t bits) { return __builtin_bit_cast(double, bits); }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline double rsqrt(double x) { return 1 / sqrt(x); }
+
+namespace on_host {
+struct Index { unsigned x, y, z; };
+struct Meeting { int arrived, round; };
+struct Thread { ucontext_t context; bool is_done; uint32_t word; };
+enum { STACK = 64 << 10, FAULT = 700 };
+
+static Thread threads[1024];
+static Meeting block, warps[32];
+static ucontext_t scheduler;
+static int count, current, live_allocations;
+static long progress;
+static const char *fault;
+alignas(1024) static uchar shared[256 << 10];
+static void (*kernel)(void **);
+static void **arguments;
+
+static void meet(Meeting &meeting, int expected) {
+  int round = meeting.round;
+  progress++;
+  if (++meeting.arrived == expected) meeting = {0, round + 1};
+  while (meeting.round == round) swapcontext(&threads[current].context, &scheduler);
+}
+
+static void start() {
+  kernel(arguments);
+  threads[current].is_done = true;
+  progress++;
+}
+
+template <class... Types>
+void unpack(void (*function)(Types...), void **args) {
+  size_t next = 0;
+  struct InOrder {
+    InOrder(void (*function)(Types...), Types... values) { function(values...); }
+  };
+  InOrder{function, *static_cast<Types *>(args[next++])...};
+}
+}  // namespace on_host
+
+static on_host::Index threadIdx, blockIdx;
+
+inline void __syncthreads() { on_host::meet(on_host::block, on_host::count); }
+
+inline void __syncwarp(uint32_t mask) {
+  using namespace on_host;
+  int present = min(32, count - current / 32 * 32);
+  if (mask != 0xFFFFFFFFu >> (32 - present)) fault = "a mask that is not the warp's threads";
+  meet(warps[current / 32], present);
+}
+
+inline uint32_t __shfl_sync(uint32_t mask, uint32_t word, int lane) {
+  using namespace on_host;
+  threads[current].word = word;
+  __syncwarp(mask);
+  word = mask >> (lane & 31) & 1 ? threads[current / 32 * 32 + (lane & 31)].word : 0x7A7A7A7A;
+  __syncwarp(mask);
+  return word;
+}
+
+#define HANDLER(name) \
+  void on_##name() asm("__ubsan_handle_" #name); \
+  void on_##name() { on_host::fault = #name; }
+HANDLER(add_overflow) HANDLER(sub_overflow) HANDLER(mul_overflow) HANDLER(negate_overflow)
+HANDLER(divrem_overflow) HANDLER(shift_out_of_bounds) HANDLER(type_mismatch_v1)
+
+extern "C" {
+#define SUCCEEDS(name) int name() { return 0; }
+SUCCEEDS(cuInit) SUCCEEDS(cuCtxPushCurrent_v2) SUCCEEDS(cuCtxPopCurrent_v2) SUCCEEDS(cuDeviceGet)
+SUCCEEDS(cuDevicePrimaryCtxRetain) SUCCEEDS(cuThreadExchangeStreamCaptureMode)
+SUCCEEDS(cuModuleLoadData) SUCCEEDS(cuFuncSetAttribute) SUCCEEDS(cuDeviceGetMemPool)
+SUCCEEDS(cuMemPoolGetAttribute) SUCCEEDS(cuMemPoolSetAttribute) SUCCEEDS(cuStreamSynchronize)
+
+int cuCtxGetDevice(int *device) { return *device = 0; }
+int cuGetErrorString(int status, const char **text) {
+  *text = status == on_host::FAULT ? on_host::fault : "out of memory";
+  return 0;
+}
+int live_allocations() { return on_host::live_allocations; }
+
+int cuMemAllocAsync(void **memory, size_t bytes, void *) {
+  if (bytes > 1 << 30 || posix_memalign(memory, 256, bytes)) return 2;
+  memset(*memory, 0x7A, bytes);
+  on_host::live_allocations++;
+  return 0;
+}
+int cuMemFreeAsync(void *memory, void *) {
+  free(memory);
+  on_host::live_allocations--;
+  return 0;
+}
+int cuMemcpyHtoDAsync_v2(void *to, void *from, size_t n, void *) { return !memcpy(to, from, n); }
+int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t n, void *) { return !memcpy(to, from, n); }
+
+void *find_kernel(const char *name);
+int cuModuleGetFunction(void **function, void *, const char *name) {
+  return !(*function = find_kernel(name));
+}
+
+int cuLaunchKernel(void *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+                   unsigned bz, unsigned, void *, void **args, void **) {
+  using namespace on_host;
+  kernel = (void (*)(void **))function, arguments = args, count = bx * by * bz, fault = nullptr;
+  char *stacks = (char *)malloc(size_t(count) * STACK);
+  for (unsigned b = 0; b < gx * gy * gz && !fault; b++) {
+    blockIdx = {b % gx, b / gx % gy, b / gx / gy};
+    memset(shared, 0x7A, sizeof shared);
+    for (int t = 0; t < count; t++) {
+      getcontext(&threads[t].context);
+      threads[t].context.uc_stack = {stacks + size_t(t) * STACK, 0, STACK};
+      threads[t].context.uc_link = &scheduler;
+      threads[t].is_done = false;
+      makecontext(&threads[t].context, start, 0);
+    }
+    for (int running = count; running && !fault;) {
+      long before = progress;
+      running = 0;
+      for (int turn = 0; turn < count; turn++) {
+        current = b % 2 ? count - 1 - turn : turn;  // a missing barrier shows in one order or the other
+        threadIdx = {current % bx, current / bx % by, current / bx / by};
+        if (!threads[current].is_done) swapcontext(&scheduler, &threads[current].context);
+        running += !threads[current].is_done;
+      }
+      if (running && progress == before) fault = "a deadlock";
+    }
+  }
+  free(stacks);
+  return fault ? FAULT : 0;
+}
+}

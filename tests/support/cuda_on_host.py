@@ -1,0 +1,56 @@
+"""Runs a CUDA kernel without a GPU: its real host code, and its source compiled by g++.
+
+Inline PTX and tensor cores are out of reach.
+"""
+
+import ctypes
+import re
+import subprocess
+from pathlib import Path
+
+from tirsched.backend import Kernel, toolchain
+from tirsched.backend.cuda import CudaBinary
+from tirsched.target import Target
+
+_HEADER = Path(__file__).with_suffix(".h")
+_CHECKS = "-fsanitize=alignment,signed-integer-overflow,shift-exponent,integer-divide-by-zero"
+
+
+class CudaOnHost(CudaBinary):
+    def image(self):
+        return b""
+
+    def link(self, folder):
+        kernels = (
+            self.source()[self.source().find('extern "C" __global__') :] if self.kernels else ""
+        )
+        kernels = re.sub(
+            r"(extern )?__shared__ .* (\w+)\[\d*\];", r"uchar* \2 = on_host::shared;", kernels
+        )
+        table = "".join(
+            f'if (!strcmp(name, "{name}")) '
+            f"return (void*)+[](void** args) {{ on_host::unpack({name}, args); }};\n"
+            for name in self.kernels
+        )
+        finder = f'extern "C" void* find_kernel(const char* name) {{\n{table}return 0;\n}}'
+        source = "\n".join([f'#include "{_HEADER}"', *self.helpers, kernels, finder])
+        driver = folder / "driver.so"
+        for command in (["-c", "-fPIC", "-w", _CHECKS, "-xc++", "-"], ["-shared", "driver.o"]):
+            output = "driver.o" if "-c" in command else driver
+            subprocess.run(
+                ["g++", *command, "-o", output], input=source.encode(), cwd=folder, check=True
+            )
+        # Loaded now, since the folder will be gone when the runtime asks for it.
+        self.driver = ctypes.CDLL(str(driver))
+        self.driver_header = folder / "redirect.h"
+        self.driver_header.write_text(
+            f'#define dlopen(name, flags) dlopen("{driver}", flags)\n'
+            f'#include "{toolchain.RUNTIME / CudaBinary.driver_header}"\n'
+        )
+        return super().link(folder)
+
+
+def compile_for_host(placed, arch="sm_80"):
+    """A kernel that takes NumPy arrays."""
+    target = Target("cuda", arch)
+    return Kernel(placed, target, CudaOnHost(placed, target, fast_math=False), verified=True)
