@@ -4,6 +4,7 @@ from tirsched.ir import dtypes
 from tirsched.ir.build import (
     all_of,
     any_of,
+    as_type,
     constant_value,
     index_op,
     integer,
@@ -121,6 +122,7 @@ __all__ = [
     "Var",
     "all_of",
     "any_of",
+    "as_type",
     "children",
     "conjuncts",
     "constant_value",

@@ -38,7 +38,7 @@ def index_op(op: str, a: Expr | int, b: Expr | int) -> Expr:
     left, right = constant_value(a), constant_value(b)
     if op in _FOLD and left is not None and right is not None and (right or op not in ("//", "%")):
         return integer(_FOLD[op](left, right), dtype)
-    a, b = _widened(a, dtype), _widened(b, dtype)
+    a, b = as_type(a, dtype), as_type(b, dtype)
     if (op, right) in (("+", 0), ("-", 0), ("*", 1), ("//", 1)):
         return a
     if (op, left) in (("+", 0), ("*", 1)):
@@ -46,10 +46,11 @@ def index_op(op: str, a: Expr | int, b: Expr | int) -> Expr:
     return Binary(op, a, b)
 
 
-def _widened(expr: Expr, dtype: str) -> Expr:
-    if expr.dtype == dtype:
-        return expr
-    return Const(expr.value, dtype) if isinstance(expr, Const) else Cast(dtype, expr)
+def as_type(expr: Expr | int, dtype: str) -> Expr:
+    """An index expression in another integer type."""
+    if isinstance(expr, int | Const):
+        return integer(expr if isinstance(expr, int) else int(expr.value), dtype)
+    return expr if expr.dtype == dtype else Cast(dtype, expr)
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:

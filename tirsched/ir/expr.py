@@ -30,7 +30,7 @@ FUNCTIONS: dict[str, int] = {
 PREDICATES = ("not", "isnan", "isinf", "isfinite")
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Var:
     """A loop variable, a block iterator, a local binding, a symbolic size or a scalar parameter."""
 

@@ -11,6 +11,7 @@ from tirsched.polyhedra.affine import (
     digits,
     in_order,
 )
+from tirsched.polyhedra.boxes import Span, enclose
 from tirsched.polyhedra.decide import (
     differing,
     inhabited,
@@ -24,6 +25,7 @@ from tirsched.polyhedra.decide import (
     subtract,
 )
 from tirsched.polyhedra.region import EMPTY, EVERYWHERE, Region
+from tirsched.polyhedra.simplify import Simplifier
 from tirsched.polyhedra.solve import Solution, fixed_values, greatest, project
 from tirsched.polyhedra.translate import (
     Cases,
@@ -32,9 +34,11 @@ from tirsched.polyhedra.translate import (
     NotAffine,
     Truth,
     combine,
+    compare,
     dim_for,
     everywhere,
     hull,
+    operate,
     to_cases,
     to_condition,
     to_expr,
@@ -53,15 +57,19 @@ __all__ = [
     "Names",
     "NotAffine",
     "Region",
+    "Simplifier",
     "Solution",
+    "Span",
     "Truth",
     "Values",
     "ZERO",
     "combine",
+    "compare",
     "constant",
     "differing",
     "digits",
     "dim_for",
+    "enclose",
     "everywhere",
     "fixed_values",
     "greatest",
@@ -72,6 +80,7 @@ __all__ = [
     "is_empty",
     "maximum",
     "minimum",
+    "operate",
     "project",
     "simplified",
     "simplified_union",

@@ -104,13 +104,14 @@ def _to_cases(expr: ir.Expr, env: Environment, exact: bool) -> Cases:
             return tuple(
                 (region & where, value)
                 for region, (a, b) in combine((visit(expr.a), visit(expr.b)))
-                for where, value in _operate(expr.op, a, b)
+                for where, value in operate(expr.op, a, b)
                 if where is EVERYWHERE or not is_empty(region & where)
             )
     raise NotAffine
 
 
-def _operate(op: str, a: Affine, b: Affine) -> Cases:
+def operate(op: str, a: Affine, b: Affine) -> Cases:
+    """`a op b`, exactly. Raises NotAffine."""
     if op in ("+", "-"):
         return everywhere(a + b if op == "+" else a - b)
     if op in ("min", "max"):
@@ -149,19 +150,23 @@ def to_truth(condition: ir.Expr, env: Environment, *, exact: bool = True) -> Tru
             if condition.op == "and":
                 return intersect(first[0], second[0]), first[1] + intersect(first[0], second[1])
             return first[0] + intersect(first[1], second[0]), intersect(first[1], second[1])
-        case ir.Binary(op="!="):
-            return to_truth(ir.negate(ir.Binary("==", condition.a, condition.b)), env, exact=exact)
-        case ir.Binary() if condition.op in _INTERVALS:
-            low, high = _INTERVALS[condition.op]
+        case ir.Binary() if condition.op in ir.expr.COMPARISONS:
             sides = [to_cases(x, env, exact=exact) for x in (condition.a, condition.b)]
-            gaps = [(region, a - b) for region, (a, b) in combine(sides)]
-            beyond = [(-INFINITY, low - 1), (high + 1, INFINITY)]
-            beyond = [(first, last) for first, last in beyond if first != last]
-            return (
-                inhabited(region.where(gap, low, high) for region, gap in gaps),
-                inhabited(region.where(gap, *side) for region, gap in gaps for side in beyond),
-            )
+            return compare(condition.op, [(region, a - b) for region, (a, b) in combine(sides)])
     raise NotAffine
+
+
+def compare(op: str, gaps: Sequence[tuple[Region, Affine]]) -> Truth:
+    """Where `gap op 0` holds and where it does not."""
+    if op == "!=":
+        holds, fails = compare("==", gaps)
+        return fails, holds
+    low, high = _INTERVALS[op]
+    beyond = [(a, b) for a, b in ((-INFINITY, low - 1), (high + 1, INFINITY)) if a != b]
+    return (
+        inhabited(region.where(gap, low, high) for region, gap in gaps),
+        inhabited(region.where(gap, *side) for region, gap in gaps for side in beyond),
+    )
 
 
 @lru_cache(maxsize=1 << 16)
@@ -203,17 +208,17 @@ def to_condition(regions: Sequence[Region], names: Names) -> ir.Expr:
     def comparisons(region: Region) -> Iterable[ir.Expr]:
         for form, low, high in region:
             if low == high:
-                yield _compare("==", form, low, names)
+                yield _comparison("==", form, low, names)
                 continue
             if low != -INFINITY:
-                yield _compare("<", -form, 1 - low, names)
+                yield _comparison("<", -form, 1 - low, names)
             if high != INFINITY:
-                yield _compare("<", form, high + 1, names)
+                yield _comparison("<", form, high + 1, names)
 
     return ir.any_of(ir.all_of(comparisons(r)) for r in regions if r is not EMPTY)
 
 
-def _compare(op: str, form: Affine, limit: int, names: Names) -> ir.Expr:
+def _comparison(op: str, form: Affine, limit: int, names: Names) -> ir.Expr:
     """`form op limit`, with the negative terms moved to the right."""
     parts, offset = digits(form)
     left = total(part for part in parts if part.weight > 0)

@@ -1,0 +1,226 @@
+"""Walks a program and lists its statements, remembering what it found under each node."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias, cast
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import scope as scopes
+from tirsched.analysis.scope import CACHE_SIZE, Scope
+from tirsched.analysis.statement import Statement
+from tirsched.analysis.stores import describe_store
+from tirsched.polyhedra import NotAffine
+
+
+class Site(NamedTuple):
+    """A statement that is not a store, and the scopes around it and in it."""
+
+    node: ir.Stmt
+    outside: Scope
+    inside: Scope
+    statements: tuple[Statement, ...] = ()  # those that it stands for
+
+
+Item: TypeAlias = Statement | Site
+Found: TypeAlias = tuple[tuple[Item, ...], Scope]  # the scope is that of the next statement
+
+
+def extract(scope: Scope, body: Iterable[ir.Stmt]) -> Found:
+    items: list[Item] = []
+    for stmt in body:
+        found, scope = _visit(scope, stmt)
+        items += found
+    return tuple(items), scope
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def _visit(scope: Scope, stmt: ir.Stmt) -> Found:
+    items, after = _describe(scope, stmt)
+    statements = tuple(item for item in items if isinstance(item, Statement))
+    own = (isinstance(item, Site) and item.node is stmt for item in items)
+    for n in (n for n, is_own in enumerate(own) if is_own):
+        site = cast(Site, items[n])._replace(statements=statements)
+        return (*items[:n], site, *items[n + 1 :]), after
+    return items, after
+
+
+def _describe(scope: Scope, stmt: ir.Stmt) -> Found:
+    match stmt:
+        case ir.Store():
+            return _store(scope, stmt), scope
+        case ir.Let():
+            return _let(scope, stmt.var, stmt.value, stmt.location, exact=False)
+        case ir.Allocate():
+            inside = scopes.allocate(scope, stmt.buffer)
+            return (Site(stmt, scope, inside),), inside
+        case ir.For():
+            return _loop(scope, stmt), scope
+        case ir.If():
+            return _branch(scope, stmt), scope
+        case ir.Block():
+            return _block(scope, stmt), scope
+        case ir.Launch():
+            inside = scopes.enter_launch(scope, stmt.axes, stmt.warp_size)
+            return (Site(stmt, scope, inside), *extract(inside, stmt.body)[0]), scope
+        case ir.Barrier():
+            moment = Statement(stmt, scope, scope.loops, scope.domain)
+            return (Site(stmt, scope, scope), moment), scope
+        case ir.ThreadReduce():
+            return (Site(stmt, scope, scope), *_thread_reduce(scope, stmt)), scope
+        case ir.IntrinsicCall():
+            return _intrinsic(scope, stmt), scope
+
+
+def _store(scope: Scope, store: ir.Store) -> tuple[Item, ...]:
+    statement = describe_store(scope, store)
+    if not statement.is_scatter:
+        return (statement,)
+    # A scatter is modelled cell by cell, so what it reads must be read beforehand.
+    items: list[Item] = []
+    parts = []
+    for part in (store.value, *store.indices):
+        parts.append(ir.Var("operand", part.dtype))
+        found, scope = _let(scope, parts[-1], part, store.location, exact=len(parts) > 1)
+        items += found
+    return *items, describe_store(scope, replace(store, value=parts[0], indices=tuple(parts[1:])))
+
+
+def _let(
+    scope: Scope, var: ir.Var, value: ir.Expr, location: ir.Location | None, exact: bool
+) -> Found:
+    try:
+        return (), scopes.bind(scope, var, value, exact)
+    except NotAffine:
+        return _temporary(scope, var, value, location, exact)
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def _temporary(
+    scope: Scope, var: ir.Var, value: ir.Expr, location: ir.Location | None, exact: bool
+) -> Found:
+    buffer = ir.Buffer(var.name, (), var.dtype, "local")
+    scope = scopes.allocate(scope, buffer)
+    store = ir.Store(buffer, (), value, location)
+    statement = describe_store(scope, store, exact=exact, temporary=True)
+    return (statement,), replace(scope, temporaries={**scope.temporaries, var: buffer})
+
+
+def _evaluate(
+    scope: Scope, value: ir.Expr, location: ir.Location | None
+) -> tuple[tuple[Item, ...], Scope, ir.Var]:
+    var = ir.Var("condition" if value.dtype == "bool" else "bound", value.dtype)
+    return *_let(scope, var, value, location, exact=True), var
+
+
+def _guarded(scope: Scope, *conditions: ir.Expr) -> Scope:
+    return replace(scope, guards=(*scope.guards, *conditions))
+
+
+def _assume(scope: Scope, condition: ir.Expr, location: ir.Location | None) -> Found:
+    items: list[Item] = []
+    for conjunct in ir.conjuncts(condition):
+        try:
+            scope = scopes.assume(scope, conjunct)
+        except NotAffine:
+            found, scope, test = _evaluate(scope, conjunct, location)
+            items += found
+            scope = _guarded(scope, test)
+    return tuple(items), scope
+
+
+def _loop(scope: Scope, loop: ir.For) -> tuple[Item, ...]:
+    before: tuple[Item, ...] = ()
+    try:
+        inside = scopes.enter_loop(scope, loop.var, loop.start, loop.extent)
+    except NotAffine:
+        # The loop runs over every integer, and data decides which iterations do anything.
+        starts, inside, start = _evaluate(scope, loop.start, loop.location)
+        extents, inside, extent = _evaluate(inside, loop.extent, loop.location)
+        before = starts + extents
+        low, high = ir.dtypes.integer_range(loop.var.dtype)
+        first = ir.Const(low, "int64") if starts else loop.start
+        inside = scopes.enter_loop(inside, loop.var, first, ir.Const(high - low, "int64"))
+        stop = ir.index_op("+", start, extent)
+        tests = [ir.index_op("<=", start, loop.var)] if starts else []
+        inside = _guarded(inside, *tests, ir.index_op("<", loop.var, stop))
+    return *before, Site(loop, scope, inside), *extract(inside, loop.body)[0]
+
+
+def _branch(scope: Scope, branch: ir.If) -> tuple[Item, ...]:
+    condition = branch.condition
+    if not branch.otherwise:
+        tests, inside = _assume(scope, condition, branch.location)
+        return *tests, Site(branch, scope, inside), *extract(inside, branch.body)[0]
+    try:
+        tests, inside = (), scopes.assume(scope, condition)
+        other = scopes.assume(scope, ir.negate(condition))
+    except NotAffine:
+        tests, inside, test = _evaluate(scope, condition, branch.location)
+        if merged := _as_one_store(test, branch):
+            return *tests, Site(branch, scope, inside), *_store(inside, merged)
+        inside, other = _guarded(inside, test), _guarded(inside, ir.negate(test))
+    found = extract(inside, branch.body)[0] + extract(other, branch.otherwise)[0]
+    return *tests, Site(branch, scope, inside), *found
+
+
+def _as_one_store(test: ir.Var, branch: ir.If) -> ir.Store | None:
+    """If both branches store to one cell, the cell is sure to be written."""
+    match branch.body, branch.otherwise:
+        case (ir.Store() as a,), (ir.Store() as b,):
+            if a.buffer is b.buffer and a.indices == b.indices:
+                return replace(a, value=ir.Select(test, a.value, b.value))
+    return None
+
+
+def _block(scope: Scope, block: ir.Block) -> tuple[Item, ...]:
+    items, inside = _assume(scopes.enter_block(scope, block.name), block.guard, block.location)
+    for axis in block.axes:
+        found, inside = _let(inside, axis.var, axis.binding, block.location, exact=True)
+        items += found
+    return *items, Site(block, scope, inside), *extract(inside, block_body(block))[0]
+
+
+def block_body(block: ir.Block) -> ir.Body:
+    """The body, with the init in its place and under its condition."""
+    if not block.init:
+        return block.body
+    first = (ir.index_op("==", a.var, a.start) for a in block.axes if a.kind == "reduce")
+    init = ir.If(ir.all_of(first), block.init, location=block.location)
+    count = 0
+    while count < len(block.body) and isinstance(block.body[count], ir.Allocate):
+        count += 1
+    return *block.body[:count], init, *block.body[count:]
+
+
+def _thread_reduce(scope: Scope, stmt: ir.ThreadReduce) -> tuple[Item, ...]:
+    """Each thread folds in the others' partial results one by one."""
+    cell = (ir.integer(0),)
+    identity = ir.reduction_identity(stmt.op, stmt.result.dtype)
+    start = describe_store(scope, ir.Store(stmt.result, cell, identity, stmt.location))
+    others, peers = [], {}
+    for loop in scope.threads:
+        if loop.thread in stmt.threads:
+            others.append(ir.Var("peer"))
+            scope = scopes.enter_loop(scope, others[-1], cell[0], ir.integer(loop.dim.high + 1))
+            peers[loop.dim] = scope.loops[-1].dim.value
+    storage = scope.storage[stmt.partial]
+    theirs = replace(storage, owner=tuple(part.substitute(peers) for part in storage.owner))
+    scope = replace(scope, storage={**scope.storage, stmt.partial: theirs})
+    value = ir.Binary(stmt.op, ir.Load(stmt.result, cell), ir.Load(stmt.partial, cell))
+    claim = stmt.claim and ir.Claim(stmt.claim.definition, (*stmt.claim.name, *others))
+    return start, describe_store(scope, ir.Store(stmt.result, cell, value, stmt.location, claim))
+
+
+def _intrinsic(scope: Scope, call: ir.IntrinsicCall) -> tuple[Item, ...]:
+    from tirsched import intrinsics
+
+    inside = scope
+    lanes = intrinsics.lookup(call.intrinsic).lanes
+    if scope.launch and lanes > 1:  # the first lane stands for them all
+        first = poly.EVERYWHERE.where(scope.thread_index % lanes, 0, 0)
+        inside = replace(scopes.restrict(scope, [first]), lanes=lanes)
+    return Site(call, scope, inside), *extract(inside, intrinsics.expand(call))[0]

@@ -1,0 +1,170 @@
+"""The order of execution, and the one question built on it: which of these ran last?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
+
+from tirsched import polyhedra as poly
+from tirsched.analysis.statement import Point, Statement
+from tirsched.polyhedra import Affine, Dim, Region
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """The instances of a statement, within `region`, at which `have` equals the asker's `want`."""
+
+    statement: Statement
+    region: Region
+    have: Point  # over the statement's loops
+    want: Point  # over the asker's variables
+    is_earlier: bool  # whether it runs before the asker when their common loops agree
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    """Where the asker is in `region`, the last instance was `candidate`'s at `point`."""
+
+    region: Region
+    candidate: Candidate
+    point: Point
+    rank: int  # of the candidate, in the order written
+
+    @property
+    def statement(self) -> Statement:
+        return self.candidate.statement
+
+    @cached_property
+    def values(self) -> dict[Dim, Affine]:
+        return {d: v for d, v in zip(self.statement.dims, self.point) if d.value != v}
+
+    def translate(self, form: Affine) -> Affine:
+        """A form over the candidate's loops, as one over the asker's variables."""
+        known = poly.ZERO
+        # What the candidate wrote is what the asker wanted, which saves solving for it again.
+        for have, want in zip(self.candidate.have, self.candidate.want):
+            solved = have.separate(self.values)[0].terms
+            ratios = {divmod(form.terms.get(atom, 0), k) for atom, k in solved.items()}
+            if len(ratios) == 1 and not (ratio := ratios.pop())[1]:
+                form, known = form - have * ratio[0], known + want * ratio[0]
+        return form.substitute(self.values) + known
+
+
+class Latest(NamedTuple):
+    answers: list[Answer]
+    unanswered: list[Region]  # where no candidate ran before
+
+
+def before(
+    region: Region, first: Statement, a: Point, second: Statement, b: Point, is_earlier: bool
+) -> list[Region]:
+    """Where `first` at `a` runs before `second` at `b`. `is_earlier` breaks the tie."""
+    depth = first.common_depth(second)
+    return [part for _, part in before_by_level(region, a[:depth], b[:depth], is_earlier)]
+
+
+def before_by_level(
+    region: Region, a: Point, b: Point, is_earlier: bool
+) -> Iterator[tuple[int, Region]]:
+    """Where `a` precedes `b`, by the number of leading entries on which they agree."""
+    for level, (x, y) in enumerate(zip(a, b, strict=True)):
+        if x != y:
+            if not poly.is_empty(part := region.where(y - x, low=1)):
+                yield level, part
+            region = region.where(y - x, 0, 0)
+            if region is poly.EMPTY:
+                return
+    if is_earlier and not poly.is_empty(region):
+        yield len(a), region
+
+
+def latest(
+    asker: Statement, at: Point, regions: Sequence[Region], candidates: Sequence[Candidate]
+) -> Latest:
+    """The last instance of any candidate before `asker` runs at `at`, for each point of `regions`.
+
+    Candidates come in the order written. Of two at the same instance, the later one wins.
+    """
+    searches = [_Search(asker, at, candidate, rank) for rank, candidate in enumerate(candidates)]
+    answers: list[Answer] = []
+    remaining = list(regions)
+    for level, carried, group in _nearest_first(searches):
+        if not remaining:
+            break
+        best: list[Answer] = []
+        for search in group:
+            best = _later_of(best, search.run(level, carried, remaining))
+        answers += best
+        remaining = poly.subtract(remaining, [answer.region for answer in best])
+    return Latest(answers, remaining)
+
+
+class _Search:
+    def __init__(self, asker: Statement, at: Point, candidate: Candidate, rank: int) -> None:
+        self.at, self.candidate, self.rank = at, candidate, rank
+        self.depth = asker.common_depth(candidate.statement)
+        self.dims = candidate.statement.dims
+
+    def _system(self, shared: int) -> tuple[Region, Point]:
+        """The constraints on an instance that shares its first loops with the asker."""
+        point = (*self.at[:shared], *(dim.twin.value for dim in self.dims[shared:]))
+        values = {dim: value for dim, value in zip(self.dims, point) if dim.value != value}
+        have = (form.substitute(values) for form in self.candidate.have)
+        return self.candidate.region.substitute(values).equating(have, self.candidate.want), point
+
+    @cached_property
+    def _fixed(self) -> dict[Dim, Affine] | None:
+        return poly.fixed_values(self._system(0)[0], [dim.twin for dim in self.dims])
+
+    def run(self, level: int, carried: bool, regions: Sequence[Region]) -> list[Answer]:
+        if carried:
+            twin = self.dims[level].twin
+            if twin.low == twin.high or self._fixed is None:
+                return []
+            if self._fixed.get(twin) == self.at[level]:
+                return []
+        system, point = self._system(level)
+        if carried:
+            system = system.where(self.at[level] - point[level], low=1)
+        unknowns = [dim.twin for dim in self.dims[level:]]
+        return [
+            Answer(where, self.candidate, tuple(x.substitute(values) for x in point), self.rank)
+            for region in regions
+            for where, values in poly.greatest(region, system, unknowns)
+        ]
+
+
+def _nearest_first(searches: list[_Search]) -> Iterator[tuple[int, bool, list[_Search]]]:
+    """Groups of searches, such that any instance in one group is later than all in the next."""
+    for level in range(max((search.depth for search in searches), default=0), -1, -1):
+        if inside := [search for search in searches if search.depth > level]:
+            yield level, True, inside
+        beside = [s for s in reversed(searches) if s.depth == level and s.candidate.is_earlier]
+
+        def nest(search: _Search, level: int = level) -> object:
+            return search.candidate.statement.loops[level : level + 1] or search.candidate.statement
+
+        for _, group in groupby(beside, key=nest):
+            yield level, False, list(group)
+
+
+def _later_of(these: list[Answer], those: list[Answer]) -> list[Answer]:
+    if not these or not those:
+        return these or those
+
+    def survivors(answers: list[Answer], rivals: list[Answer]) -> Iterator[Answer]:
+        for a in answers:
+            beaten = [
+                part
+                for b in rivals
+                for part in before(
+                    a.region & b.region, a.statement, a.point, b.statement, b.point, a.rank < b.rank
+                )
+            ]
+            for region in poly.subtract([a.region], beaten):
+                yield Answer(region, a.candidate, a.point, a.rank)
+
+    return [*survivors(these, those), *survivors(those, these)]

@@ -1,0 +1,132 @@
+"""A whole program as statements, and where each of its reads gets its value."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+from tirsched import ir
+from tirsched.analysis.extract import Site, extract
+from tirsched.analysis.flow import Answer, Candidate, latest
+from tirsched.analysis.scope import CACHE_SIZE, Loop, Scope, root_scope
+from tirsched.analysis.statement import Access, Point, Statement
+from tirsched.analysis.stores import describe_final_read
+from tirsched.errors import Undecided
+from tirsched.polyhedra import NotAffine, Region
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Within `region`, a read gets what `answer` wrote, or else what the cell held at first."""
+
+    region: Region
+    indices: Point
+    answer: Answer | None
+    condition: Region  # what tells it from the other sources, wherever the read happens
+
+
+@dataclass(frozen=True, eq=False)
+class Flow:
+    sources: tuple[Source, ...]
+
+    def __iter__(self) -> Iterator[Source]:
+        return iter(self.sources)
+
+
+class Model:
+    def __init__(self, params: tuple[ir.Buffer | ir.Var, ...], body: ir.Body) -> None:
+        self.params = params
+        self.root = root_scope(params)
+        try:
+            items, _ = extract(self.root, body)
+        except NotAffine:
+            raise Undecided("a buffer's shape or a grid's extent depends on data") from None
+        self.statements = [item for item in items if isinstance(item, Statement)]
+        self.sites = [item for item in items if isinstance(item, Site)]
+        self.position = {statement: n for n, statement in enumerate(self.statements)}
+        loops = [site for site in self.sites if isinstance(site.node, ir.For)]
+        self.loops = {site.node.var: site for site in loops if isinstance(site.node, ir.For)}
+        # Order is read off these identities, so a node used twice would be misunderstood.
+        assert len(self.loops) == len(loops), "two loops share a variable"
+        assert len(self.position) == len(self.statements), "a statement occurs twice"
+        self.writers: dict[ir.Buffer, list[Statement]] = defaultdict(list)
+        self.readers: dict[ir.Buffer, list[Access]] = defaultdict(list)
+        for statement in self.statements:
+            if statement.write:
+                self.writers[statement.write.buffer].append(statement)
+            for read in statement.reads:
+                self.readers[read.buffer].append(read)
+        self._sites = {site.node: site for site in self.sites}
+        self._flows: dict[Access, Flow] = {}
+
+    def site(self, node: ir.Stmt) -> Site:
+        return self._sites[node]
+
+    def inside(self, *nodes: ir.Stmt) -> list[Statement]:
+        """The statements that some loops or blocks stand for."""
+        return [statement for node in nodes for statement in self._sites[node].statements]
+
+    def thread_of(self, loop: Loop) -> str | None:
+        """The axis that a loop is bound to."""
+        node = self.loops[loop.var].node if loop.var in self.loops else None
+        return node.thread if isinstance(node, ir.For) else loop.thread
+
+    def under(self, site: Site) -> list[Statement]:
+        """The statements in a loop, less those that work out its bounds."""
+        depth, loop = len(site.inside.loops), site.inside.loops[-1]
+        return [s for s in site.statements if s.loops[depth - 1 : depth] == (loop,)]
+
+    def final_read(self, position: int) -> Access:
+        """The caller's read of a parameter, once the program has ended."""
+        return _final_read(self.root, self.params[position])
+
+    def is_earlier(self, first: Statement, second: Statement) -> bool:
+        """Whether `first` is written above `second`."""
+        end = len(self.statements)
+        return self.position.get(first, end) < self.position.get(second, end)
+
+    def sources(self, read: Access) -> Flow:
+        if read not in self._flows:
+            writers = tuple(self.writers[read.buffer])
+            earlier = sum(self.is_earlier(writer, read.statement) for writer in writers)
+            self._flows[read] = _sources(read, writers, earlier)
+        return self._flows[read]
+
+
+def model_of(program: ir.Program) -> Model:
+    return _model(program.params, program.body)
+
+
+_model = lru_cache(maxsize=32)(Model)
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def _final_read(scope: Scope, buffer: ir.Buffer) -> Access:
+    return describe_final_read(scope, buffer).reads[0]
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def _sources(read: Access, writers: tuple[Statement, ...], earlier: int) -> Flow:
+    # An unknown index has no place in `region` outside the read, so its bounds stay.
+    given = read.indices[0][0].intervals if len(read.indices) == 1 and not read.unknowns else {}
+
+    def source(region: Region, indices: Point, answer: Answer | None) -> Source:
+        own = {form: span for form, span in region.intervals.items() if given.get(form) != span}
+        return Source(region, indices, answer, Region(own))
+
+    sources = []
+    for (region, cell), (_, indices) in zip(read.cells, read.indices):
+        candidates = [
+            Candidate(writer, where, written, cell, n < earlier)
+            for n, writer in enumerate(writers)
+            if writer.write
+            for where, written in writer.write.cells
+        ]
+        answers, unanswered = latest(read.statement, read.statement.point, [region], candidates)
+        sources += [source(answer.region, indices, answer) for answer in answers]
+        sources += [source(rest, indices, None) for rest in unanswered]
+    if len(sources) == 1 and not read.unknowns:
+        sources = [Source(sources[0].region, sources[0].indices, sources[0].answer, Region({}))]
+    return Flow(tuple(sources))

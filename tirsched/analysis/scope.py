@@ -1,0 +1,280 @@
+"""What is known at a point of a program: the loops around it, and when it runs.
+
+Equal steps from one scope give the same object, so whatever is worked out about a statement is
+still at hand after a rewrite elsewhere.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from weakref import WeakKeyDictionary
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.polyhedra import INFINITY, Affine, Cases, Dim, NotAffine, Region
+
+CACHE_SIZE = 1 << 14
+
+# Never evicted while the variable lives, since a program and its reference must agree on these.
+_parameters: WeakKeyDictionary[ir.Var, dict[tuple[poly.Bound, poly.Bound], Dim]]
+_parameters = WeakKeyDictionary()
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """One dimension of time. Two statements are in the same loop if they hold the same object."""
+
+    dim: Dim
+    var: ir.Var | None = None  # of the loop in the program
+    thread: str | None = None  # of the launch axis
+
+
+class Product(Dim):
+    """An expression in the sizes that is not affine, about which only its range is known."""
+
+    __slots__ = ("expr",)
+    expr: ir.Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    """Which of a scratch buffer's many incarnations an access means."""
+
+    lifetime: tuple[Affine, ...] = ()  # the loops around the allocation
+    owner: tuple[Affine, ...] = ()  # the thread or the warp
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    params: tuple[ir.Buffer | ir.Var, ...]
+    domain: tuple[Region, ...]  # disjoint
+    env: Mapping[ir.Var, Cases]
+    names: Mapping[Dim, ir.Expr]
+    loops: tuple[Loop, ...] = ()
+    temporaries: Mapping[ir.Var, ir.Buffer] = field(default_factory=dict)  # hold data
+    guards: tuple[ir.Expr, ...] = ()  # the conditions that `domain` cannot express
+    storage: Mapping[ir.Buffer, Storage] = field(default_factory=dict)
+    fused: Mapping[ir.Var, tuple[ir.Var, ir.Var, ir.Expr]] = field(default_factory=dict)
+    block: str | None = None
+    launch: ir.Launch | None = None  # without its body
+    threads: tuple[Loop, ...] = ()  # the threadIdx axes, x last
+    lanes: int = 1  # how many threads act as one
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        return tuple(loop.dim for loop in self.loops)
+
+    @property
+    def thread_index(self) -> Affine:
+        index = poly.ZERO
+        for loop in self.threads:
+            index = index * (loop.dim.high + 1) + loop.dim.value
+        return index
+
+    def cases(self, expr: ir.Expr, *, exact: bool = True) -> Cases:
+        """The value of an integer expression. Raises NotAffine."""
+        expr = self.unfused(expr)
+        try:
+            return poly.to_cases(expr, self.env, exact=exact)
+        except NotAffine:
+            return poly.to_cases(*self._with_products(expr, exact), exact=exact)
+
+    def truth(self, condition: ir.Expr, *, exact: bool = True) -> poly.Truth:
+        """Where a condition holds and where it does not. Raises NotAffine."""
+        condition = self.unfused(condition)
+        try:
+            return poly.to_truth(condition, self.env, exact=exact)
+        except NotAffine:
+            return poly.to_truth(*self._with_products(condition, exact), exact=exact)
+
+    def expression(self, form: Affine, names: poly.Names | None = None) -> ir.Expr:
+        return poly.to_expr(form, self._names(form.dims, names))
+
+    def condition(self, regions: list[Region], names: poly.Names | None = None) -> ir.Expr:
+        dims = frozenset().union(*(region.dims for region in regions))
+        return poly.to_condition(regions, self._names(dims, names))
+
+    def _names(self, dims: frozenset[Dim], more: poly.Names | None) -> poly.Names:
+        products = {dim: dim.expr for dim in dims if isinstance(dim, Product)}
+        return {**self.names, **products, **(more or {})}
+
+    def unfused(self, expr: ir.Expr) -> ir.Expr:
+        """`expr` over the two halves of each loop whose extent is a product of symbols."""
+        for var, (outer, inner, extent) in self.fused.items():
+            whole = ir.index_op("+", ir.index_op("*", outer, extent), inner)
+            expr = ir.substitute_expr(ir.map_expr(expr, self._half), {var: whole})
+        return expr
+
+    def _half(self, expr: ir.Expr) -> ir.Expr:
+        match expr:
+            case ir.Binary(op="//" | "%", a=ir.Var() as var) if var in self.fused:
+                outer, inner, extent = self.fused[var]
+                if self._same(expr.b, extent):
+                    return outer if expr.op == "//" else inner
+        return expr
+
+    def _same(self, a: ir.Expr, b: ir.Expr) -> bool:
+        try:
+            return a == b or poly.to_cases(a, self.env) == poly.to_cases(b, self.env)
+        except NotAffine:
+            return False
+
+    def _with_products(self, expr: ir.Expr, exact: bool) -> tuple[ir.Expr, poly.Environment]:
+        sizes, env = root_scope(self.params).env, dict(self.env)
+        if not exact or not sizes:
+            raise NotAffine
+
+        def abstract(node: ir.Expr) -> ir.Expr:
+            if isinstance(node, ir.Binary) and ir.dtypes.is_integer(node.dtype):
+                try:
+                    poly.to_cases(node, sizes)
+                except NotAffine:
+                    if not ir.loads(node) and all(var in sizes for var in ir.variables(node)):
+                        var, dim = _product(node, self.params)
+                        env[var] = poly.everywhere(dim.value)
+                        return var
+            return ir.with_operands(node, tuple(map(abstract, ir.operands(node))))
+
+        return abstract(expr), env
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def _product(expr: ir.Expr, params: tuple[ir.Buffer | ir.Var, ...]) -> tuple[ir.Var, Product]:
+    def least(node: ir.Expr) -> poly.Bound:
+        try:
+            return poly.hull(poly.to_cases(node, root_scope(params).env))[0]
+        except NotAffine:
+            if not isinstance(node, ir.Binary) or node.op not in ("+", "*"):
+                return -INFINITY
+            a, b = least(node.a), least(node.b)
+            return a + b if node.op == "+" else a * b if min(a, b) >= 0 else -INFINITY
+
+    dim = Product("product", least(expr), INFINITY)
+    dim.expr = expr
+    return ir.Var("product", expr.dtype), dim
+
+
+@lru_cache(maxsize=256)
+def root_scope(params: tuple[ir.Buffer | ir.Var, ...]) -> Scope:
+    """Sizes are at least one, and the other integer parameters have any value of their type."""
+    program = ir.Program("", params, ())
+    dims = {var: _parameter(var, 1, INFINITY) for var in program.sizes}
+    for var in params:
+        if isinstance(var, ir.Var) and ir.dtypes.is_integer(var.dtype) and var not in dims:
+            dims[var] = _parameter(var, *ir.dtypes.integer_range(var.dtype))
+    env = {var: poly.everywhere(dim.value) for var, dim in dims.items()}
+    domain = [poly.EVERYWHERE]
+    for extent in (extent for buffer in program.buffers for extent in buffer.shape):
+        try:
+            domain = poly.intersect(domain, poly.to_truth(ir.index_op(">=", extent, 0), env)[0])
+        except NotAffine:
+            continue
+    return Scope(params, tuple(domain), env, {dim: var for var, dim in dims.items()})
+
+
+def _parameter(var: ir.Var, low: poly.Bound, high: poly.Bound) -> Dim:
+    return _parameters.setdefault(var, {}).setdefault((low, high), Dim(var.name, low, high))
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def enter_loop(
+    scope: Scope, var: ir.Var, start: ir.Expr, extent: ir.Expr, thread: str | None = None
+) -> Scope:
+    """Raises NotAffine if the bounds depend on data."""
+    return _enter_loop(scope, var, start, scope.unfused(extent), var, var, thread)
+
+
+def _enter_loop(
+    scope: Scope,
+    var: ir.Var,
+    start: ir.Expr,
+    extent: ir.Expr,
+    source: ir.Var,
+    name: ir.Expr,
+    thread: str | None,
+) -> Scope:
+    if ir.constant_value(start) == 0 and _is_product_of_symbols(scope, extent):
+        assert isinstance(extent, ir.Binary)
+        outer, inner = (ir.Var(f"{var.name}_{half}", var.dtype) for half in ("outer", "inner"))
+        scope = replace(scope, fused={**scope.fused, var: (outer, inner, extent.b)})
+        for half, size, op in ((outer, extent.a, "//"), (inner, extent.b, "%")):
+            part = ir.index_op(op, name, extent.b)
+            scope = _enter_loop(scope, half, start, size, source, part, thread)
+        return scope
+    limits = poly.combine((scope.cases(start), scope.cases(extent)))
+    low = min(first.bounds[0] for _, (first, _) in limits)
+    high = max((first + count).bounds[1] - 1 for _, (first, count) in limits)
+    dim = poly.dim_for(var, var.name, low, max(low, high))
+    ranges = [
+        where.where(dim.value - first, low=0).where(first + count - dim.value, low=1)
+        for where, (first, count) in limits
+    ]
+    return replace(
+        scope,
+        domain=tuple(poly.intersect(scope.domain, ranges)),
+        env={**scope.env, var: poly.everywhere(dim.value)},
+        names={**scope.names, dim: name},
+        loops=(*scope.loops, Loop(dim, source, thread)),
+    )
+
+
+def _is_product_of_symbols(scope: Scope, extent: ir.Expr) -> bool:
+    if not isinstance(extent, ir.Binary) or extent.op != "*":
+        return False
+    try:
+        poly.to_cases(extent, scope.env)
+    except NotAffine:
+        return poly.hull(scope.cases(extent.b))[0] >= 0
+    return False
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def assume(scope: Scope, condition: ir.Expr) -> Scope:
+    """Raises NotAffine if the condition depends on data."""
+    return restrict(scope, scope.truth(condition)[0])
+
+
+def restrict(scope: Scope, regions: list[Region]) -> Scope:
+    domain = tuple(poly.intersect(scope.domain, regions))
+    return scope if domain == scope.domain else replace(scope, domain=domain)
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def bind(scope: Scope, var: ir.Var, value: ir.Expr, exact: bool) -> Scope:
+    """Raises NotAffine if the value depends on data."""
+    return replace(scope, env={**scope.env, var: scope.cases(value, exact=exact)})
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def allocate(scope: Scope, buffer: ir.Buffer) -> Scope:
+    if not scope.loops and not scope.launch:
+        return scope
+    owner = tuple(loop.dim.value for loop in scope.threads)
+    if buffer.is_shared:
+        owner = ()
+    elif buffer.is_fragment and scope.launch:
+        owner = (scope.thread_index // scope.launch.warp_size,)
+    storage = Storage(tuple(dim.value for dim in scope.dims), owner)
+    return replace(scope, storage={**scope.storage, buffer: storage})
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def enter_block(scope: Scope, name: str) -> Scope:
+    return replace(scope, block=name)
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def enter_launch(scope: Scope, axes: tuple[ir.LaunchAxis, ...], warp_size: int) -> Scope:
+    """Thread blocks run one after another. The threads of one are not a loop: see `Statement`."""
+    for axis in axes:
+        if axis.thread in ir.BLOCK_AXES:
+            scope = enter_loop(scope, axis.var, ir.integer(0), axis.extent, axis.thread)
+    loops = scope.loops
+    for axis in axes:
+        if axis.thread in ir.THREAD_AXES:
+            assert ir.constant_value(axis.extent), "a thread block has a fixed size"
+            scope = enter_loop(scope, axis.var, ir.integer(0), axis.extent, axis.thread)
+    launch = ir.Launch(axes, (), warp_size)
+    return replace(scope, loops=loops, threads=scope.loops[len(loops) :], launch=launch)

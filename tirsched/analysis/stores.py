@@ -1,0 +1,221 @@
+"""Turns one store into a `Statement`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis.scope import Loop, Scope, Storage
+from tirsched.analysis.statement import (
+    EXACT,
+    Access,
+    Choice,
+    Index,
+    Operation,
+    Pieces,
+    Statement,
+    Symbol,
+    Term,
+)
+from tirsched.polyhedra import INFINITY, Dim, NotAffine, Region
+
+_ONE, _ZERO = Index(poly.constant(1)), Index(poly.ZERO)
+_UNALLOCATED = Storage()
+
+
+def describe_store(
+    scope: Scope, store: ir.Store, *, exact: bool = False, temporary: bool = False
+) -> Statement:
+    """A store that data may skip writes back the old value instead, and so does a scatter at
+    every cell but one.
+    """
+    loops = scope.loops + tuple(replace(loop) for loop in scope.threads)
+    statement = Statement(store, scope, loops, scope.domain, is_temporary=temporary)
+    terms = _Terms(statement)
+    conditional = bool(scope.guards)
+    write = terms.access(store.buffer, store.indices, scope.domain, conditional, is_write=True)
+    term = terms.term(store.value, scope.domain, conditional, exact)
+    tests = [] if temporary else [terms.term(g, scope.domain, False, True) for g in scope.guards]
+    tests += [Operation("==", "bool", (index, Index(dim.value))) for dim, index in write.unknowns]
+    scattered = tuple(dim for dim, _ in write.unknowns)
+    if scattered:
+        statement.loops += tuple(Loop(dim) for dim in scattered)
+        statement.domain = tuple(region for region, _ in write.indices)
+        statement.is_scatter, write.unknowns = True, ()
+    if tests:
+        old = replace(write, is_write=False, implicit=True)
+        statement.reads.append(old)
+        for test in reversed(tests):
+            term = Operation("select", store.buffer.dtype, (test, term, old))
+    statement.write, statement.term = write, term
+    if store.claim:
+        try:
+            names = _pieces(statement.domain, [scope.cases(part) for part in store.claim.name])
+        except NotAffine:
+            return statement  # a claim is only a hint, and one that makes no sense is dropped
+        more = tuple(dim.value for dim in scattered)
+        statement.definition = store.claim.definition
+        statement.names = tuple((region, name + more) for region, name in names)
+    return statement
+
+
+def describe_final_read(scope: Scope, buffer: ir.Buffer) -> Statement:
+    """The caller, reading every cell of a parameter. Its loops are the cell's indices."""
+    domain, dims = list(scope.domain), []
+    for axis, extent in enumerate(buffer.shape):
+        cases = scope.cases(extent)
+        dims.append(poly.dim_for((buffer, axis), f"i{axis}", 0, max(0, poly.hull(cases)[1] - 1)))
+        domain = poly.intersect(domain, _below(dims[-1], cases))
+    statement = Statement(None, scope, tuple(Loop(dim) for dim in dims), tuple(domain))
+    cells = tuple((region, statement.point) for region in domain)
+    statement.term = Access(statement, buffer, False, _UNALLOCATED, cells)
+    statement.reads.append(statement.term)
+    return statement
+
+
+def _below(dim: Dim, extent: poly.Cases) -> list[Region]:
+    return [r.where(dim.value, low=0).where(size - dim.value, low=1) for r, size in extent]
+
+
+def _pieces(regions: Sequence[Region], values: Sequence[poly.Cases]) -> Pieces:
+    return tuple(
+        (region & where, point)
+        for where, point in poly.combine(values)
+        for region in regions
+        if where is poly.EVERYWHERE or not poly.is_empty(region & where)
+    )
+
+
+class _Terms:
+    def __init__(self, statement: Statement) -> None:
+        self.statement, self.scope = statement, statement.scope
+        self.known: dict[tuple[ir.Load, tuple[Region, ...], bool], Access] = {}
+        self.data: dict[int, tuple[ir.Expr, bool]] = {}
+
+    def access(
+        self,
+        buffer: ir.Buffer,
+        indices: Sequence[ir.Expr],
+        regions: Sequence[Region],
+        conditional: bool,
+        is_write: bool = False,
+    ) -> Access:
+        values, unknowns, within = [], [], regions
+        for index, extent in zip(indices, buffer.shape, strict=True):
+            try:
+                values.append(self.scope.cases(index))
+            except NotAffine:
+                dim = Dim("index", -INFINITY, INFINITY)
+                unknowns.append((dim, self.term(index, regions, conditional, exact=True)))
+                values.append(poly.everywhere(dim.value))
+                within = poly.intersect(within, _below(dim, self.scope.cases(extent)))
+        storage = self.scope.storage.get(buffer, _UNALLOCATED)
+        pieces = _pieces(within, values)
+        return Access(
+            self.statement, buffer, is_write, storage, pieces, tuple(unknowns), conditional
+        )
+
+    def term(
+        self, expr: ir.Expr, regions: Sequence[Region], conditional: bool, exact: bool
+    ) -> Term:
+        """`regions` is where `expr` is evaluated, and `exact` says it is in an index position."""
+        if not self._involves_data(expr):
+            expr = self.scope.unfused(expr)
+            if (index := self._index(expr, exact)) is not None:
+                return index
+        match expr:
+            case ir.Const():
+                return Symbol(expr)
+            case ir.Var() if expr in self.scope.temporaries:
+                return self._read(ir.Load(self.scope.temporaries[expr], ()), regions, conditional)
+            case ir.Var():
+                assert expr in self.scope.params, f"{expr.name} is used outside its scope"
+                return Symbol(self.scope.params.index(expr))
+            case ir.Load():
+                return self._read(expr, regions, conditional)
+            case ir.Select():
+                return self._select(expr, regions, conditional, exact)
+            case ir.Binary(op="and" | "or"):
+                return self._logical(expr, regions, conditional, exact)
+        args = tuple(self.term(arg, regions, conditional, exact) for arg in ir.operands(expr))
+        op = expr.op if isinstance(expr, ir.Binary) else getattr(expr, "name", "cast")
+        unbounded = exact and not self._involves_data(expr) and not self._fits(expr)
+        return Operation(op, EXACT if unbounded else expr.dtype, args)
+
+    def _involves_data(self, expr: ir.Expr) -> bool:
+        if id(expr) not in self.data:
+            found = isinstance(expr, ir.Load) or any(map(self._involves_data, ir.operands(expr)))
+            self.data[id(expr)] = expr, found
+        return self.data[id(expr)][1]
+
+    def _index(self, expr: ir.Expr, exact: bool) -> Term | None:
+        try:
+            if expr.dtype == "bool":
+                holds, fails = self.scope.truth(expr, exact=exact)
+                return Choice((*((r, _ONE) for r in holds), *((r, _ZERO) for r in fails)))
+            cases = self.scope.cases(expr, exact=exact)
+        except NotAffine:
+            return None
+        if len(cases) == 1:
+            return Index(cases[0][1])
+        return Choice(tuple((region, Index(value)) for region, value in cases))
+
+    def _fits(self, expr: ir.Expr) -> bool:
+        """Whether exact and wrapping arithmetic are sure to agree on the last operation."""
+        if not ir.dtypes.is_integer(expr.dtype):
+            return True
+        return bool(self._magnitude(expr) <= ir.dtypes.integer_range(expr.dtype)[1])
+
+    def _magnitude(self, expr: ir.Expr) -> poly.Bound:
+        try:
+            return max(map(abs, poly.hull(self.scope.cases(expr))))
+        except NotAffine:
+            if not isinstance(expr, ir.Binary) or expr.op not in ir.expr.ARITHMETIC:
+                return INFINITY
+            a, b = self._magnitude(expr.a), self._magnitude(expr.b)
+            return max(a, 1) * max(b, 1) if expr.op == "*" else a + b
+
+    def _read(self, load: ir.Load, regions: Sequence[Region], conditional: bool) -> Access:
+        key = load, tuple(regions), conditional
+        if key not in self.known:
+            self.known[key] = self.access(load.buffer, load.indices, regions, conditional)
+            self.statement.reads.append(self.known[key])
+        return self.known[key]
+
+    def _truth(self, condition: ir.Expr, exact: bool) -> poly.Truth | None:
+        try:
+            return self.scope.truth(condition, exact=exact)
+        except NotAffine:
+            return None
+
+    def _select(
+        self, expr: ir.Select, regions: Sequence[Region], conditional: bool, exact: bool
+    ) -> Term:
+        branches = expr.then, expr.otherwise
+        if truth := self._truth(expr.condition, exact):
+            cases = []
+            for side, branch in zip(truth, branches):
+                where = regions if expr.eager else poly.intersect(regions, side)
+                term = self.term(branch, where, conditional, exact)
+                cases += [(region, term) for region in side]
+            return Choice(tuple(cases))
+        first, *rest = ir.conjuncts(expr.condition)
+        if rest and not expr.eager and self._truth(first, exact):
+            inner = replace(expr, condition=ir.all_of(rest))
+            return self._select(
+                replace(expr, condition=first, then=inner), regions, conditional, exact
+            )
+        test = self.term(expr.condition, regions, conditional, exact)
+        args = (self.term(b, regions, conditional or not expr.eager, exact) for b in branches)
+        return Operation("select", expr.dtype, (test, *args))
+
+    def _logical(
+        self, expr: ir.Binary, regions: Sequence[Region], conditional: bool, exact: bool
+    ) -> Term:
+        if self._truth(expr.a, exact):
+            branches = (expr.b, ir.FALSE) if expr.op == "and" else (ir.TRUE, expr.b)
+            return self._select(ir.Select(expr.a, *branches), regions, conditional, exact)
+        first = self.term(expr.a, regions, conditional, exact)
+        return Operation(expr.op, "bool", (first, self.term(expr.b, regions, True, exact)))

@@ -1,0 +1,129 @@
+"""Proves that a reduction adds each term exactly once between its seed and whoever reads it.
+
+An update continues a chain if its accumulator holds a partial result for the same key, and starts
+one otherwise. Think of a table with a row for each chain and a column for each term, where a start
+clears the row and an update marks its column. An update must find its column clear, and a reader
+must find every column marked.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tirsched import polyhedra as poly
+from tirsched.analysis import Candidate, Point, Statement, latest
+from tirsched.checker.reference import Reduction, within
+from tirsched.checker.values import Mismatch, Partial, Side, Value, as_update
+from tirsched.polyhedra import Region
+
+
+@dataclass(eq=False)
+class Run:
+    """Instances of one update whose names and cells follow one formula."""
+
+    statement: Statement
+    region: Region
+    key: Point
+    term: Point
+    cell: Point
+    terms: list[Region]  # where the term is one of the reduction's; elsewhere it is padding
+    starts: list[tuple[Region, Value]]
+    links: list[tuple[Region, Value]]
+
+
+class _Row(NamedTuple):
+    statement: Statement
+    key: Point
+    cell: Point
+
+
+class Chains:
+    def __init__(self, side: Side, number: int, updates: list[Statement]) -> None:
+        definition = side.reference.definitions[number]
+        assert isinstance(definition, Reduction)
+        self.side, self.number, self.definition = side, number, definition
+        self.runs = [run for statement in updates for run in self._runs(statement)]
+        # A chain that stays in its cell is told from others by the cell. One that is copied about
+        # is told by its key, so that two chains for one key may not interleave.
+        self.stays = all(len(value.trail) == 1 for run in self.runs for _, value in run.links)
+
+    def _runs(self, statement: Statement) -> Iterator[Run]:
+        definition, update = self.definition, as_update(statement)
+        assert update and statement.write
+        for named, name in statement.names:
+            key, term = name[: len(definition.key_dims)], name[len(definition.key_dims) :]
+            for stored, cell in statement.write.cells:
+                for region in within(named & stored, definition.key_dims, key, definition.keys):
+                    terms = within(region, definition.dims, name, definition.domain)
+                    run = Run(statement, region, key, term, cell, terms, [], [])
+                    for part, value in self.side.resolve(region, Value(update.accumulator)):
+                        head, others = value.term, [part]
+                        if isinstance(head, Partial) and head.definition == self.number:
+                            others = poly.differing(part, head.key, key)
+                            same = poly.inhabited([part.equating(head.key, key)])
+                            run.links += [(link, value) for link in same]
+                        run.starts += [(start, value) for start in others]
+                    yield run
+
+    def faults(self, run: Run) -> Iterator[Mismatch]:
+        """Updates that add a term again, or that continue from a stale partial result."""
+        row, at = _Row(run.statement, run.key, run.cell), run.statement.point
+        for link, value in run.links:
+            regions = poly.intersect([link], run.terms)
+            marks, candidates = self._table(row, run.term, inclusive=False)
+            for answer in latest(run.statement, at, regions, candidates).answers:
+                if answer.candidate in marks:
+                    earlier = answer.statement, answer.point
+                    yield Mismatch("twice", answer.region, value, term=run.term, earlier=earlier)
+            if not self.stays:
+                yield from self._forks(run, link, value)
+
+    def _forks(self, run: Run, link: Region, value: Value) -> Iterator[Mismatch]:
+        previous = value.term
+        assert isinstance(previous, Partial)
+        is_earlier = self.side.model.is_earlier
+        candidates = [
+            Candidate(r.statement, r.region, r.key, run.key, is_earlier(r.statement, run.statement))
+            for r in self.runs
+        ]
+        for answer in latest(run.statement, run.statement.point, [link], candidates).answers:
+            stale = [answer.region]
+            if answer.statement is previous.statement:
+                stale = poly.differing(answer.region, answer.point, previous.point)
+            yield from (Mismatch("value", region, value) for region in stale)
+
+    def missing(self, region: Region, value: Value) -> Iterator[Mismatch]:
+        """Where a partial result lacks a term."""
+        partial, definition = value.term, self.definition
+        assert isinstance(partial, Partial)
+        term = tuple(dim.value for dim in definition.term_dims)
+        regions = within(region, definition.dims, partial.key + term, definition.domain)
+        row = _Row(partial.statement, partial.key, partial.cell)
+        marks, candidates = self._table(row, term, inclusive=True)
+        answers, unanswered = latest(partial.statement, partial.point, regions, candidates)
+        for part in (*unanswered, *(a.region for a in answers if a.candidate not in marks)):
+            yield Mismatch("missing", part, value, term=term)
+
+    def _table(
+        self, row: _Row, term: Point, inclusive: bool
+    ) -> tuple[list[Candidate], list[Candidate]]:
+        """What marks one entry of the table, and everything that marks or clears it."""
+        marks, candidates = [], []
+        assert row.statement.write
+        for run in self.runs:
+            statement = run.statement
+            assert statement.write
+            if self.stays and statement.write.buffer is not row.statement.write.buffer:
+                continue
+            have, want = (run.cell, row.cell) if self.stays else (run.key, row.key)
+            first = self.side.model.is_earlier(statement, row.statement)
+            first = first or (inclusive and statement is row.statement)
+            candidates += [Candidate(statement, r, have, want, first) for r, _ in run.starts]
+            marked = [
+                Candidate(statement, r, have + run.term, want + term, first) for r in run.terms
+            ]
+            marks += marked
+            candidates += marked
+        return marks, candidates

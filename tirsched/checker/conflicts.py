@@ -1,0 +1,79 @@
+"""Pairs of accesses that meet at a cell."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import Access, Point, Statement
+from tirsched.checker.faults import Example
+from tirsched.errors import Witness
+from tirsched.polyhedra import Affine, Dim, Region
+
+
+@dataclass(frozen=True)
+class Pair:
+    """An instance of each of two accesses, in the same iteration of their first `shared` loops.
+
+    The second's other variables are twins.
+    """
+
+    first: Access
+    second: Access
+    shared: int
+
+    @cached_property
+    def _twins(self) -> dict[Dim, Affine]:
+        return {dim: dim.twin.value for dim in self.second.dims[self.shared :]}
+
+    def theirs(self, point: Iterable[Affine]) -> Point:
+        """Forms over the second access's variables, as they stand in this pair."""
+        return tuple(form.substitute(self._twins) for form in point)
+
+    @property
+    def points(self) -> tuple[Point, Point]:
+        return self.first.statement.point, self.theirs(self.second.statement.point)
+
+    def instances(self) -> Iterator[tuple[Region, Point, Point]]:
+        """Where both accesses happen, with the indices of each."""
+        for region, a in self.first.indices:
+            for other, b in self.second.indices:
+                yield region & other.substitute(self._twins), a, self.theirs(b)
+
+    def meetings(self) -> list[Region]:
+        """Where they touch one cell of one incarnation of the buffer."""
+        mine, theirs = self.first.storage, self.second.storage
+        prefixes = mine.lifetime + mine.owner, self.theirs(theirs.lifetime + theirs.owner)
+        return [r.equating(prefixes[0] + a, prefixes[1] + b) for r, a, b in self.instances()]
+
+    def example(self, regions: list[Region], kind: str) -> tuple[Example, Witness]:
+        twins = (dim.twin for dim in self.second.dims[self.shared :])
+        example = Example(regions, self.first.statement, *self.first.dims, *twins)
+        indices = next(at for region, at in self.first.indices if region.contains(example.values))
+        events = (example.access(x, at) for x, at in zip((self.first, self.second), self.points))
+        return example, example.witness(kind, self.first.buffer, indices, *events)
+
+
+def by_buffer(statements: Iterable[Statement]) -> dict[ir.Buffer, list[Access]]:
+    """The accesses to each buffer that these statements write."""
+    accesses = defaultdict(list)
+    for statement in statements:
+        for access in statement.accesses:
+            accesses[access.buffer].append(access)
+    return {b: found for b, found in accesses.items() if any(a.is_write for a in found)}
+
+
+def rivals(accesses: list[Access]) -> Iterator[tuple[Access, Access]]:
+    """Ordered pairs with a write in them. Write then read comes first, as the best example."""
+    writes = [access for access in accesses if access.is_write]
+    reads = [access for access in accesses if not access.is_write]
+    for these, those in ((writes, reads), (reads, writes), (writes, writes)):
+        yield from ((a, b) for a in these for b in those)
+
+
+def unequal(regions: Iterable[Region], a: Point, b: Point) -> list[Region]:
+    return [part for r in poly.inhabited(regions) for part in poly.differing(r, a, b)]

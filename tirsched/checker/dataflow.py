@@ -1,0 +1,115 @@
+"""Proves that every store computes what it claims, and that the parameters end up as they should.
+
+The proof is by induction on the new program's order: each instance may assume the claims of those
+before it.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import Model, Statement
+from tirsched.analysis.scope import CACHE_SIZE
+from tirsched.checker.matching import Matcher
+from tirsched.checker.reference import Plain, Reduction, Reference, within
+from tirsched.checker.values import HERE, Mismatch, Value, applied, as_update
+
+_proved: OrderedDict[object, None] = OrderedDict()
+
+
+def mismatches(model: Model, reference: Reference) -> Iterator[tuple[Statement, list[Mismatch]]]:
+    """The statements that fail, in the order written, and then the failing reads of the caller."""
+    matcher = Matcher(model, reference)
+    premises = _Premises(matcher)
+    for statement in model.statements:
+        if definition := matcher.new.claim(statement):
+            key = definition, reference.model, matcher.strict, premises.of(statement)
+            if key not in _proved:
+                yield from _record(key, statement, list(_check(matcher, statement, definition)))
+    for position, param in enumerate(model.params):
+        original = reference.model.params[position]
+        if isinstance(param, ir.Buffer) and isinstance(original, ir.Buffer):
+            if not model.writers[param] and not reference.model.writers[original]:
+                continue
+            read, expected = model.final_read(position), reference.model.final_read(position)
+            key = reference, reference.model, matcher.strict, premises.of(read.statement)
+            if key not in _proved:
+                frame = HERE.binding(dict(zip(expected.dims, read.statement.point)))
+                found = [
+                    mismatch
+                    for region in read.statement.domain
+                    for mismatch in matcher.differences(region, Value(read), Value(expected, frame))
+                ]
+                yield from _record(key, read.statement, found)
+
+
+def _record(
+    key: object, statement: Statement, found: list[Mismatch]
+) -> Iterator[tuple[Statement, list[Mismatch]]]:
+    if found:
+        yield statement, found
+        return
+    _proved[key] = None
+    if len(_proved) > CACHE_SIZE:
+        _proved.popitem(last=False)
+
+
+def _check(
+    matcher: Matcher, statement: Statement, definition: Plain | Reduction
+) -> Iterator[Mismatch]:
+    """An instance whose name the reference lacks claims nothing, and nobody can rely on it."""
+    assert statement.term and statement.definition is not None
+    if isinstance(definition, Plain):
+        for named, name in statement.names:
+            expected = applied(definition.body, definition.dims, name)
+            for region in within(named, definition.dims, name, definition.domain):
+                yield from matcher.differences(region, Value(statement.term), expected)
+        return
+    chains, update = matcher.chains(statement.definition), as_update(statement)
+    assert update
+    for run in chains.runs:
+        if run.statement is not statement:
+            continue
+        seed = applied(definition.seed, definition.key_dims, run.key)
+        for region, value in run.starts:
+            yield from matcher.differences(region, value, seed)
+        yield from chains.faults(run)
+        operand = applied(definition.operand, definition.dims, run.key + run.term)
+        for region in run.terms:
+            yield from matcher.differences(region, Value(update.operand), operand)
+        for region in poly.subtract([run.region], run.terms):
+            yield from matcher.non_identities(region, Value(update.operand), definition)
+
+
+class _Premises:
+    """All that the proof for a statement looks at. If none of it changed, the proof still holds."""
+
+    def __init__(self, matcher: Matcher) -> None:
+        self.side = matcher.new
+        self.updates: dict[int | None, list[Statement]] = {}
+        for statement in self.side.model.statements:
+            if isinstance(self.side.claim(statement), Reduction):
+                self.updates.setdefault(statement.definition, []).append(statement)
+
+    def of(self, statement: Statement) -> tuple[object, ...]:
+        premises: list[object] = [self.side.model.params]
+        pending, seen = [statement], {statement}
+        while pending:
+            current = pending.pop()
+            group = self.updates.get(current.definition, [])
+            premises += [current, tuple(group)]
+            more = list(group)
+            for read in current.reads:
+                flow = self.side.model.sources(read)
+                premises.append(flow)
+                for writer in (source.answer.statement for source in flow if source.answer):
+                    definition = self.side.claim(writer)
+                    premises.append(definition)
+                    if not isinstance(definition, Plain):
+                        more.append(writer)
+            pending += [s for s in dict.fromkeys(more) if s not in seen]
+            seen.update(more)
+        return tuple(premises)

@@ -1,0 +1,139 @@
+"""What is wrong with a program, and the words and numbers that show it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import Access, Point, Product, Statement
+from tirsched.errors import Event, Finding, IllegalSchedule, ScheduleError, Undecided, Witness
+from tirsched.polyhedra import Affine, Dim, Region
+
+Severity = Literal["error", "undecided", "warning", "note"]
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    summary: str  # a sentence about the program
+    details: tuple[str, ...] = ()
+    witness: Witness | None = None
+    location: ir.Location | None = None
+    severity: Severity = "error"
+    effect: str | None = None  # completes "this step ...", where the summary would not do
+    identity: Hashable = None  # equal for the same fault before and after a step
+
+    @property
+    def is_fatal(self) -> bool:
+        return self.severity in ("error", "undecided")
+
+    def finding(self) -> Finding:
+        message = "\n  ".join((self.summary, *self.details))
+        return Finding(self.severity, self.kind, message, self.location, self.witness)
+
+    def error(self, step: str | None = None, advice: Iterable[str] = ()) -> ScheduleError:
+        headline = self.summary
+        if step and self.severity == "undecided":
+            headline = f"{step} cannot be proved: {self.summary}"
+        elif step:
+            headline = f"{step} {self.effect}" if self.effect else f"{step}: {self.summary}"
+        message = "\n  ".join((headline, *self.details, *advice))
+        if self.severity == "undecided":
+            return Undecided(message)
+        return IllegalSchedule(message, self.witness)
+
+
+class Example:
+    """The smallest point of some regions: least sizes first, and then earliest in `order`."""
+
+    def __init__(self, regions: Sequence[Region], statement: Statement, *order: Dim) -> None:
+        scope = statement.scope
+        self.parameters = [dim for dim, name in scope.names.items() if _is_param(name, statement)]
+        self.is_exact = not any(isinstance(d, Product) for r in regions for d in r.dims)
+        dims = (*self.parameters, *(order or statement.dims))
+        self.values = _Lowest(poly.smallest_point(regions, dims))
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {dim.name: self.values[dim] for dim in self.parameters}
+
+    def at(self, point: Iterable[Affine]) -> tuple[int, ...]:
+        return tuple(form.evaluate(self.values) for form in point)
+
+    def event(self, statement: Statement, point: Point, writes: bool) -> Event:
+        iteration: dict[str, int] = {}
+        thread = {}
+        for loop, value in zip(statement.loops, self.at(point)):
+            if loop.thread:
+                thread[loop.thread] = value
+            elif loop.var:
+                name = loop.dim.name
+                while name in iteration:
+                    name += "'"
+                iteration[name] = value
+        action: Literal["reads", "writes"] = "writes" if writes else "reads"
+        return Event(action, iteration, statement.scope.block, statement.location, thread)
+
+    def access(self, access: Access, point: Point | None = None) -> Event:
+        at = access.statement.point if point is None else point
+        return self.event(access.statement, at, access.is_write)
+
+    def witness(self, kind: str, buffer: ir.Buffer, indices: Point, *events: Event) -> Witness:
+        return Witness(kind, buffer.name, self.at(indices), events, self.sizes)
+
+
+class _Lowest(dict[Dim, int]):
+    def __missing__(self, dim: Dim) -> int:
+        return int(min(max(0, dim.low), dim.high))
+
+
+def _is_param(name: ir.Expr, statement: Statement) -> bool:
+    params = statement.scope.params
+    return name in params or name in ir.Program("", params, ()).sizes
+
+
+def cell_text(witness: Witness) -> str:
+    return f"{witness.buffer}[{', '.join(map(str, witness.cell)) or '()'}]"
+
+
+def who(event: Event, witness: Witness) -> str:
+    """An execution, with its block's name if the witness involves several blocks."""
+
+    def listed(values: dict[str, int]) -> str:
+        return ", ".join(f"{name}={value}" for name, value in values.items())
+
+    parts = [f"thread ({listed(event.thread)})"] if event.thread else []
+    parts += [f"iteration ({listed(event.iteration)})"] if event.iteration else []
+    text = " in ".join(parts)
+    if event.block and (not text or any(e.block != event.block for e in witness.events)):
+        return f'{text} of block "{event.block}"' if text else f'block "{event.block}"'
+    return text or "the program"
+
+
+def details(witness: Witness, *sentences: str) -> tuple[str, ...]:
+    """The source lines of a witness, its sizes, and then what happens."""
+    places = dict.fromkeys(event.location for event in witness.events if event.location)
+    lines = [
+        f"{place.file.rsplit('/', 1)[-1]}:{place.line}   {_cut(place.text)}" for place in places
+    ]
+    if witness.sizes:
+        lines.append("with " + ", ".join(f"{name}={n}" for name, n in witness.sizes.items()) + ":")
+    return *dict.fromkeys(lines), *sentences
+
+
+def _cut(text: str, width: int = 120) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def doubt(example: Example, *statements: Statement) -> str | None:
+    """Why a counterexample may not be a real one."""
+    if not example.is_exact:
+        return "it depends on a product of symbolic sizes"
+    if any(statement.is_scatter for statement in statements):
+        return "a store's index depends on data or is not affine, so it may touch any cell"
+    if any(read.unknowns for statement in statements for read in statement.reads):
+        return "a read's index depends on data or is not affine, so it may touch any cell"
+    return None

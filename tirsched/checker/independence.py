@@ -1,0 +1,205 @@
+"""The iterations of each parallel, vectorized or bound loop may run at the same time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import (
+    Access,
+    Choice,
+    Index,
+    Model,
+    Operation,
+    Site,
+    Statement,
+    Term,
+    before_by_level,
+)
+from tirsched.analysis.scope import CACHE_SIZE
+from tirsched.checker.conflicts import Pair, by_buffer, rivals
+from tirsched.checker.faults import Example, Fault, cell_text, details, doubt, who
+from tirsched.checker.reference import Reduction, Reference
+from tirsched.checker.values import Side
+from tirsched.polyhedra import Dim, Region
+
+CONCURRENT = ("parallel", "vectorized", "bound")
+
+
+def independence_faults(model: Model, reference: Reference, *, placed: bool) -> Iterator[Fault]:
+    """Before placement, scratch that can be made private to an iteration is taken to be."""
+    for site in model.loops.values():
+        loop = site.node
+        assert isinstance(loop, ir.For)
+        if loop.kind not in CONCURRENT:
+            continue
+        yield from _cooperation_faults(model, site, loop)
+        for buffer, accesses in by_buffer(model.under(site)).items():
+            found = conflicts(site, accesses)
+            if loop.thread in ir.THREAD_AXES:
+                found = _unorderable(model, reference, site, found)
+            first = next(found, None)
+            if first and (placed or not can_be_private(model, site, buffer)):
+                yield _race(loop, *first)
+
+
+def levels(site: Site) -> range:
+    return range(len(site.outside.loops), len(site.inside.loops))
+
+
+def conflicts(site: Site, accesses: list[Access]) -> Iterator[tuple[Pair, list[Region]]]:
+    """Where an access meets one of a later iteration."""
+    for level in levels(site):
+        for first, second in rivals(accesses):
+            if len(first.storage.lifetime) <= level and (found := _carried(first, second, level)):
+                yield Pair(first, second, level), list(found)
+
+
+@lru_cache(maxsize=4 * CACHE_SIZE)
+def _carried(first: Access, second: Access, level: int) -> tuple[Region, ...]:
+    pair = Pair(first, second, level)
+    a, b = pair.points
+    regions = [region.where(b[level] - a[level], low=1) for region in pair.meetings()]
+    # Other threads are the business of the barriers.
+    for mine, theirs in zip(first.statement.scope.threads, second.statement.scope.threads):
+        regions = [r.equating([mine.dim.value], pair.theirs([theirs.dim.value])) for r in regions]
+    return tuple(poly.inhabited(regions))
+
+
+def can_be_private(model: Model, site: Site, buffer: ir.Buffer) -> bool:
+    """Whether no value in a scratch buffer enters or leaves an iteration of the loop."""
+    if buffer in model.params:
+        return False
+    depth, inside = len(site.inside.loops), set(model.under(site))
+    for read in model.readers[buffer]:
+        for source in model.sources(read):
+            if not source.answer:
+                continue
+            if (read.statement in inside) != (source.answer.statement in inside):
+                return False
+            here, there = read.statement.point[:depth], source.answer.point[:depth]
+            if read.statement in inside and poly.differing(source.region, here, there):
+                return False
+    return True
+
+
+def reduces_across(side: Side, statement: Statement, dims: set[Dim]) -> bool:
+    """Whether a statement updates a reduction whose terms, and not its cell, vary with `dims`."""
+    if not isinstance(side.claim(statement), Reduction) or not statement.write:
+        return False
+    cell = (form for _, indices in statement.write.indices for form in indices)
+    name = (form for _, forms in statement.names for form in forms)
+    return all(form.dims.isdisjoint(dims) for form in cell) and any(f.dims & dims for f in name)
+
+
+def _unorderable(
+    model: Model, reference: Reference, site: Site, found: Iterator[tuple[Pair, list[Region]]]
+) -> Iterator[tuple[Pair, list[Region]]]:
+    """The conflicts between threads that neither barriers nor a reduction can resolve."""
+    side, depth = Side(model, reference, False), len(site.inside.loops)
+    dims = {site.inside.dims[level] for level in levels(site)}
+    reductions = [s for s in model.under(site) if reduces_across(side, s, dims)]
+    for pair, regions in found:
+        first, second = pair.first.statement, pair.second.statement
+        if any(_is_part_of(pair.first, s) and _is_part_of(pair.second, s) for s in reductions):
+            continue
+        serial = [
+            level
+            for level in range(depth, first.common_depth(second))
+            if model.thread_of(first.loops[level]) not in ir.THREAD_AXES
+        ]
+        a, b = (tuple(point[level] for level in serial) for point in pair.points)
+        tie = model.is_earlier(first, second)
+        ordered = [part for r in regions for _, part in before_by_level(r, a, b, tie)]
+        if unordered := poly.subtract(regions, ordered):
+            yield pair, unordered
+
+
+def _is_part_of(access: Access, update: Statement) -> bool:
+    """Whether an access is the update's, or its init's, to the accumulator."""
+    statement = access.statement
+    assert update.write
+    is_init = access.is_write and statement.scope.block == update.scope.block
+    return access.buffer is update.write.buffer and (statement is update or is_init)
+
+
+def _race(loop: ir.For, pair: Pair, regions: list[Region]) -> Fault:
+    example, witness = pair.example(regions, "race")
+    first, second = witness.events
+    together = {"parallel": "at the same time", "vectorized": "in the same instruction"}.get(
+        loop.kind, "in another thread, with nothing to order them"
+    )
+    lines = details(
+        witness,
+        f"{who(first, witness)} {first.action} {cell_text(witness)}",
+        f"{who(second, witness)} {second.action} it {together}",
+    )
+    statements = pair.first.statement, pair.second.statement
+    unknown = [a.statement for a in (pair.first, pair.second) if a.unknowns]
+    reason = doubt(example, *unknown, *(s for s in statements if s.is_scatter))
+    summary = reason or f"the iterations of loop {loop.var.name} race on {witness.buffer}"
+    return Fault(
+        "race",
+        summary,
+        lines,
+        witness,
+        first.location or loop.location,
+        "undecided" if reason else "error",
+        f"would let the iterations of {loop.var.name} race",
+        ("race", loop.var, loop.kind, loop.thread, witness.buffer),
+    )
+
+
+def _cooperation_faults(model: Model, site: Site, loop: ir.For) -> Iterator[Fault]:
+    """Under two loops on one axis, a thread runs only the iteration where they are equal."""
+    if loop.thread is None or loop.thread in ir.VIRTUAL_AXES:
+        return
+    for outer in site.outside.loops:
+        if model.thread_of(outer) != loop.thread:
+            continue
+        for statement in model.under(site):
+            if statement.write and statement.domain and _depends(statement, outer.dim, site):
+                inner = site.inside.dims[-1]
+                apart = [r.where(inner.value - outer.dim.value, 0, 0) for r in statement.domain]
+                example = Example(
+                    poly.subtract(statement.domain, apart) or statement.domain, statement
+                )
+                event = example.access(statement.write)
+                indices = statement.write.indices[0][1]
+                witness = example.witness("cooperation", statement.write.buffer, indices, event)
+                names = f"{outer.dim.name} and {loop.var.name}"
+                lines = details(
+                    witness,
+                    f"{who(event, witness)} writes {cell_text(witness)}",
+                    f"no thread would run it, since each has one value for both {names}",
+                )
+                summary = f"loops {names} share {loop.thread}, and a store depends on both"
+                identity = "cooperation", loop.var, outer.var
+                yield Fault(
+                    "cooperation", summary, lines, witness, event.location, identity=identity
+                )
+                return
+
+
+def _depends(statement: Statement, dim: Dim, site: Site) -> bool:
+    given = {form for region in site.outside.domain for form in region.intervals}
+
+    def in_region(region: Region) -> bool:
+        return any(dim in form.dims for form in region.intervals if form not in given)
+
+    def in_term(term: Term | None) -> bool:
+        match term:
+            case Index():
+                return dim in term.value.dims
+            case Operation():
+                return any(map(in_term, term.args))
+            case Choice():
+                return any(in_region(region) or in_term(case) for region, case in term.cases)
+            case Access():
+                in_cell = (in_region(r) or any(dim in f.dims for f in at) for r, at in term.indices)
+                return any(in_cell) or any(in_term(index) for _, index in term.unknowns)
+        return False
+
+    return in_term(statement.write) or in_term(statement.term)

@@ -1,0 +1,304 @@
+"""Decides whether a value of the new program is a given value of the reference.
+
+Named values are equal if their names are. Where the new program has no such name, as after
+inlining, the reference's is replaced by its definition.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import NamedTuple
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import Access, Index, Model, Operation, Symbol
+from tirsched.analysis.statement import EXACT
+from tirsched.checker.chains import Chains
+from tirsched.checker.reference import Plain, Reduction, Reference, Total, identity_term, within
+from tirsched.checker.values import (
+    HERE,
+    Frame,
+    Initial,
+    Mismatch,
+    Named,
+    Partial,
+    Side,
+    Value,
+    applied,
+)
+from tirsched.polyhedra import INFINITY, Affine, Dim, NotAffine, Region
+
+_COMMUTATIVE = ("+", "*", "&", "|", "^", "==", "!=")
+Integers = list[tuple[Region, Affine]]
+
+
+class _Context(NamedTuple):
+    # The reference's data-dependent indices met so far, and a variable for the value of each.
+    unknowns: tuple[tuple[Value, Dim], ...] = ()
+    unfolded: frozenset[int] = frozenset()
+
+
+class Matcher:
+    def __init__(self, model: Model, reference: Reference) -> None:
+        self.new, self.old = Side(model, reference, False), Side(reference.model, reference, True)
+        self.definitions = reference.definitions
+        # Where the original reads uninitialised scratch, any value will do, except in the proof
+        # that the original satisfies its own equations.
+        self.strict = model is reference.model
+        self.chains: Callable[[int], Chains] = cache(self._chains)
+        self._known: dict[object, list[Mismatch]] = {}
+
+    def _chains(self, number: int) -> Chains:
+        statements = self.new.model.statements
+        updates = [s for s in statements if s.definition == number and self.new.claim(s)]
+        return Chains(self.new, number, updates)
+
+    def differences(self, region: Region, new: Value, old: Value) -> list[Mismatch]:
+        return self._differences(region, new, old, _Context())
+
+    def _differences(
+        self, region: Region, new: Value, old: Value, context: _Context
+    ) -> list[Mismatch]:
+        return [
+            mismatch
+            for outer, expected in self.old.resolve(region, old)
+            for inner, found in self.new.resolve(outer, new)
+            for mismatch in self._compare(inner, found, expected, context)
+        ]
+
+    def _compare(
+        self, region: Region, new: Value, old: Value, context: _Context
+    ) -> Iterator[Mismatch]:
+        def differing(a: tuple[Affine, ...], b: tuple[Affine, ...]) -> Iterator[Mismatch]:
+            return (Mismatch("value", part, new, old) for part in poly.differing(region, a, b))
+
+        match new.term, old.term:
+            case _, Initial(position=None) if not self.strict:
+                return
+            case Initial(position=None), Initial(position=None):
+                return
+            case _, Access():
+                yield from self._gather_in_reference(region, new, old, context)
+            case Access(), _ if (found := self._gather(region, new, old, context)) is not None:
+                yield from found
+            case Initial() as a, Initial() as b if a.position == b.position:
+                yield from differing(a.indices, b.indices)
+            case Index() as a, Index() as b:
+                yield from differing((new.frame.form(a.value),), (old.frame.form(b.value),))
+            case Symbol() as a, Symbol() as b if a.key == b.key:
+                return
+            case Named() as a, Named() as b if a.definition == b.definition:
+                yield from differing(a.name, b.name)
+            case _, Named() as b if b.definition not in context.unfolded:
+                inner = context._replace(unfolded=context.unfolded | {b.definition})
+                found = self._differences(region, new, self._unfold(old), inner)
+                yield from (m._replace(old=old) if m.new is new else m for m in found)
+            case Partial() as a, Total() as b if self._reduction(a).total == b.definition:
+                yield from differing(a.key, b.key)
+                for part in poly.inhabited([region.equating(a.key, b.key)]):
+                    yield from self.chains(a.definition).missing(part, new)
+            case _, Total() as b:
+                yield from self._empty_total(region, new, old, b, context)
+            case _:
+                yield from self._operations(region, new, old, context)
+
+    def _reduction(self, head: Partial | Total) -> Reduction:
+        definition = self.definitions[head.definition]
+        assert isinstance(definition, Reduction)
+        return definition
+
+    def _unfold(self, old: Value) -> Value:
+        assert isinstance(old.term, Named)
+        definition = self.definitions[old.term.definition]
+        assert isinstance(definition, Plain)
+        return applied(definition.body, definition.dims, old.term.name)._replace(trail=old.trail)
+
+    def _empty_total(
+        self, region: Region, new: Value, old: Value, total: Total, context: _Context
+    ) -> Iterator[Mismatch]:
+        """A reduction over no terms is its seed."""
+        definition = self._reduction(total)
+        name = total.key + tuple(dim.value for dim in definition.term_dims)
+        if lacking := within(region, definition.dims, name, definition.domain):
+            yield from (Mismatch("value", part, new, old) for part in lacking)
+            terms = definition.term_dims
+            used = [r for part in lacking for r in poly.project(poly.EVERYWHERE, part, terms)]
+            empty = poly.subtract([region], used)
+        else:
+            empty = [region]
+        seed = applied(definition.seed, definition.key_dims, total.key)
+        for part in empty:
+            yield from self._differences(part, new, seed, context)
+
+    def _operations(
+        self, region: Region, new: Value, old: Value, context: _Context
+    ) -> list[Mismatch]:
+        # Local bindings share subexpressions, which must not be compared once for each use.
+        key = region, new.term, new.frame, old.term, old.frame, context.unknowns
+        if key not in self._known:
+            found = self._by_operands(region, new, old, context)
+            if found and (cases := self._evaluate(self.old, region, old)) is not None:
+                found = [m for r, v in cases for m in self._differences(r, new, v, context)]
+            elif found and (cases := self._evaluate(self.new, region, new)) is not None:
+                found = [m for r, v in cases for m in self._differences(r, v, old, context)]
+            self._known[key] = found
+        return self._known[key]
+
+    def _by_operands(
+        self, region: Region, new: Value, old: Value, context: _Context
+    ) -> list[Mismatch]:
+        a, b = new.term, old.term
+        alike = isinstance(a, Operation) and isinstance(b, Operation)
+        if not alike or (a.op, a.dtype) != (b.op, b.dtype):  # type: ignore[union-attr]
+            return [Mismatch("value", region, new, old, inexact=isinstance(a, Access))]
+        assert isinstance(a, Operation) and isinstance(b, Operation)
+
+        def pairwise(args: tuple[object, ...]) -> Iterator[Mismatch]:
+            for x, y in zip(args, b.args, strict=True):
+                mine, theirs = Value(x, new.frame), Value(y, old.frame)  # type: ignore[arg-type]
+                yield from self._differences(region, mine, theirs, context)
+
+        found = list(pairwise(a.args))
+        commutes = a.op in _COMMUTATIVE or a.op in ("min", "max") and ir.dtypes.is_integer(a.dtype)
+        return [] if found and commutes and not next(pairwise(a.args[::-1]), None) else found
+
+    def _gather_in_reference(
+        self, region: Region, new: Value, old: Value, context: _Context
+    ) -> Iterator[Mismatch]:
+        """The comparison must hold whichever cell the index picks."""
+        read = old.term
+        assert isinstance(read, Access)
+        cases: list[tuple[Region, dict[Dim, Affine]]] = [(region, {})]
+        inexact = False
+        for dim, term in read.unknowns:
+            index = Value(term, old.frame)
+            integers = self._integers(self.old, region, index)
+            if integers is None:
+                unknown = Dim("index", -INFINITY, INFINITY)
+                context = context._replace(unknowns=(*context.unknowns, (index, unknown)))
+                integers, inexact = [(region, unknown.value)], True
+            cases = [(a & b, {**values, dim: v}) for a, values in cases for b, v in integers]
+        for case, values in cases:
+            frame = _with_unknowns(old, values)
+            for part, value in self.old.follow(case, read, frame, old.trail):
+                for m in self._differences(part, new, value, context):
+                    yield m._replace(inexact=m.inexact or inexact)
+
+    def _gather(
+        self, region: Region, new: Value, old: Value, context: _Context
+    ) -> list[Mismatch] | None:
+        """None unless the reference has used the same indices."""
+        read, values = new.term, {}
+        assert isinstance(read, Access)
+        for dim, term in read.unknowns:
+            for n, (index, unknown) in reversed(list(enumerate(context.unknowns))):
+                earlier = _Context(context.unknowns[:n])
+                if not self._differences(region, Value(term, new.frame), index, earlier):
+                    values[dim] = unknown.value
+                    break
+            else:
+                return None
+        cases = list(self.new.follow(region, read, _with_unknowns(new, values), new.trail))
+        outside = poly.subtract([region], [part for part, _ in cases])
+        found = [Mismatch("value", part, new, old) for part in outside]
+        return found + [m for r, value in cases for m in self._differences(r, value, old, context)]
+
+    def _evaluate(
+        self, side: Side, region: Region, value: Value
+    ) -> list[tuple[Region, Value]] | None:
+        """Carries out an operation whose operands turn out not to depend on data."""
+        term = value.term
+        if not isinstance(term, Operation):
+            return None
+        if term.op != "select":
+            integers = self._integers(side, region, value)
+            return integers and [(r, Value(Index(v), trail=value.trail)) for r, v in integers]
+        tests = self._integers(side, region, Value(term.args[0], value.frame))
+        return tests and [
+            (part, Value(branch, value.frame, value.trail))
+            for regions, branch in zip(poly.compare("!=", tests), term.args[1:])
+            for part in regions
+        ]
+
+    def _integers(
+        self, side: Side, region: Region, value: Value, unfolded: frozenset[int] = frozenset()
+    ) -> Integers | None:
+        """The value as a function of the iteration, if it is one."""
+        result: Integers = []
+        for part, head in side.resolve(region, value):
+            term, cases = head.term, None
+            if isinstance(term, Index):
+                cases = [(part, head.frame.form(term.value))]
+            elif isinstance(term, Named) and side.is_reference and term.definition not in unfolded:
+                cases = self._integers(side, part, self._unfold(head), unfolded | {term.definition})
+            elif isinstance(term, Operation) and not ir.dtypes.is_float(term.dtype):
+                points: list[tuple[Region, tuple[Affine, ...]]] = [(part, ())]
+                for arg in term.args:
+                    if not (found := self._integers(side, part, Value(arg, head.frame), unfolded)):
+                        return None
+                    points = [(a & b, (*xs, x)) for a, xs in points for b, x in found]
+                cases = _operate(term, [(r, xs) for r, xs in points if not poly.is_empty(r)])
+            if cases is None:
+                return None
+            result += cases
+        return result
+
+    def non_identities(self, region: Region, new: Value, of: Reduction) -> Iterator[Mismatch]:
+        """Where a term that the reference lacks would change the total."""
+        identity = Value(identity_term(of.op, of.dtype))
+        for part, value in self.new.resolve(region, new):
+            if of.op != "+" or not self._is_zero(part, value):
+                yield from self.differences(part, value, identity)
+
+    def _is_zero(self, region: Region, new: Value) -> bool:
+        def holds(part: Region, value: Value) -> bool:
+            match value.term:
+                case Index(value=index):
+                    return not poly.differing(part, (value.frame.form(index),), (poly.ZERO,))
+                case Symbol(key=ir.Const(value=number)):
+                    return number == 0
+                case Operation(op="cast" | "*" | "+" as op, dtype=dtype, args=args):
+                    zeros = (self._is_zero(part, Value(arg, value.frame)) for arg in args)
+                    # A float times zero may be NaN.
+                    return any(zeros) if op == "*" and ir.dtypes.is_integer(dtype) else all(zeros)
+            return False
+
+        return all(holds(*case) for case in self.new.resolve(region, new))
+
+
+def _with_unknowns(value: Value, values: dict[Dim, Affine]) -> Frame:
+    # Their values are already over the question's variables, so they go in last.
+    return Frame(lambda form: value.frame.form(form).substitute(values), HERE)
+
+
+def _operate(term: Operation, points: list[tuple[Region, tuple[Affine, ...]]]) -> Integers | None:
+    result: Integers = []
+    for region, args in points:
+        op = {"and": "min", "or": "max"}.get(term.op, term.op)
+        try:
+            if op in ir.expr.COMPARISONS or op == "not" or (op, term.dtype) == ("cast", "bool"):
+                gap = args[0] - args[1] if len(args) == 2 else args[0]
+                op = {"not": "==", "cast": "!="}.get(op, op)
+                holds, fails = poly.compare(op, [(region, gap)])
+                cases = [(r, poly.constant(int(r in holds))) for r in holds + fails]
+            elif op == "select":
+                holds, fails = poly.compare("!=", [(region, args[0])])
+                cases = [(r, args[1]) for r in holds] + [(r, args[2]) for r in fails]
+            elif op in ("cast", "neg"):
+                cases = [(region, args[0] if op == "cast" else -args[0])]
+            elif len(args) == 2:
+                cases = [(region & where, value) for where, value in poly.operate(op, *args)]
+            else:
+                return None
+        except NotAffine:
+            return None
+        result += [(r, value) for r, value in cases if not poly.is_empty(r)]
+    if term.dtype != EXACT:
+        low, high = ir.dtypes.integer_range(term.dtype)
+        roomy = term.dtype in ir.dtypes.INDEX_TYPES  # as in `to_cases`, for symbolic sizes
+        for region, value in result:
+            least, most = poly.minimum([region], value), poly.maximum([region], value)
+            if any(not (low <= b <= high or roomy and abs(b) == INFINITY) for b in (least, most)):
+                return None
+    return result

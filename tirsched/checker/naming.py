@@ -1,0 +1,188 @@
+"""Makes a program its own reference.
+
+Each store gets the most abstract names that describe it truly, since those allow the most
+schedules. Nothing here is trusted: the equations are kept only once the program is proved to
+satisfy them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import Access, Model, Pieces, Scope, Statement, Term, model_of
+from tirsched.checker.dataflow import mismatches
+from tirsched.checker.reference import Instances, Plain, Reduction, Reference
+from tirsched.checker.values import Partial, Side, Value, as_update
+from tirsched.polyhedra import Dim, Region
+
+
+class _Naming(NamedTuple):
+    key: tuple[ir.Expr, ...] | None  # None unless it is a reduction
+    rest: tuple[ir.Expr, ...]
+
+
+def with_reference(program: ir.Program) -> ir.Program:
+    """The program with a reference, and with claims on its stores."""
+    if program.reference is not None:
+        return program
+    paths = [path for path in ir.walk_paths(program.body) if isinstance(path[-1], ir.Store)]
+    loops = model_of(program).loops
+    innermost = [[n.var for n in path if isinstance(n, ir.For)][-1:] for path in paths]
+    scopes = [loops[var[0]].inside if var else model_of(program).root for var in innermost]
+    options = [_namings(path, scope) for path, scope in zip(paths, scopes)]
+    while True:
+        body = _with_claims(program.body, [namings[0] for namings in options])
+        model = model_of(replace(program, body=body))
+        reference, refuted = _guess(model, [namings[0] for namings in options])
+        for statement, found in () if refuted else mismatches(model, reference):
+            incomplete = [m.new.term for m in found if m.kind == "missing"]
+            refuted |= {head.definition for head in incomplete if isinstance(head, Partial)}
+            if not incomplete:
+                assert statement.definition is not None
+                refuted.add(statement.definition)
+        if not refuted:
+            return replace(program, body=body, reference=reference)
+        for number in refuted:
+            assert len(options[number]) > 1, "the instance itself is always a true name"
+            del options[number][0]
+
+
+def _namings(path: ir.Body, scope: Scope) -> list[_Naming]:
+    """Ways to name a store's values, most abstract first."""
+    store = path[-1]
+    assert isinstance(store, ir.Store)
+    blocks = [n for n, node in enumerate(path) if isinstance(node, ir.Block)]
+    axes = [axis for node in path if isinstance(node, ir.Block) for axis in node.axes]
+    loops = tuple(scope.names[dim] for dim in scope.dims)
+    inside = path[blocks[-1] :] if blocks else path
+    used = ir.variables(*(e for node in inside[bool(blocks) :] for e in ir.expressions(node)))
+    own = [node.var for node in inside if isinstance(node, ir.For)]
+    seen = [loop for loop in loops if ir.variables(loop)[0] in (*own, *used)]
+    short = (*(axis.var for axis in axes), *seen)
+    plain = [_Naming(None, short), _Naming(None, loops)]
+    reduced = {axis.var for axis in axes if axis.kind == "reduce"}
+    if not reduced or ir.Load(store.buffer, store.indices) not in ir.loads(store.value):
+        return list(dict.fromkeys(plain))
+
+    def reduction(key: Sequence[ir.Expr], name: Sequence[ir.Expr]) -> _Naming:
+        key = tuple(dict.fromkeys(e for e in key if not isinstance(e, ir.Const)))
+        return _Naming(key, tuple(e for e in name if e not in key))
+
+    spatial = [axis.var for axis in axes if axis.kind != "reduce"]
+    cell = [index for index in store.indices if not set(ir.variables(index)) <= set(spatial)]
+    bound = ir.variables(*(axis.binding for axis in axes if axis.kind == "reduce"))
+    outer = [loop for loop in loops if ir.variables(loop)[0] not in (*own, *bound)]
+    reductions = [
+        reduction(store.indices, short),
+        reduction((*spatial, *cell), short),
+        reduction(store.indices, loops),
+        reduction((*outer, *store.indices), short),
+        reduction((*outer, *store.indices), loops),
+    ]
+    return list(dict.fromkeys(reductions + plain))
+
+
+def _with_claims(body: ir.Body, namings: Sequence[_Naming]) -> ir.Body:
+    claims = iter(ir.Claim(n, (*(key or ()), *rest)) for n, (key, rest) in enumerate(namings))
+    return ir.map_stmts(
+        body, lambda s: replace(s, claim=next(claims)) if isinstance(s, ir.Store) else s
+    )
+
+
+def _guess(model: Model, namings: Sequence[_Naming]) -> tuple[Reference, set[int]]:
+    """The equations that the namings suggest, and the stores that cannot be named so."""
+    definitions: dict[int, Plain | Reduction] = {}
+    reference, refuted = Reference(model, definitions, len(namings)), set()
+    transparent = _transparent(model)
+    for statement in model.statements:
+        if not isinstance(statement.node, ir.Store) or not statement.node.claim:
+            continue
+        number, update = statement.node.claim.definition, as_update(statement)
+        key = namings[number].key
+        if statement in transparent or not statement.domain:
+            continue
+        if statement.definition is None or (key is not None and not update):
+            refuted.add(number)
+            continue
+        dims = name_dims(statement.names)
+        assert statement.term
+        body = _instances(statement, statement.names, dims, statement.term)
+        domain = tuple(region for region, _, _ in body.cases)
+        if key is None:
+            definitions[number] = Plain(dims, domain, body)
+        elif update:
+            operand = Instances(tuple((r, update.operand, at) for r, _, at in body.cases))
+            split = dims[: len(key)], dims[len(key) :]
+            dtype = update.accumulator.buffer.dtype
+            definitions[number] = Reduction(
+                update.op, dtype, *split, (), domain, operand, operand, number
+            )
+    for statement in model.statements:
+        if statement.definition is not None:
+            if isinstance(definition := definitions.get(statement.definition), Reduction):
+                definitions[statement.definition] = _seeded(reference, statement, definition)
+    return reference, refuted
+
+
+def name_dims(names: Pieces) -> tuple[Dim, ...]:
+    """A variable for each entry of some names, with a range that holds them all."""
+    entries = zip(*(name for _, name in names))
+    hulls = (poly.hull(tuple((poly.EVERYWHERE, form) for form in entry)) for entry in entries)
+    return tuple(Dim(f"n{n}", low, high) for n, (low, high) in enumerate(hulls))
+
+
+def _instances(statement: Statement, names: Pieces, dims: tuple[Dim, ...], term: Term) -> Instances:
+    return Instances(tuple((r, term, at) for r, at in inverse(statement, names, dims)))
+
+
+def inverse(statement: Statement, names: Pieces, dims: Sequence[Dim]) -> list[poly.Solution]:
+    """For each name that occurs, as values of `dims`, an instance that has it."""
+    solutions: list[poly.Solution] = []
+    for region, name in names:
+        system = region.equating(name, (dim.value for dim in dims))
+        taken = [where for where, _ in solutions]
+        for where, values in poly.greatest(poly.EVERYWHERE, system, statement.dims):
+            solutions += [(part, values) for part in poly.subtract([where], taken)]
+    return solutions
+
+
+def _seeded(reference: Reference, statement: Statement, definition: Reduction) -> Reduction:
+    """Fills in the seed: what an update reads that is not a partial result for its key."""
+    update, size = as_update(statement), len(definition.key_dims)
+    assert update
+    side, starts = Side(reference.model, reference, False), []
+    for named, name in statement.names:
+        for region, value in side.resolve(named, Value(update.accumulator)):
+            head, regions = value.term, [region]
+            if isinstance(head, Partial) and head.definition == statement.definition:
+                regions = poly.differing(region, head.key, name[:size])
+            starts += [(start, name[:size]) for start in regions]
+    seed = _instances(statement, tuple(starts), definition.key_dims, update.accumulator)
+    keys: tuple[Region, ...] = tuple(region for region, _, _ in seed.cases)
+    return replace(definition, seed=seed, keys=keys)
+
+
+def _transparent(model: Model) -> set[Statement]:
+    """Stores that need no name: those that read nothing, and copies outside any cycle of copies."""
+    copies = {s for s in model.statements if isinstance(s.term, Access) or s.is_temporary}
+    graph = {
+        copy: {
+            source.answer.statement
+            for read in copy.reads
+            for source in model.sources(read)
+            if source.answer and source.answer.statement in copies
+        }
+        for copy in model.statements
+        if copy in copies
+    }
+    while True:
+        try:
+            TopologicalSorter(graph).prepare()
+            return {*graph, *(s for s in model.statements if not s.reads)}
+        except CycleError as error:
+            del graph[next(s for s in error.args[1] if not s.is_temporary)]

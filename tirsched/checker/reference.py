@@ -1,0 +1,136 @@
+"""The original program as equations between named values.
+
+A name is a definition and a tuple of integers. Two programs whose stores satisfy the same equations
+compute the same values, however they order, repeat and store them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from tirsched import analysis, ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import Index, Model, Pieces, Point, Symbol
+from tirsched.polyhedra import Affine, Dim, Region
+
+
+@dataclass(frozen=True, eq=False)
+class Instances:
+    """Terms of the original program, each at the instance that stands for some of the names."""
+
+    cases: tuple[tuple[Region, analysis.Term, dict[Dim, Affine]], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Total:
+    """A finished reduction."""
+
+    definition: int
+    key: Point
+
+
+Formula: TypeAlias = analysis.Term | Instances | Total
+
+
+@dataclass(frozen=True, eq=False)
+class Plain:
+    dims: tuple[Dim, ...]
+    domain: tuple[Region, ...]
+    body: Formula
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction:
+    """For each key, `seed` combined with the `operand` of each term, in any order.
+
+    An update is named by its key and then its term.
+    """
+
+    op: str
+    dtype: str
+    key_dims: tuple[Dim, ...]
+    term_dims: tuple[Dim, ...]
+    keys: tuple[Region, ...]
+    domain: tuple[Region, ...]
+    seed: Formula
+    operand: Formula
+    total: int  # the definition whose totals these are: its own, unless it was factored
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        return self.key_dims + self.term_dims
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """A claim to a number that is not in `definitions` is only a label for messages."""
+
+    model: Model
+    definitions: Mapping[int, Plain | Reduction]
+    size: int  # the numbers in use, labels included
+
+
+def within(region: Region, dims: Sequence[Dim], point: Point, of: Sequence[Region]) -> list[Region]:
+    """The part of `region` in which `point`, standing for `dims`, lies in the union `of`."""
+    region = region.satisfying((value, dim.low, dim.high) for dim, value in zip(dims, point))
+    values = dict(zip(dims, point, strict=True))
+    return poly.intersect([region], [part.substitute(values) for part in of])
+
+
+def identity_term(op: str, dtype: str) -> Index | Symbol:
+    identity = ir.reduction_identity(op, dtype)
+    if ir.dtypes.is_float(dtype):
+        return Symbol(identity)
+    return Index(poly.constant(int(identity.value)))
+
+
+def factor(
+    reference: Reference,
+    number: int,
+    group_dims: tuple[Dim, ...],
+    groups: Sequence[Region],
+    assignment: Pieces,
+) -> tuple[Reference, int, int]:
+    """The one rule that adds equations: a reduction may be taken in groups.
+
+    `groups` lists the groups of each key, and `assignment` gives each term's group. Returns the
+    new reference and two definitions: the partial results, named by key, group and term, and their
+    combination, named by key and group.
+    """
+    whole = reference.definitions[number]
+    assert isinstance(whole, Reduction)
+    key_dims = whole.key_dims + group_dims
+    keys = poly.intersect(whole.keys, groups)
+    remaining, domain = list(whole.domain), []
+    for region, group in assignment:
+        assert all(form.dims.isdisjoint(group_dims) for form in (*group, *region.intervals))
+        point = (*(dim.value for dim in whole.key_dims), *group)
+        for part in poly.intersect(remaining, [region]):
+            assigned = within(part, key_dims, point, keys)
+            domain += [r.equating((dim.value for dim in group_dims), group) for r in assigned]
+            remaining = poly.subtract(remaining, assigned)
+    for part in remaining:  # terms that the program never needed all go in the first group
+        first = poly.EVERYWHERE.satisfying((dim.value, dim.low, dim.low) for dim in group_dims)
+        domain.append(part & first)
+        keys += poly.subtract(poly.project(first, part, whole.term_dims), keys)
+    partial, final = reference.size, reference.size + 1
+    definitions = {
+        **reference.definitions,
+        partial: replace(
+            whole,
+            key_dims=key_dims,
+            keys=tuple(keys),
+            domain=tuple(domain),
+            seed=identity_term(whole.op, whole.dtype),
+            total=partial,
+        ),
+        final: replace(
+            whole,
+            term_dims=group_dims,
+            domain=tuple(keys),
+            operand=Total(partial, tuple(dim.value for dim in key_dims)),
+        ),
+    }
+    return Reference(reference.model, definitions, final + 1), partial, final

@@ -1,0 +1,43 @@
+"""The check that every step of a schedule goes through."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tirsched import ir
+from tirsched.analysis import model_of
+from tirsched.checker.bounds import bounds_faults
+from tirsched.checker.explain import dataflow_fault
+from tirsched.checker.faults import Fault
+from tirsched.checker.independence import independence_faults
+
+
+def program_faults(program: ir.Program, *, placed: bool = False) -> Iterator[Fault]:
+    """Whatever could make a program differ from its reference, as far as its loops go."""
+    model = model_of(program)
+    yield from bounds_faults(model)
+    if fault := dataflow_fault(model, program.reference):
+        yield fault
+    yield from independence_faults(model, program.reference, placed=placed)
+
+
+def introduced_fault(before: ir.Program, after: ir.Program) -> Fault | None:
+    """A fault of `after` that `before` lacks. A refutation is preferred to a doubt."""
+    inherited, doubtful = None, None
+    for fault in program_faults(after):
+        if fault.identity is not None:
+            if inherited is None:
+                inherited = {old.identity for old in program_faults(before)}
+            if fault.identity in inherited:
+                continue
+        if fault.severity == "error":
+            return fault
+        doubtful = doubtful or fault
+    if doubtful and not doubtful.is_fatal:
+        return _unproved_assumption(doubtful)
+    return doubtful
+
+
+def _unproved_assumption(note: Fault) -> Fault:
+    reason = "an access would stay in bounds only if the data allowed it"
+    return Fault(note.kind, reason, note.details, None, note.location, "undecided")

@@ -1,0 +1,223 @@
+"""Follows a read back, through copies, to a value that has a name or a form."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+from tirsched import polyhedra as poly
+from tirsched.analysis import (
+    Access,
+    Choice,
+    Model,
+    Operation,
+    Point,
+    Source,
+    Statement,
+    Term,
+)
+from tirsched.analysis.scope import CACHE_SIZE
+from tirsched.checker.reference import Formula, Instances, Plain, Reduction, Reference, Total
+from tirsched.errors import Undecided
+from tirsched.polyhedra import Affine, Dim, Region
+
+ASSOCIATIVE = ("+", "*", "min", "max", "and", "or", "&", "|", "^")
+_MAX_ROUND_TRIPS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """Restates one statement's forms over the variables of the question being asked."""
+
+    step: Callable[[Affine], Affine] | None = None
+    parent: Frame | None = None
+
+    def form(self, form: Affine) -> Affine:
+        frame: Frame | None = self
+        while frame and frame.step and form.terms:
+            form, frame = frame.step(form), frame.parent
+        return form
+
+    def point(self, point: Point) -> Point:
+        return tuple(map(self.form, point))
+
+    def narrow(self, region: Region, to: Region) -> Region | None:
+        """`region` where `to` holds, unless that is nowhere."""
+        if not to.intervals:
+            return region
+        region = region.satisfying((self.form(form), low, high) for form, low, high in to)
+        return None if poly.is_empty(region) else region
+
+    def binding(self, values: dict[Dim, Affine]) -> Frame:
+        return Frame(lambda form: form.substitute(values), self)
+
+
+HERE = Frame()
+
+
+@dataclass(frozen=True, eq=False)
+class Initial:
+    """What a cell of the parameter at `position` held at first. Scratch holds nothing: None."""
+
+    position: int | None
+    indices: Point
+
+
+@dataclass(frozen=True, eq=False)
+class Named:
+    definition: int
+    name: Point
+
+
+@dataclass(frozen=True, eq=False)
+class Partial:
+    """What an update of a reduction leaves in its accumulator."""
+
+    definition: int
+    key: Point
+    statement: Statement
+    point: Point
+    cell: Point
+
+
+class Step(NamedTuple):
+    """One read on the way to a value."""
+
+    read: Access
+    frame: Frame
+    source: Source
+
+
+Head: TypeAlias = Formula | Initial | Named | Partial
+
+
+class Value(NamedTuple):
+    term: Head
+    frame: Frame = HERE
+    trail: tuple[Step, ...] = ()
+
+
+class Update(NamedTuple):
+    """A statement of the form `x = x op operand`."""
+
+    op: str
+    accumulator: Access
+    operand: Term
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def as_update(statement: Statement) -> Update | None:
+    term, write = statement.term, statement.write
+    if not write or not isinstance(term, Operation) or term.op not in ASSOCIATIVE:
+        return None
+
+    def split(node: Term) -> tuple[Access, Term | None] | None:
+        if isinstance(node, Access):
+            same = node.buffer is write.buffer and node.cells == write.cells
+            return (node, None) if same else None
+        if isinstance(node, Operation) and (node.op, node.dtype) == (term.op, term.dtype):
+            for inner, other in (node.args, node.args[::-1]):
+                if found := split(inner):
+                    rest = found[1] and Operation(term.op, term.dtype, (found[1], other))
+                    return found[0], rest or other
+        return None
+
+    found = split(term)
+    return Update(term.op, found[0], found[1]) if found and found[1] else None
+
+
+@dataclass(frozen=True)
+class Side:
+    """One of the two programs being compared."""
+
+    model: Model
+    reference: Reference
+    is_reference: bool
+
+    def claim(self, statement: Statement) -> Plain | Reduction | None:
+        """The definition that a statement claims to compute, if the claim has the right form."""
+        if statement.definition is None:
+            return None
+        definition = self.reference.definitions.get(statement.definition)
+        if not definition or any(len(name) != len(definition.dims) for _, name in statement.names):
+            return None
+        if isinstance(definition, Reduction):
+            update = as_update(statement)
+            form = update and (update.op, update.accumulator.buffer.dtype)
+            return definition if form == (definition.op, definition.dtype) else None
+        return definition
+
+    def resolve(self, region: Region, value: Value) -> Iterator[tuple[Region, Value]]:
+        """The value in each of its cases, none of them a choice or a read at a known index."""
+        term, frame, trail = value
+        if isinstance(term, Choice):
+            for where, case in term.cases:
+                if part := frame.narrow(region, where):
+                    yield from self.resolve(part, Value(case, frame, trail))
+        elif isinstance(term, Instances):
+            for where, case, values in term.cases:
+                if part := frame.narrow(region, where):
+                    yield from self.resolve(part, Value(case, frame.binding(values), trail))
+        elif isinstance(term, Access) and not term.unknowns:
+            yield from self.follow(region, term, frame, trail)
+        elif isinstance(term, Total):
+            yield region, Value(Total(term.definition, frame.point(term.key)), HERE, trail)
+        else:
+            yield region, value
+
+    def follow(
+        self, region: Region, read: Access, frame: Frame, trail: tuple[Step, ...]
+    ) -> Iterator[tuple[Region, Value]]:
+        if sum(step.read is read for step in trail) > _MAX_ROUND_TRIPS:
+            raise Undecided(f"a value is copied through {read.buffer.name} over and over")
+        for source in self.model.sources(read):
+            part = frame.narrow(region, source.condition)
+            if not part:
+                continue
+            answer, steps = source.answer, (*trail, Step(read, frame, source))
+            if not answer:
+                params = self.model.params
+                position = params.index(read.buffer) if read.buffer in params else None
+                yield part, Value(Initial(position, frame.point(source.indices)), HERE, steps)
+                continue
+            writer = answer.statement
+            inner = Frame(answer.translate, frame) if answer.values else frame
+            definition = self.claim(writer)
+            if not definition:
+                assert writer.term
+                yield from self.resolve(part, Value(writer.term, inner, steps))
+                continue
+            assert writer.definition is not None
+            for where, name in writer.names:
+                if case := part if len(writer.names) == 1 else inner.narrow(part, where):
+                    head: Head
+                    if isinstance(definition, Plain):
+                        head = Named(writer.definition, inner.point(name))
+                    elif self.is_reference:
+                        head = Total(
+                            definition.total, inner.point(name[: len(definition.key_dims)])
+                        )
+                    else:
+                        key = inner.point(name[: len(definition.key_dims)])
+                        point, cell = frame.point(answer.point), frame.point(answer.candidate.want)
+                        head = Partial(writer.definition, key, writer, point, cell)
+                    yield case, Value(head, HERE, steps)
+
+
+def applied(formula: Formula, dims: tuple[Dim, ...], point: Point) -> Value:
+    """A part of a definition, for the name `point`."""
+    return Value(formula, HERE.binding(dict(zip(dims, point, strict=True))))
+
+
+class Mismatch(NamedTuple):
+    """Within `region`, the instances of the statement in question may get a wrong value."""
+
+    kind: str  # "value", or for a reduction "missing" or "twice"
+    region: Region
+    new: Value
+    old: Value | None = None
+    term: Point = ()  # the term that is missing or repeated
+    earlier: tuple[Statement, Point] | None = None  # the instance that already added it
+    inexact: bool = False  # whether the difference may be the analysis's own doing

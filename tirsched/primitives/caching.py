@@ -1,0 +1,154 @@
+"""Staging a block's reads or writes through a new buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import Model, Scope, Statement
+from tirsched.errors import ScheduleError
+from tirsched.primitives import edit, regions
+from tirsched.primitives.edit import Proposal, Proposals
+from tirsched.primitives.regions import Image
+from tirsched.primitives.storage import require_scope
+
+
+def cache_read(
+    program: ir.Program,
+    block: ir.Block,
+    buffer: ir.Buffer,
+    storage_scope: str,
+    consumers: Sequence[ir.Block],
+) -> Proposals:
+    cache, blocks = _cache(buffer, storage_scope), _with_siblings(program, block, consumers)
+    path = edit.path_to(program, blocks[0])
+    model = regions.local_model(program, path)
+    reads = [r for s in model.inside(*blocks) for r in s.accesses if r.buffer is buffer]
+    reads = [read for read in reads if not read.is_write]
+    if not reads:
+        raise ScheduleError(f'block "{block.name}" does not read {buffer.name}')
+    writers = [s.answer.statement for read in reads for s in model.sources(read) if s.answer]
+    anchor, scope = _anchor(model, path, writers, buffer)
+    outer = regions.outer_dims(scope, regions.sharing_dims(model, scope, [cache]))
+    images = [image for read in reads for image in read.indices]
+
+    def redirect(expr: ir.Expr) -> ir.Expr:
+        hit = isinstance(expr, ir.Load) and expr.buffer is buffer
+        return ir.Load(cache, ir.operands(expr)) if hit else expr
+
+    def reading_cache(stmt: ir.Stmt) -> ir.Stmt:
+        if isinstance(stmt, ir.Block) and stmt.reads:
+            moved = (replace(r, buffer=cache) if r.buffer is buffer else r for r in stmt.reads)
+            return replace(stmt, reads=tuple(moved))
+        return stmt
+
+    for exact in (False, True) if images and regions.is_stencil(images) else (True,):
+        copy = regions.copy_block(
+            scope, cache.name, cache, buffer, images, outer, exact=exact, location=block.location
+        )
+        body = ir.replace_stmt(program.body, anchor, (*copy, anchor))
+        for old in blocks:
+            new = ir.map_stmts(ir.map_exprs((old,), redirect), reading_cache)
+            body = ir.replace_stmt(body, old, new)
+        staged = edit.with_allocation(_refreshed(program, body, path), path[:-1], cache)
+        yield Proposal(staged, edit.child_blocks(copy)[0])
+
+
+def cache_write(
+    program: ir.Program,
+    block: ir.Block,
+    buffer: ir.Buffer,
+    storage_scope: str,
+    consumers: Sequence[ir.Block],
+) -> Proposals:
+    cache, path = _cache(buffer, storage_scope), edit.path_to(program, block)
+    model = regions.local_model(program, path)
+    readers = _with_siblings(program, block, consumers)
+    for blocks in dict.fromkeys(((*_initialisers(program, path, buffer), block), (block,))):
+        own = model.inside(*blocks)
+        others = [*model.writers[buffer], *(read.statement for read in model.readers[buffer])]
+        others = [s for s in others if s not in model.inside(*blocks, *readers)]
+        anchor, scope = _anchor(model, path, others, buffer)
+        outer = regions.outer_dims(scope)
+        writes = [s.write for s in own if s.write and s.write.buffer is buffer]
+        written = [image for write in writes for image in write.indices]
+        copy = regions.copy_block(
+            scope, cache.name, buffer, cache, written, outer, exact=True, location=block.location
+        )
+        preload: ir.Body = ()
+        if needed := _from_outside(model, own, buffer, len(scope.loops)):
+            name = f"{cache.name}_preload"
+            preload = regions.copy_block(
+                scope, name, cache, buffer, needed, outer, exact=True, location=block.location
+            )
+        body = ir.replace_stmt(program.body, anchor, (*preload, anchor, *copy))
+        for old in dict.fromkeys((*blocks, *readers)):
+            body = ir.replace_stmt(body, old, ir.replace_buffer((old,), buffer, cache))
+        staged = edit.with_allocation(_refreshed(program, body, path), path[:-1], cache)
+        yield Proposal(staged, edit.child_blocks(copy)[0])
+
+
+def _cache(buffer: ir.Buffer, scope: str) -> ir.Buffer:
+    return ir.Buffer(f"{buffer.name}_{scope}", buffer.shape, buffer.dtype, require_scope(scope))
+
+
+def _siblings(program: ir.Program, path: edit.Path) -> list[ir.Block]:
+    start = edit.scope_start(path)
+    return edit.child_blocks(ir.children(path[start - 1]) if start else program.body)
+
+
+def _with_siblings(
+    program: ir.Program, block: ir.Block, more: Sequence[ir.Block]
+) -> list[ir.Block]:
+    """The blocks, in the order written."""
+    siblings = _siblings(program, edit.path_to(program, block))
+    if stray := [other for other in more if other not in siblings]:
+        raise ScheduleError(f'"{stray[0].name}" and "{block.name}" are not in the same block')
+    return [other for other in siblings if other is block or other in more]
+
+
+def _refreshed(program: ir.Program, body: ir.Body, path: edit.Path) -> ir.Program:
+    """The blocks around a new copy may touch more than they declared."""
+    parents = {block.identity for block in edit.only(ir.Block, path[:-1])}
+    if parents:
+        body = ir.map_stmts(
+            body, lambda s: edit.undeclared(s) if getattr(s, "identity", None) in parents else s
+        )
+    return replace(program, body=body)
+
+
+def _anchor(
+    model: Model, path: edit.Path, others: Iterable[Statement], buffer: ir.Buffer
+) -> tuple[ir.Stmt, Scope]:
+    """The outermost statement around a block that holds none of `others`, or else the block."""
+    avoid = set(others)
+    for node in path[edit.scope_start(path) : -1]:
+        allocates = any(s.buffer is buffer for s in edit.only(ir.Allocate, ir.walk(node)))
+        if avoid.isdisjoint(model.inside(node)) and not allocates:
+            return node, model.site(node).outside
+    return path[-1], model.site(path[-1]).outside
+
+
+def _initialisers(program: ir.Program, path: edit.Path, buffer: ir.Buffer) -> list[ir.Block]:
+    """The init that was decomposed from a block belongs in the same cache."""
+    block = path[-1]
+    assert isinstance(block, ir.Block)
+    name = block.name.removesuffix("_update") + "_init"
+    return [
+        b for b in _siblings(program, path) if b.name == name and buffer in edit.written_buffers(b)
+    ]
+
+
+def _from_outside(model: Model, own: list[Statement], buffer: ir.Buffer, depth: int) -> list[Image]:
+    """The cells that the statements read before they write them, in one run of the cache."""
+    images = []
+    for read in (read for s in own for read in s.reads if read.buffer is buffer):
+        for source in model.sources(read):
+            regions_outside = [source.region]
+            if source.answer and source.answer.statement in own:
+                here, there = read.statement.point[:depth], source.answer.point[:depth]
+                regions_outside = poly.differing(source.region, here, there)
+            images += [(region, source.indices) for region in regions_outside]
+    return images

@@ -1,0 +1,181 @@
+"""Folding a block into its consumers, or into its producer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import Model
+from tirsched.errors import ScheduleError
+from tirsched.primitives import edit, regions
+from tirsched.primitives.edit import Proposal, Proposals
+from tirsched.primitives.regions import Detached
+
+Indices = Sequence[ir.Expr]
+
+
+def compute_inline(program: ir.Program, block: ir.Block) -> Proposals:
+    path = edit.path_to(program, block)
+    model = regions.local_model(program, path)
+    moved, store = _single_store(model, path)
+    buffer = store.buffer
+    iterators, _ = _inverse(moved, store.indices, f"its store to {buffer.name}")
+
+    def inline(expr: ir.Expr) -> ir.Expr:
+        if isinstance(expr, ir.Load) and expr.buffer is buffer:
+            return ir.substitute_expr(store.value, iterators(expr.indices))
+        return expr
+
+    own = set(model.inside(block))
+    readers = [
+        read.statement.node
+        for read in model.readers[buffer]
+        if any(source.answer and source.answer.statement in own for source in model.sources(read))
+    ]
+    body = edit.removed(program.body, path)
+    if set(model.writers[buffer]) <= own:
+        body = edit.rewritten(body, inline)
+    else:  # the buffer has other values too, and keeps them
+        for reader in set(readers).intersection(ir.walk(*body)):
+            assert reader
+            body = ir.replace_stmt(body, reader, ir.map_exprs((reader,), inline))
+        kept = set(ir.walk(*program.body))
+        body = ir.map_stmts(body, lambda stmt: stmt if stmt in kept else edit.undeclared(stmt))
+    yield Proposal(edit.without_unused(_tidied(program, body), buffer))
+
+
+def reverse_compute_inline(program: ir.Program, block: ir.Block) -> Proposals:
+    path = edit.path_to(program, block)
+    model = regions.local_model(program, path)
+    moved, store = _single_store(model, path)
+    load, writers = _produced_load(model, block, store)
+    buffer = load.buffer
+    iterators, condition = _inverse(moved, load.indices, f"its read of {buffer.name}")
+    is_copy = store.value == load
+
+    def fold(stmt: ir.Stmt) -> ir.Stmt:
+        if not isinstance(stmt, ir.Store) or stmt not in writers:
+            return stmt
+        (folded,) = ir.substitute((store,), iterators(stmt.indices))
+        assert isinstance(folded, ir.Store)
+        if is_copy:  # a reduction can then accumulate in the consumer's buffer
+            folded = replace(folded, value=ir.map_expr(stmt.value, redirect), claim=stmt.claim)
+        else:
+            hole = ir.Var("produced", load.dtype)
+            value = ir.map_expr(store.value, lambda expr: hole if expr == load else expr)
+            value = ir.substitute_expr(value, {**iterators(stmt.indices), hole: stmt.value})
+            folded = replace(folded, value=value)
+        test = condition(stmt.indices)
+        if test == ir.TRUE:
+            return folded
+        added.append(ir.If(test, (folded,)))
+        return added[-1]
+
+    def redirect(expr: ir.Expr) -> ir.Expr:
+        if isinstance(expr, ir.Load) and expr.buffer is buffer:
+            values = iterators(expr.indices)
+            return ir.Load(
+                store.buffer, tuple(ir.substitute_expr(i, values) for i in store.indices)
+            )
+        return expr
+
+    added: list[ir.If] = []
+    if not is_copy and any(buffer in edit.read_buffers(writer) for writer in writers):
+        raise ScheduleError(
+            f'{buffer.name} is updated in several steps, and "{block.name}" needs its final '
+            "value; use reverse_compute_at instead"
+        )
+    kept = set(ir.walk(*program.body))
+    body = ir.map_stmts(edit.removed(program.body, path), fold)
+    body = ir.map_stmts(body, lambda s: s if s in kept else _lift(edit.undeclared(s), added))
+    yield Proposal(edit.without_unused(_tidied(program, body), buffer))
+
+
+def _lift(stmt: ir.Stmt, added: Sequence[ir.If]) -> ir.Stmt:
+    """Makes a new condition around all of a block's stores the block's guard."""
+    if not isinstance(stmt, ir.Block):
+        return stmt
+    branches = [child for child in edit.only(ir.If, ir.children(stmt)) if child in added]
+    if len(branches) < len(ir.children(stmt)) or len({b.condition for b in branches}) != 1:
+        return stmt
+    test = ir.substitute_expr(branches[0].condition, {a.var: a.binding for a in stmt.axes})
+    bare = ir.map_children(stmt, lambda body: tuple(s for b in body for s in ir.children(b)))
+    return edit.guarded((bare,), test)[0]
+
+
+def _tidied(program: ir.Program, body: ir.Body) -> ir.Program:
+    old = set(program.body)
+    tidy = (stmt if stmt in old else edit.simplified(program, (), stmt)[0] for stmt in body)
+    return replace(program, body=tuple(tidy))
+
+
+def _single_store(model: Model, path: edit.Path) -> tuple[Detached, ir.Store]:
+    block = path[-1]
+    assert isinstance(block, ir.Block)
+    if block.init:
+        raise ScheduleError(f'block "{block.name}" is a reduction, which cannot be inlined')
+    own = edit.loops_around(path)
+    outside = model.site(own[0] if own else block).outside
+    moved = regions.detach(model, block, outside)
+    return moved, edit.lone_store(moved.block, "to be inlined")
+
+
+def _produced_load(model: Model, block: ir.Block, store: ir.Store) -> tuple[ir.Load, set[ir.Stmt]]:
+    """The consumer's read of its one producer, and the producer's stores."""
+    sources: dict[ir.Buffer, list] = {}
+    for read in (read for statement in model.inside(block) for read in statement.reads):
+        found = [source.answer.statement for source in model.sources(read) if source.answer]
+        if found := [writer for writer in found if not writer.is_temporary]:
+            sources.setdefault(read.buffer, []).extend(found)
+    if not sources:
+        raise ScheduleError(f'block "{block.name}" has no producer to be folded into')
+    # Only the last of several producers has all the others' values at hand.
+    buffer = max(sources, key=lambda b: max(model.position[writer] for writer in sources[b]))
+    loads = {load for load in ir.loads(store.value, *store.indices) if load.buffer is buffer}
+    if len(loads) != 1:
+        raise ScheduleError(f'block "{block.name}" reads {buffer.name} at more than one index')
+    writers, pending = set(), sources[buffer]
+    while pending:
+        if (writer := pending.pop()) not in writers:
+            writers.add(writer)
+            reads = (read for read in writer.reads if read.buffer is buffer)
+            pending += [s.answer.statement for r in reads for s in model.sources(r) if s.answer]
+    return loads.pop(), {writer.node for writer in writers}
+
+
+def _inverse(
+    moved: Detached, indices: Indices, what: str
+) -> tuple[Callable[[Indices], dict[ir.Var, ir.Expr]], Callable[[Indices], ir.Expr]]:
+    """Given a cell: the instance of the block that touches it, and whether there is one."""
+    block, variables = moved.block, [ir.Var("cell") for _ in indices]
+    point = tuple(regions.affine(moved.scope, index) for index in indices)
+    dims = [poly.Dim("cell", -poly.INFINITY, poly.INFINITY) for _ in indices]
+    scope = regions.with_dims(moved.scope, variables, dims)
+    meeting = poly.EVERYWHERE.equating(point, (dim.value for dim in dims))
+    solved = poly.fixed_values(meeting, moved.dims) or {}
+    if len(solved) < len(moved.dims):
+        solutions = [
+            values
+            for region in moved.domain
+            for _, values in poly.greatest(poly.EVERYWHERE, region & meeting, moved.dims)
+        ]
+        if not solutions or any(values != solutions[0] for values in solutions):
+            raise ScheduleError(f'the iterators of "{block.name}" cannot be told from {what}')
+        solved = solutions[0]
+    values = {axis.var: scope.expression(solved[dim]) for axis, dim in zip(block.axes, moved.dims)}
+
+    def at(expr: ir.Expr, cell: Indices) -> ir.Expr:
+        if isinstance(expr, ir.Binary) and expr.op not in ir.expr.LOGICAL:
+            return ir.index_op(expr.op, at(expr.a, cell), at(expr.b, cell))
+        if isinstance(expr, ir.Var):
+            return dict(zip(variables, cell)).get(expr, expr)
+        return ir.with_operands(expr, tuple(at(operand, cell) for operand in ir.operands(expr)))
+
+    def condition(cell: Indices) -> ir.Expr:
+        images = [(region, point) for region in moved.domain]
+        touched = regions.covered(images, dims, frozenset(moved.scope.names) - set(moved.dims))
+        return at(scope.condition(poly.simplified_union(touched, moved.scope.domain)), cell)
+
+    return lambda cell: {var: at(value, cell) for var, value in values.items()}, condition

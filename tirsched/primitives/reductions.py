@@ -1,0 +1,240 @@
+"""Primitives that take a reduction apart."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import Model, Statement
+from tirsched.checker.grouping import regroup
+from tirsched.checker.labels import why_not_a_reduction
+from tirsched.errors import ScheduleError
+from tirsched.primitives import edit, regions
+from tirsched.primitives.edit import Proposal, Proposals
+
+
+def decompose_reduction(program: ir.Program, block: ir.Block, loop: ir.For) -> Proposals:
+    path = edit.path_to(program, block)
+    if not block.init:
+        raise ScheduleError(f'block "{block.name}" has no T.init')
+    if loop not in edit.loops_around(path):
+        raise ScheduleError(f'loop {loop.var.name} is not one of the loops of "{block.name}"')
+    init = init_nest(regions.local_model(program, path), path, loop)
+    update = replace(edit.undeclared(block), name=f"{block.name}_update", init=())
+    (updates,) = ir.replace_stmt((loop,), block, update)
+    yield Proposal(edit.replaced(program, loop, *init, updates), edit.child_blocks(init)[0])
+
+
+def init_nest(model: Model, path: edit.Path, top: ir.For) -> ir.Body:
+    """A block's init as a block of its own, under copies of its spatial loops from `top` down."""
+    block = path[-1]
+    assert isinstance(block, ir.Block)
+    below = path[path.index(top) : -1]
+    spatial = [axis for axis in block.axes if axis.kind != "reduce"]
+    starts = {axis.var: axis.start for axis in block.axes if axis.kind == "reduce"}
+    tests = [t for branch in edit.only(ir.If, below) for t in ir.conjuncts(branch.condition)]
+    data = [test for test in (*tests, *ir.conjuncts(block.guard)) if ir.loads(test)]
+    used = ir.variables(*(axis.binding for axis in spatial), *data)
+    kept = _needed_loops(edit.only(ir.For, below), [*used, *edit.used_variables(*block.init)])
+    first = ir.all_of(ir.index_op("==", var, start) for var, start in starts.items())
+    guard = ir.all_of((_runs_for_some(model, block, below, kept, first), *data))
+    axes = {axis.var: replace(axis, var=replace(axis.var)) for axis in spatial}
+    body = ir.substitute(block.init, {**starts, **{old: new.var for old, new in axes.items()}})
+    init = ir.Block(f"{block.name}_init", tuple(axes.values()), body, guard=guard)
+    renamed = {loop.var: ir.Var(f"{loop.var.name}_init", loop.var.dtype) for loop in kept}
+    loops = [replace(loop, var=renamed[loop.var]) for loop in kept]
+    return ir.substitute(edit.nest(loops, replace(init, location=block.location)), renamed)
+
+
+def _needed_loops(loops: Sequence[ir.For], variables: Sequence[ir.Var]) -> list[ir.For]:
+    """The loops of some variables, and those that their bounds depend on."""
+    wanted, kept = set(variables), []
+    for loop in reversed(loops):
+        if loop.var in wanted:
+            kept.append(loop)
+            wanted.update(ir.variables(loop.start, loop.extent))
+    return kept[::-1]
+
+
+def _runs_for_some(
+    model: Model, block: ir.Block, around: edit.Path, kept: Sequence[ir.For], test: ir.Expr
+) -> ir.Expr:
+    """The condition that a block runs, and passes `test`, in some iteration of the loops `around`
+    it that are not `kept`.
+    """
+    regions.bindings(model, block)
+    inside = model.site(block).inside
+    outside = context = model.site(around[0]).outside
+    for loop in kept:
+        context = regions.entered(context, loop)
+    dropped = [x.dim for x in inside.loops[len(outside.loops) :] if x.dim not in context.names]
+    runs = poly.intersect(inside.domain, inside.truth(test)[0])
+    found = [part for region in runs for part in poly.project(poly.EVERYWHERE, region, dropped)]
+    return inside.condition(poly.simplified_union(found, context.domain))
+
+
+def rfactor(program: ir.Program, loop: ir.For, factor_axis: int) -> Proposals:
+    blocks = edit.child_blocks(loop.body)
+    if len(blocks) != 1:
+        raise ScheduleError(f"loop {loop.var.name} must hold just one block, the reduction")
+    block, path = blocks[0], edit.path_to(program, blocks[0])
+    model = regions.model_of(program)
+    store, update = edit.lone_store(block, "to be factored"), model.inside(block)[-1]
+    if fault := why_not_a_reduction(model, program.reference, update, model.site(loop)):
+        raise fault.error(f"rfactor({loop.var.name})")
+    chain = _perfect_nest(path)
+    spatial = [axis for axis in block.axes if axis.kind != "reduce"]
+    reducing = ir.variables(*(axis.binding for axis in block.axes if axis.kind == "reduce"))
+    if loop.var in ir.variables(*(axis.binding for axis in spatial)):
+        raise ScheduleError(f'loop {loop.var.name} is not a reduce loop of "{block.name}"')
+    if outside := [
+        x for x in edit.loops_around(path) if x not in chain and x.var in (*reducing, loop.var)
+    ]:
+        raise ScheduleError(f"reduce loop {outside[-1].var.name} holds more than the reduction")
+    if not _is_fixed(program, loop):
+        raise ScheduleError(f"the bounds of loop {loop.var.name} depend on other loops")
+    rank = len(store.indices)
+    if not -rank - 1 <= factor_axis <= rank:
+        raise ScheduleError(f"factor_axis must be from {-rank - 1} to {rank}, not {factor_axis}")
+    yield from _Factoring(
+        program, path, chain, loop, store, update, factor_axis % (rank + 1)
+    ).proposals()
+
+
+def _is_fixed(program: ir.Program, loop: ir.For) -> bool:
+    known = (*program.sizes, *program.params)
+    bounds = loop.start, loop.extent
+    return not ir.loads(*bounds) and all(var in known for var in ir.variables(*bounds))
+
+
+def _perfect_nest(path: edit.Path) -> list[ir.For]:
+    chain: list[ir.For] = []
+    for node in reversed(path[:-1]):
+        if not isinstance(node, ir.For) or len(node.body) > 1:
+            break
+        chain.insert(0, node)
+    return chain
+
+
+def split_update(store: ir.Store) -> tuple[str, ir.Expr]:
+    """The operator and the operand of `x = x op operand`, however it is bracketed."""
+    value, own = store.value, ir.Load(store.buffer, store.indices)
+    assert isinstance(value, ir.Binary)
+
+    def without(expr: ir.Expr) -> tuple[bool, ir.Expr | None]:
+        if isinstance(expr, ir.Load) and expr.buffer is own.buffer:
+            return True, None
+        if isinstance(expr, ir.Binary) and expr.op == value.op:
+            for inner, other in ((expr.a, expr.b), (expr.b, expr.a)):
+                found, rest = without(inner)
+                if found:
+                    return True, ir.Binary(value.op, rest, other) if rest else other
+        return False, expr
+
+    found, operand = without(value)
+    assert found and operand
+    return value.op, operand
+
+
+class _Factoring:
+    def __init__(
+        self,
+        program: ir.Program,
+        path: edit.Path,
+        chain: list[ir.For],
+        loop: ir.For,
+        store: ir.Store,
+        update: Statement,
+        position: int,
+    ) -> None:
+        assert isinstance(path[-1], ir.Block)
+        self.program, self.path, self.block, self.chain = program, path, path[-1], chain
+        self.loop, self.store, self.position = loop, store, position
+        self.model = model = regions.model_of(program)
+        shape = self._with_factor(store.buffer.shape, loop.extent)
+        self.partials = ir.Buffer(f"{store.buffer.name}_rf", shape, store.buffer.dtype)
+        self.op, self.operand = split_update(store)
+        site = model.site(loop)
+        group = site.inside.dims[len(site.outside.dims) :]
+        everywhere = model.site(self.block).outside.domain
+        self.grouping = regroup(program.reference, update, group, everywhere)
+
+    def _with_factor(self, items: Sequence[ir.Expr], item: ir.Expr) -> tuple[ir.Expr, ...]:
+        return *items[: self.position], item, *items[self.position :]
+
+    def _factor_axis(self, kind: ir.AxisKind) -> ir.Axis:
+        var = ir.Var(f"v{self.loop.var.name}", self.loop.var.dtype)
+        return ir.Axis(var, kind, self.loop.start, self.loop.extent, self.loop.var)
+
+    def _cell(self, axis: ir.Axis) -> tuple[ir.Expr, ...]:
+        return self._with_factor(self.store.indices, ir.index_op("-", axis.var, axis.start))
+
+    def proposals(self) -> Proposals:
+        """A guard may keep a group's init from running, and then it must go in the term."""
+        for guard_terms in (False, True):
+            partial = self._partial_nest(guard_terms)
+            new = edit.simplified(
+                self.program,
+                edit.path_to(self.program, self.chain[0])[:-1],
+                *partial,
+                *self._final_nest(),
+            )
+            factored = edit.replaced(self.program, self.chain[0], *new)
+            factored = edit.with_allocation(factored, self.path[:-1], self.partials)
+            reference = self.grouping.reference
+            yield Proposal(replace(factored, reference=reference), edit.child_blocks(partial)[0])
+
+    def _partial_nest(self, guard_terms: bool) -> ir.Body:
+        block, factor = self.block, self._factor_axis("spatial")
+        axes, loops = [factor], {loop.var: loop for loop in self.chain}
+        named: dict[ir.Var, ir.Expr] = {self.loop.var: factor.var}
+        values: dict[ir.Var, ir.Expr] = {}
+        for axis in block.axes:
+            if self.loop.var not in ir.variables(axis.binding):
+                axes.append(axis)
+                continue
+            for loop in (
+                loops[v] for v in ir.variables(axis.binding) if v in loops and v not in named
+            ):
+                var = named[loop.var] = ir.Var(f"v{loop.var.name}", loop.var.dtype)
+                axes.append(ir.Axis(var, "reduce", loop.start, loop.extent, loop.var))
+            values[axis.var] = ir.substitute_expr(axis.binding, named)
+        identity = ir.reduction_identity(self.op, self.partials.dtype)
+        operand, guard = self.operand, block.guard
+        if guard_terms:
+            reducing = set(ir.variables(*(a.binding for a in block.axes if a.kind == "reduce")))
+            tests = [t for t in ir.conjuncts(guard) if reducing.intersection(ir.variables(t))]
+            guard = ir.all_of(test for test in ir.conjuncts(guard) if test not in tests)
+            operand = ir.Select(ir.all_of(tests), operand, identity) if tests else operand
+        named |= {a.binding: a.var for a in axes if isinstance(a.binding, ir.Var)}
+        cell, location = self._cell(factor), self.store.location
+        value = ir.Binary(self.op, ir.Load(self.partials, cell), operand)
+        update = ir.Store(self.partials, cell, value, location, self.grouping.partial)
+        body = ir.substitute(ir.substitute((update,), values), named)
+        init = (ir.Store(self.partials, cell, identity, location),)
+        partial = ir.Block(
+            f"{block.name}_rf", tuple(axes), body, init, guard, location=block.location
+        )
+        partial = replace(partial, annotations=block.annotations)
+        return ir.fresh_copy(edit.nest(self.chain, partial))
+
+    def _final_nest(self) -> ir.Body:
+        block, factor = self.block, self._factor_axis("reduce")
+        spatial = [axis for axis in block.axes if axis.kind != "reduce"]
+        used = ir.variables(*(axis.binding for axis in spatial))
+        kept = _needed_loops(self.chain, used)
+        guard = _runs_for_some(self.model, block, tuple(self.chain), kept, ir.TRUE)
+        total = ir.Load(self.store.buffer, self.store.indices)
+        value = ir.Binary(self.op, total, ir.Load(self.partials, self._cell(factor)))
+        update = replace(self.store, value=value, claim=self.grouping.final)
+        starts = {axis.var: axis.start for axis in block.axes if axis.kind == "reduce"}
+        final = replace(
+            edit.undeclared(block),
+            axes=(factor, *spatial),
+            body=ir.substitute((update,), {self.loop.var: factor.var}),
+            init=ir.substitute(block.init, starts),
+            guard=guard,
+        )
+        return edit.nest([x for x in self.chain if x in kept or x is self.loop], final)

@@ -1,0 +1,127 @@
+"""Primitives that change where and how a scratch buffer is kept."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import Scope, model_of
+from tirsched.analysis.scope import enter_loop
+from tirsched.errors import ScheduleError
+from tirsched.primitives import edit, regions
+from tirsched.primitives.edit import Proposal, Proposals
+from tirsched.primitives.index_maps import IndexMap
+
+
+def require_scope(scope: str) -> str:
+    if scope not in ir.SCOPES:
+        raise ScheduleError(f"unknown scope {scope!r}: choose from {', '.join(ir.SCOPES)}")
+    return scope
+
+
+def require_scratch(program: ir.Program, buffer: ir.Buffer, aspect: str) -> None:
+    if buffer in program.params:
+        raise ScheduleError(
+            f"{buffer.name} is a parameter, so the caller decides its {aspect}; "
+            "stage it with cache_read or cache_write first"
+        )
+
+
+def _retyped(program: ir.Program, old: ir.Buffer, new: ir.Buffer) -> Proposal:
+    return Proposal(replace(program, body=ir.replace_buffer(program.body, old, new)))
+
+
+def set_scope(program: ir.Program, buffer: ir.Buffer, scope: str) -> Proposals:
+    if require_scope(scope) != buffer.scope:
+        require_scratch(program, buffer, "scope")
+    yield _retyped(
+        program, buffer, buffer if scope == buffer.scope else replace(buffer, scope=scope)
+    )
+
+
+def storage_align(
+    program: ir.Program, buffer: ir.Buffer, axis: int, factor: int, offset: int
+) -> Proposals:
+    require_scratch(program, buffer, "strides")
+    rank = len(buffer.shape)
+    if not -rank <= axis < rank:
+        raise ScheduleError(f"{buffer.name} has {rank} dimensions, so it has no axis {axis}")
+    if factor < 1 or offset < 0:
+        raise ScheduleError("the factor must be positive, and the offset not negative")
+    kept = [old for old in buffer.axis_alignments if old.axis != axis % rank]
+    alignments = (*kept, ir.AxisAlignment(axis % rank, factor, offset % factor))
+    yield _retyped(program, buffer, replace(buffer, axis_alignments=alignments))
+
+
+def transform_layout(
+    program: ir.Program, buffer: ir.Buffer, index_map: IndexMap, pad_value: float | None
+) -> Proposals:
+    require_scratch(program, buffer, "layout")
+    allocation = next(
+        s for s in edit.only(ir.Allocate, ir.walk(*program.body)) if s.buffer is buffer
+    )
+    outside = scope = model_of(program).site(allocation).outside
+    cell = [ir.Var(f"i{n}", extent.dtype) for n, extent in enumerate(buffer.shape)]
+    for var, extent in zip(cell, buffer.shape):
+        scope = enter_loop(scope, var, ir.integer(0), extent)
+    forms = tuple(regions.affine(scope, index) for index in index_map(cell))
+    limits = [_limits(outside, scope, buffer, form) for form in forms]
+    shape = tuple(outside.expression(high - low + 1) for low, high in limits)
+    laid_out = replace(buffer, shape=shape, strides=None, axis_alignments=())
+    shifted = [ir.index_op("-", r, low) for r, (low, _) in zip(index_map.results, limits)]
+    body = ir.replace_buffer(
+        program.body, buffer, laid_out, IndexMap(index_map.params, tuple(shifted))
+    )
+    if pad_value is not None:
+        used = [(r, tuple(f - low for f, (low, _) in zip(forms, limits))) for r in scope.domain]
+        body = _padded(body, outside, laid_out, used, pad_value)
+    yield Proposal(replace(program, body=edit.simplified(program, (), *body)))
+
+
+def _limits(
+    outside: Scope, scope: Scope, buffer: ir.Buffer, form: poly.Affine
+) -> tuple[int, poly.Affine]:
+    """The least index along a new dimension, if it is negative, and the greatest."""
+    low, high = poly.minimum(scope.domain, form), poly.maximum(scope.domain, form)
+    if low == -poly.INFINITY:
+        raise ScheduleError("the index map gives negative indices, without limit")
+    if high != poly.INFINITY:
+        return min(low, 0), poly.constant(high)
+    ends = (regions.affine(outside, extent) - 1 for extent in buffer.shape)
+    last = dict(zip(scope.dims[len(outside.dims) :], ends))
+    parts, offset = poly.digits(form)
+    tops = (
+        p.value.substitute(last) * p.weight if p.high == poly.INFINITY
+        else poly.constant(p.weight * (p.high if p.weight > 0 else p.low))
+        for p in parts
+    )  # fmt: skip
+    return min(low, 0), sum(tops, poly.constant(offset))
+
+
+def _padded(
+    body: ir.Body, scope: Scope, buffer: ir.Buffer, used: list[regions.Image], value: float
+) -> ir.Body:
+    """Fills the cells that the map leaves unused, before anything else writes the buffer."""
+    variables = [ir.Var(f"v{n}", extent.dtype) for n, extent in enumerate(buffer.shape)]
+    dims = [poly.Dim(var.name, 0, poly.INFINITY) for var in variables]
+    unused = poly.subtract(
+        [poly.EVERYWHERE], regions.covered(used, dims, regions.outer_dims(scope))
+    )
+    axes = tuple(
+        ir.Axis(var, "spatial", ir.as_type(0, var.dtype), extent, var)
+        for var, extent in zip(variables, buffer.shape)
+    )
+    filler = ir.Const(
+        float(value) if ir.dtypes.is_float(buffer.dtype) else int(value), buffer.dtype
+    )
+    block = ir.Block(f"{buffer.name}_padding", axes, (ir.Store(buffer, tuple(variables), filler),))
+    nest = regions.loops_over(scope, block, dims, [None] * len(dims), [unused], True)
+    if edit.child_blocks(nest)[0].guard == ir.FALSE:
+        return body
+    for path in ir.walk_paths(body):
+        if isinstance(path[-1], ir.Allocate) and path[-1].buffer is buffer:
+            siblings = ir.children(path[-2]) if len(path) > 1 else body
+            for first in (stmt for stmt in siblings if buffer in edit.written_buffers(stmt)):
+                return ir.replace_stmt(body, first, (*nest, first))
+    return body

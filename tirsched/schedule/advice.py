@@ -1,0 +1,69 @@
+"""What the user could do instead of a refused step. Each suggestion is proved before it is made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
+
+from tirsched import ir
+from tirsched.checker import Fault, introduced_fault
+from tirsched.errors import ScheduleError
+from tirsched.primitives import edit, loops, reductions
+from tirsched.primitives.edit import Proposals
+
+_MAX_TRIED = 10
+_MAX_SHOWN = 4
+Option = tuple[str, Callable[[], Proposals]]
+
+
+def is_legal(program: ir.Program, rewrite: Callable[[], Proposals]) -> bool:
+    try:
+        return any(not introduced_fault(program, proposal.program) for proposal in rewrite())
+    except ScheduleError:
+        return False
+
+
+def _line(program: ir.Program, options: Iterable[Option]) -> list[str]:
+    legal = (text for text, rewrite in islice(options, _MAX_TRIED) if is_legal(program, rewrite))
+    shown = ", ".join(islice(legal, _MAX_SHOWN))
+    return [f"still legal here: {shown}"] if shown else []
+
+
+def _nest(program: ir.Program, loop: ir.For) -> list[ir.For]:
+    """The serial loops above a loop and in it, nearest first."""
+    above = edit.loops_around(edit.path_to(program, loop))
+    found = (*edit.only(ir.For, ir.walk(loop)), *reversed(above))
+    return [x for x in found if x.kind == "serial" and ir.constant_value(x.extent) != 1]
+
+
+def for_loop(program: ir.Program, loop: ir.For, thread: str | None, fault: Fault) -> list[str]:
+    """After a loop could not be reordered, or marked, or bound to `thread`."""
+
+    def options() -> Iterator[Option]:
+        if fault.kind == "race":
+            yield f"rfactor({loop.var.name}, 0)", partial(reductions.rfactor, program, loop, 0)
+        for other in _nest(program, loop):
+            name = other.var.name
+            if thread:
+                yield f"bind({name}, {thread!r})", partial(loops.bind, program, other, thread)
+                continue
+            yield f"parallel({name})", partial(loops.mark, program, other, "parallel")
+            if not edit.only(ir.For, ir.walk(*other.body)):
+                yield f"vectorize({name})", partial(loops.mark, program, other, "vectorized")
+
+    return _line(program, options())
+
+
+def for_place(
+    program: ir.Program,
+    method: str,
+    block: ir.Block,
+    loop: ir.For,
+    rewrite: Callable[[ir.For], Proposals],
+) -> list[str]:
+    """After a block could not be put at a loop."""
+    path = edit.path_to(program, loop)
+    others = (*reversed(edit.loops_around(path)), *edit.only(ir.For, ir.walk(*loop.body)))
+    options = ((f"{method}({block.name!r}, {x.var.name})", partial(rewrite, x)) for x in others)
+    return _line(program, options)

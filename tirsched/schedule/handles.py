@@ -1,0 +1,55 @@
+"""Names for loops and blocks that outlive rewrites."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from tirsched import ir
+
+
+@dataclass(frozen=True, repr=False)
+class LoopHandle:
+    """A loop, wherever it moves, until a step replaces it."""
+
+    _var: ir.Var
+
+    @property
+    def name(self) -> str:
+        return self._var.name
+
+    def __repr__(self) -> str:
+        return f"<loop {self.name}>"
+
+
+@dataclass(frozen=True, repr=False)
+class BlockHandle:
+    """A block, wherever it moves, until a step removes it."""
+
+    _identity: object
+    name: str = field(compare=False)
+
+    def __repr__(self) -> str:
+        return f'<block "{self.name}">'
+
+
+Handle: TypeAlias = LoopHandle | BlockHandle
+ROOT = BlockHandle("root", "root")  # the whole function, which TVM wraps in a block
+
+
+def handle_for(node: ir.For | ir.Block) -> Handle:
+    return (
+        LoopHandle(node.var) if isinstance(node, ir.For) else BlockHandle(node.identity, node.name)
+    )
+
+
+def find(program: ir.Program, handle: Handle) -> ir.Body | None:
+    """The path to what a handle names."""
+    for path in ir.walk_paths(program.body):
+        node = path[-1]
+        if isinstance(handle, LoopHandle):
+            if isinstance(node, ir.For) and node.var is handle._var:
+                return path
+        elif isinstance(node, ir.Block) and node.identity is handle._identity:
+            return path
+    return None
