@@ -97,7 +97,7 @@ class Scope:
         return poly.to_condition(regions, self._names(dims, names))
 
     def _names(self, dims: frozenset[Dim], more: poly.Names | None) -> poly.Names:
-        products = {dim: dim.expr for dim in dims if isinstance(dim, Product)}
+        products: poly.Names = {dim: dim.expr for dim in dims if isinstance(dim, Product)}
         return {**self.names, **products, **(more or {})}
 
     def unfused(self, expr: ir.Expr) -> ir.Expr:

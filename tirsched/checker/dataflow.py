@@ -24,6 +24,7 @@ def mismatches(model: Model, reference: Reference) -> Iterator[tuple[Statement, 
     """The statements that fail, in the order written, and then the failing reads of the caller."""
     matcher = Matcher(model, reference)
     premises = _Premises(matcher)
+    key: object
     for statement in model.statements:
         if definition := matcher.new.claim(statement):
             key = definition, reference.model, matcher.strict, premises.of(statement)

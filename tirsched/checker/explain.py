@@ -108,10 +108,8 @@ class _Story:
         return (new[0] if new else None), (old[0] if old else None)
 
     def _wrong_read(self, step: Step, expected: Step | None) -> Fault:
-        reader, answer = self._reader(step), step.source.answer
-        actual = answer and self.example.event(
-            answer.statement, step.frame.point(answer.point), writes=True
-        )
+        reader = self._reader(step)
+        actual = self._origin(step)
         label = expected and self._label(expected)
         wanted, runs_first = label and self._find(label, step) or (None, False)
         use = "{1} reads it" if reader else "the caller gets it"
@@ -193,7 +191,9 @@ class _Story:
 
     def _origin(self, step: Step) -> Event | None:
         answer = step.source.answer
-        return answer and self.example.event(answer.statement, step.frame.point(answer.point), True)
+        if not answer:
+            return None
+        return self.example.event(answer.statement, step.frame.point(answer.point), writes=True)
 
     def _label(self, step: Step) -> Label | None:
         answer = step.source.answer

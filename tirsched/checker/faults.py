@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Literal
 
 from tirsched import ir
@@ -13,6 +15,11 @@ from tirsched.errors import Event, Finding, IllegalSchedule, ScheduleError, Unde
 from tirsched.polyhedra import Affine, Dim, Region
 
 Severity = Literal["error", "undecided", "warning", "note"]
+
+# The loops as the user last saw them. A refused `reorder` lists an iteration in that order.
+familiar_order: ContextVar[Mapping[ir.Var | None, int]] = ContextVar(
+    "familiar_order", default=MappingProxyType({})
+)
 
 
 @dataclass(frozen=True)
@@ -66,7 +73,10 @@ class Example:
     def event(self, statement: Statement, point: Point, writes: bool) -> Event:
         iteration: dict[str, int] = {}
         thread = {}
-        for loop, value in zip(statement.loops, self.at(point)):
+        loops, order = list(zip(statement.loops, self.at(point))), familiar_order.get()
+        if all(loop.var in order for loop, _ in loops):
+            loops.sort(key=lambda item: order[item[0].var])
+        for loop, value in loops:
             if loop.thread:
                 thread[loop.thread] = value
             elif loop.var:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tirsched import ir
 from tirsched import polyhedra as poly
-from tirsched.analysis import Access, Index, Model, Operation, Symbol
+from tirsched.analysis import Access, Index, Model, Operation, Symbol, Term
 from tirsched.analysis.statement import EXACT
 from tirsched.checker.chains import Chains
 from tirsched.checker.reference import Plain, Reduction, Reference, Total, identity_term, within
@@ -29,7 +29,7 @@ from tirsched.checker.values import (
 )
 from tirsched.polyhedra import INFINITY, Affine, Dim, NotAffine, Region
 
-_COMMUTATIVE = ("+", "*", "&", "|", "^", "==", "!=")
+_COMMUTATIVE = ("+", "*", "min", "max", "&", "|", "^", "==", "!=")
 Integers = list[tuple[Region, Affine]]
 
 
@@ -137,31 +137,36 @@ class Matcher:
         # Local bindings share subexpressions, which must not be compared once for each use.
         key = region, new.term, new.frame, old.term, old.frame, context.unknowns
         if key not in self._known:
-            found = self._by_operands(region, new, old, context)
-            if found and (cases := self._evaluate(self.old, region, old)) is not None:
-                found = [m for r, v in cases for m in self._differences(r, new, v, context)]
-            elif found and (cases := self._evaluate(self.new, region, new)) is not None:
-                found = [m for r, v in cases for m in self._differences(r, v, old, context)]
-            self._known[key] = found
+            self._known[key] = self._by_form(region, new, old, context)
         return self._known[key]
 
-    def _by_operands(
-        self, region: Region, new: Value, old: Value, context: _Context
-    ) -> list[Mismatch]:
-        a, b = new.term, old.term
-        alike = isinstance(a, Operation) and isinstance(b, Operation)
-        if not alike or (a.op, a.dtype) != (b.op, b.dtype):  # type: ignore[union-attr]
-            return [Mismatch("value", region, new, old, inexact=isinstance(a, Access))]
-        assert isinstance(a, Operation) and isinstance(b, Operation)
+    def _by_form(self, region: Region, new: Value, old: Value, context: _Context) -> list[Mismatch]:
+        a, b, found = new.term, old.term, None
+        if isinstance(a, Operation) and isinstance(b, Operation):
+            alike = (a.op, a.dtype) == (b.op, b.dtype)
+            found = (
+                self._by_operands(region, a, new.frame, b, old.frame, context) if alike else None
+            )
+            if found == []:
+                return found
+        if cases := self._evaluate(self.old, region, old):
+            evaluated = [m for r, v in cases for m in self._differences(r, new, v, context)]
+        elif cases := self._evaluate(self.new, region, new):
+            evaluated = [m for r, v in cases for m in self._differences(r, v, old, context)]
+        else:
+            evaluated = [Mismatch("value", region, new, old, inexact=isinstance(a, Access))]
+        return evaluated and (found or evaluated)  # the operands tell more of the cause
 
-        def pairwise(args: tuple[object, ...]) -> Iterator[Mismatch]:
+    def _by_operands(
+        self, region: Region, a: Operation, new: Frame, b: Operation, old: Frame, context: _Context
+    ) -> list[Mismatch]:
+        def pairwise(args: tuple[Term, ...]) -> Iterator[Mismatch]:
             for x, y in zip(args, b.args, strict=True):
-                mine, theirs = Value(x, new.frame), Value(y, old.frame)  # type: ignore[arg-type]
-                yield from self._differences(region, mine, theirs, context)
+                yield from self._differences(region, Value(x, new), Value(y, old), context)
 
         found = list(pairwise(a.args))
-        commutes = a.op in _COMMUTATIVE or a.op in ("min", "max") and ir.dtypes.is_integer(a.dtype)
-        return [] if found and commutes and not next(pairwise(a.args[::-1]), None) else found
+        swapped = found and a.op in _COMMUTATIVE and not next(pairwise(a.args[::-1]), None)
+        return [] if swapped else found
 
     def _gather_in_reference(
         self, region: Region, new: Value, old: Value, context: _Context
@@ -204,18 +209,16 @@ class Matcher:
         found = [Mismatch("value", part, new, old) for part in outside]
         return found + [m for r, value in cases for m in self._differences(r, value, old, context)]
 
-    def _evaluate(
-        self, side: Side, region: Region, value: Value
-    ) -> list[tuple[Region, Value]] | None:
+    def _evaluate(self, side: Side, region: Region, value: Value) -> list[tuple[Region, Value]]:
         """Carries out an operation whose operands turn out not to depend on data."""
         term = value.term
         if not isinstance(term, Operation):
-            return None
+            return []
         if term.op != "select":
-            integers = self._integers(side, region, value)
-            return integers and [(r, Value(Index(v), trail=value.trail)) for r, v in integers]
-        tests = self._integers(side, region, Value(term.args[0], value.frame))
-        return tests and [
+            integers = self._integers(side, region, value) or []
+            return [(r, Value(Index(v), trail=value.trail)) for r, v in integers]
+        tests = self._integers(side, region, Value(term.args[0], value.frame)) or []
+        return [
             (part, Value(branch, value.frame, value.trail))
             for regions, branch in zip(poly.compare("!=", tests), term.args[1:])
             for part in regions

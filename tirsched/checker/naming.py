@@ -123,8 +123,9 @@ def _guess(model: Model, namings: Sequence[_Naming]) -> tuple[Reference, set[int
                 update.op, dtype, *split, (), domain, operand, operand, number
             )
     for statement in model.statements:
-        if statement.definition is not None:
-            if isinstance(definition := definitions.get(statement.definition), Reduction):
+        if statement.definition in definitions:
+            definition = definitions[statement.definition]
+            if isinstance(definition, Reduction):
                 definitions[statement.definition] = _seeded(reference, statement, definition)
     return reference, refuted
 

@@ -8,7 +8,7 @@ from tirsched import ir
 from tirsched.analysis import model_of
 from tirsched.checker.bounds import bounds_faults
 from tirsched.checker.explain import dataflow_fault
-from tirsched.checker.faults import Fault
+from tirsched.checker.faults import Fault, familiar_order
 from tirsched.checker.independence import independence_faults
 
 
@@ -23,6 +23,14 @@ def program_faults(program: ir.Program, *, placed: bool = False) -> Iterator[Fau
 
 def introduced_fault(before: ir.Program, after: ir.Program) -> Fault | None:
     """A fault of `after` that `before` lacks. A refutation is preferred to a doubt."""
+    token = familiar_order.set({var: n for n, var in enumerate(model_of(before).loops)})
+    try:
+        return _introduced_fault(before, after)
+    finally:
+        familiar_order.reset(token)
+
+
+def _introduced_fault(before: ir.Program, after: ir.Program) -> Fault | None:
     inherited, doubtful = None, None
     for fault in program_faults(after):
         if fault.identity is not None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import reduce
 
 from tirsched.ir import dtypes
 from tirsched.ir.expr import FALSE, TRUE, Binary, Call, Cast, Const, Expr
 
-_FOLD = {
+_FOLD: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,

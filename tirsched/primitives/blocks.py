@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from tirsched import intrinsics, ir
@@ -30,7 +31,7 @@ def blockize_blocks(program: ir.Program, blocks: Sequence[ir.Block]) -> Proposal
     siblings = ir.children(paths[0][depth - 1]) if depth else program.body
     positions = [siblings.index(path[depth]) for path in paths]
     wrapped = siblings[min(positions) : max(positions) + 1]
-    if edit.only(ir.Let, wrapped) or edit.only(ir.Allocate, wrapped):
+    if any(isinstance(stmt, ir.Let | ir.Allocate) for stmt in wrapped):
         raise ScheduleError("a definition stands between these blocks")
     name = "outer_" + "".join(f"{block.name}_" for block in blocks)
     outer = _over_loops(name, paths[0][:depth], wrapped)
@@ -63,10 +64,8 @@ def _outer_blocks(program: ir.Program, loop: ir.For) -> Iterator[ir.Block]:
         chain.append(chain[-1].body[0])
     inner = edit.child_blocks(loop.body)
     if len(inner) == 1 and chain[-1].body == (inner[0],):
-        try:
+        with suppress(NotAffine, Undecided):
             yield _tiled(program, above, chain, inner[0])
-        except (NotAffine, Undecided):
-            pass
     yield _over_loops(f"{inner[0].name}_o" if inner else f"{loop.var.name}_o", above, (loop,))
 
 

@@ -164,7 +164,7 @@ def block_buffers(block: ir.Block, kind: str) -> list[ir.Buffer]:
 
 def undeclared(stmt: Node) -> Node:
     """Drops a block's `T.reads` and `T.writes`, which a rewrite has put out of date."""
-    return replace(stmt, reads=None, writes=None) if isinstance(stmt, ir.Block) else stmt  # type: ignore[return-value]
+    return replace(stmt, reads=None, writes=None) if isinstance(stmt, ir.Block) else stmt
 
 
 def rewritten(body: ir.Body, change: ir.rewrite.ExprMap) -> ir.Body:
@@ -176,7 +176,8 @@ def rewritten(body: ir.Body, change: ir.rewrite.ExprMap) -> ir.Body:
 
 def lone_store(block: ir.Block, purpose: str) -> ir.Store:
     """A block's only store, with its local bindings substituted."""
-    body, values = list(block.body), {}
+    body = list(block.body)
+    values: dict[ir.Var, ir.Expr] = {}
     while body and isinstance(let := body[0], ir.Let):
         values[let.var] = ir.substitute_expr(let.value, values)
         del body[0]

@@ -50,7 +50,7 @@ def _needed(model: Model, block: ir.Block, loop: ir.For, axes: Sequence[int]) ->
                 for where, point in bindings:
                     region = source.region
                     if len(bindings) > 1:
-                        region = region.satisfying((answer.translate(f), *r) for f, *r in where)
+                        region = region.satisfying((answer.translate(f), a, b) for f, a, b in where)
                     if not poly.is_empty(region):
                         yield region, tuple(answer.translate(point[n]) for n in axes)
 

@@ -105,7 +105,8 @@ def loops_over(
 
     An iterator with no span runs over its declared range.
     """
-    loops, axes, point = [], [], []
+    loops: list[ir.For] = []
+    axes, point = [], []
     for axis, span in zip(block.axes, box, strict=True):
         var = ir.Var(f"ax{len(loops)}", axis.var.dtype)
         start = scope.expression(span.start) if span else axis.start

@@ -37,7 +37,7 @@ class ScheduleBase:
         return self._state.trace
 
     def undo(self) -> None:
-        """Takes back the last step that rewrote the program. Handles that it consumed live again."""
+        """Takes back the last step that rewrote the program, and revives its handles."""
         self._state = undone(self._state)
 
     @contextmanager

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
 from tirsched.primitives import (
-    annotations,
+    annotating,
     blocks,
     caching,
     edit,
@@ -25,6 +25,9 @@ from tirsched.primitives.padding import pad_einsum
 from tirsched.schedule import advice
 from tirsched.schedule.base import ScheduleBase, handles, integer, listed, step
 from tirsched.schedule.handles import ROOT, BlockHandle, LoopHandle
+
+if TYPE_CHECKING:
+    from tirsched.tiles import Tiles
 
 Block = BlockHandle | str
 _REQUIRED = object()  # the default of an option that the trace always shows
@@ -270,18 +273,24 @@ class Schedule(ScheduleBase):
 
     def annotate(self, block_or_loop: Block | LoopHandle, ann_key: str, ann_val: Any) -> None:
         """Attaches a value to a block or a loop."""
-        value = annotations.checked_value(ann_key, ann_val)
+        value = annotating.checked_value(ann_key, ann_val)
         rewrite = partial(
-            annotations.annotate, self.program, self._holder(block_or_loop), ann_key, value
+            annotating.annotate, self.program, self._holder(block_or_loop), ann_key, value
         )
         self._rewrite(step("annotate", block_or_loop, ann_key, value), rewrite)
 
     def unannotate(self, block_or_loop: Block | LoopHandle, ann_key: str) -> None:
         """Removes an annotation."""
         rewrite = partial(
-            annotations.annotate, self.program, self._holder(block_or_loop), ann_key, None
+            annotating.annotate, self.program, self._holder(block_or_loop), ann_key, None
         )
         self._rewrite(step("unannotate", block_or_loop, ann_key), rewrite)
+
+    def tiles(self, loop: LoopHandle) -> Tiles:
+        """The tile of each buffer that one iteration of a loop uses."""
+        from tirsched.tiles import describe
+
+        return describe(self.program, self._loop(loop))
 
     def _holder(self, target: Block | LoopHandle) -> ir.For | ir.Block | None:
         return None if self._handle(target) == ROOT else self._stmt(target)
