@@ -113,9 +113,15 @@ REDUCTIONS = [
     ((64, 1, 1), "x", "+", "float64"),
 ]
 COMBINERS = {
-    **{"+": np.add, "*": np.multiply, "min": np.minimum, "max": np.maximum},
-    **{"&": np.bitwise_and, "|": np.bitwise_or, "^": np.bitwise_xor},
-    **{"and": np.logical_and, "or": np.logical_or},
+    "+": np.add,
+    "*": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "&": np.bitwise_and,
+    "|": np.bitwise_or,
+    "^": np.bitwise_xor,
+    "and": np.logical_and,
+    "or": np.logical_or,
 }
 
 
@@ -198,11 +204,18 @@ def test_threads_exchange_through_one_pool(where, scope, cells):
     assert kernel.source.count("__shared__") == 1
     assert ("extern __shared__ __align__(1024)" in kernel.source) == (scope == "shared.dyn")
     assert (kernel.source.count("__syncthreads"), kernel.source.count("__syncwarp")) == (1, 1)
-    assert "__restrict__" not in kernel.source  # it would let accesses cross the barrier
     array = np.arange(80, dtype="float32").reshape(2, 40)
     wanted = array[:, ::-1][:, np.arange(40) ^ 1]
     kernel(array)
     np.testing.assert_array_equal(array, wanted)
+
+
+def test_what_is_written_across_a_barrier_is_not_restrict():
+    """`restrict` would let nvcc move the accesses past it."""
+    a, b = (ir.Buffer(name, (integer(32),)) for name in "AB")
+    launch = launch_of((32,), lambda _, x: [ir.Store(b, (x,), ir.Load(a, (x,))), ir.Barrier()])
+    source = build(ir.Program("copy", (a, b), (launch,)), "cuda").source
+    assert re.findall(r"__restrict__ b_(.)", source) == ["A", "A"]
 
 
 def test_shared_memory_has_a_limit():

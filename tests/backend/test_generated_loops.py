@@ -24,7 +24,7 @@ SNIPPETS = {
     "extent from data": "for i in range(I[0] % 5, I[1] % 5 + 9): B[@, i] = A[i]",
     "unrolled": "for i in T.unroll(2, 6): B[@, i] = B[@, i - 1] + A[i]",
     "unrolled, symbolic": "for i in T.unroll(k): B[@, i] = A[i]",
-    "vector": "for i in range(3):\n for v in T.vectorized(8): B[@, i * 8 + v] = A[i * 16 + v] * 2.0",
+    "vector": "for i in range(3):\n for v in T.vectorized(8): B[@, i * 8 + v] = -A[i * 16 + v]",
     "vector copy": "for v in T.vectorized(16): B[@, v] = A[v + 16]",
     "vector, misaligned": "for v in T.vectorized(4): B[@, v + 1] = A[v + 2] + A[v + k]",
     "vector, late start": "for v in T.vectorized(3, 11): B[@, v] = A[v] + T.float32(v)",
@@ -68,6 +68,10 @@ SNIPPETS = {
     "lazy or": (
         "for v in T.vectorized(4):\n"
         " B[@, v] = T.float32(k > 2 or T.if_then_else(k > 1, A[k * 400000000 + v], 0.0) > 0.0)"
+    ),
+    "lazy, in steps": (
+        "for v in range(4):\n"
+        " B[@, v] = T.if_then_else(v < k - 2, T.float32(T.int8(A[v * 1000000000])), 0.0)"
     ),
     "exact index": "for i in range(8): B[@, i] = A[i * 1000000007 * k % 101]",
     "scratch": (
@@ -207,6 +211,12 @@ def test_a_thousand_terms(where):
     program = placed(function(signature, f"B[0] = {terms}"), on_gpu=where != "cpu")
     expected, actual = run_both(program, where)
     assert actual[1] == expected[1]
+
+
+def test_a_chain_of_bindings_compiles_in_linear_time():
+    steps = "".join(f"x{n + 1} = x{n} * x{n} + x{n}\n" for n in range(200))
+    body = f"x0 = A[0]\n{steps}A[0] = x200"
+    assert_same(*run_both(placed(function('A: T.Buffer((1,), "int32")', body)), "cpu"))
 
 
 def test_fast_math_is_off_unless_asked_for():

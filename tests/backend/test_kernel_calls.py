@@ -218,7 +218,7 @@ def double(a: T.handle):
 def test_scalars_of_every_kind(where):
     text = """
 @T.prim_func
-def scalars(A: T.Buffer((5,), "float64"), a: T.int8, b: T.uint64, c: T.bool, d: T.bfloat16, e: T.float64):
+def f(A: T.Buffer((5,), "float64"), a: T.int8, b: T.uint64, c: T.bool, d: T.bfloat16, e: T.float64):
     for _ in range(1):
         A[0] = T.float64(a)
         A[1] = T.float64(b)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tirsched.backend import Kernel, toolchain
 from tirsched.backend.cuda import CudaBinary
+from tirsched.ir.recursion import deep_recursion
 from tirsched.target import Target
 
 _HEADER = Path(__file__).with_suffix(".h")
@@ -50,6 +51,7 @@ class CudaOnHost(CudaBinary):
         return super().link(folder)
 
 
+@deep_recursion
 def compile_for_host(placed, arch="sm_80"):
     """A kernel that takes NumPy arrays."""
     target = Target("cuda", arch)

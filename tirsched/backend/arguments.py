@@ -48,7 +48,7 @@ class Tensor:
 
 
 class Arguments:
-    """`code` checks the arguments and binds the program's scalars and sizes in the emitter.
+    """Emits the checks, and binds the program's scalars and sizes in the emitter.
 
     Where `accepts_host` holds, the arrays of a GPU kernel may also be in the host's memory.
     """
@@ -56,7 +56,7 @@ class Arguments:
     def __init__(
         self, emitter: Emitter, program: ir.Program, args: Node, count: Node, accepts_host: Node
     ) -> None:
-        self.code: list[Node] = []
+        self._code = emitter.code
         self.tensors: list[Tensor] = []
         self._emitter, self._program, self._args = emitter, program, args
         self._accepts_host = self._bind("accepts_host", unknown(accepts_host, "int32"))
@@ -80,8 +80,7 @@ class Arguments:
 
     def _bind(self, name: str, value: Value) -> ir.Var:
         var = ir.Var(name, "bool" if value.dtype == "bool" else "int64")
-        bindings, self._emitter.variables[var] = self._emitter.named(name, value)
-        self.code += bindings
+        self._emitter.variables[var] = self._emitter.named(name, value)
         return var
 
     def _let(self, name: str, expr: ir.Expr) -> ir.Var:
@@ -90,23 +89,18 @@ class Arguments:
     def _require(self, condition: ir.Expr, error: type[Exception], message: str) -> None:
         holds = self._emitter.evaluate(condition, exact=True)
         if holds.constant != 1:
-            self.code.append(nodes.require(holds.node, error, message))
+            self._code.add(nodes.require(holds.node, error, message))
 
     def _field(self, struct: Node, position: int, field: int, dtype: str) -> ir.Var:
         node = tirx.tvm_struct_get(struct, position, field, dtype)
         return self._bind("field", unknown(node, dtype))
-
-    def _pointer(self, node: Node) -> Node:
-        var = tirx.Var(self._emitter.names.variable("pointer"), node.ty)
-        self.code.append(tirx.Bind(var, node))
-        return var
 
     def _require_count(self, count: Node) -> None:
         params = self._program.params
         names = ", ".join(printable(param.name) for param in params)
         plural = "" if len(params) == 1 else "s"
         message = f"{printable(self._program.name)} takes {len(params)} argument{plural} ({names})"
-        self.code.append(
+        self._code.add(
             nodes.require(tirx.EQ(count, nodes.integer(len(params))), TypeError, message)
         )
 
@@ -129,8 +123,7 @@ class Arguments:
                 inside = ir.all_of([_test(">=", whole, low), _test("<=", whole, high)])
                 self._require(inside, ValueError, f"{name} does not fit in {param.dtype}")
             value = emitter.evaluate(ir.Cast(param.dtype, whole))
-        bindings, emitter.variables[param] = emitter.named(param.name, value)
-        self.code += bindings
+        emitter.variables[param] = emitter.named(param.name, value)
         if param in self._program.sizes:
             self._origins[param] = name
             self._require(_test(">=", param, 0), ValueError, f"{name} is a size, but is negative")
@@ -141,7 +134,7 @@ class Arguments:
         self._require(_among(kind, _TENSOR, _DLTENSOR), TypeError, f"{name} must be an array")
         header = ir.Select(_among(kind, _TENSOR), ir.integer(_OBJECT_HEADER), ir.integer(0))
         payload = tirx.tvm_struct_get(self._args, position, _PAYLOAD, handle)
-        struct = self._pointer(tirx.handle_add_byte_offset(payload, self._emitter.index(header)))
+        struct = self._code.keep(tirx.handle_add_byte_offset(payload, self._emitter.index(header)))
 
         expected = (
             (_CODE, "uint8", _TYPE_CODES[buffer.dtype.rstrip("0123456789")]),
@@ -189,8 +182,8 @@ class Arguments:
 
     def _geometry(self, struct: Node, rank: int) -> tuple[list[ir.Var], list[ir.Var]]:
         array = nodes.pointer_type("int64")
-        extents = self._pointer(tirx.tvm_struct_get(struct, 0, _SHAPE, array))
-        steps = self._pointer(tirx.tvm_struct_get(struct, 0, _STRIDES, array))
+        extents = self._code.keep(tirx.tvm_struct_get(struct, 0, _SHAPE, array))
+        steps = self._code.keep(tirx.tvm_struct_get(struct, 0, _STRIDES, array))
         shape = [self._field(extents, d, _ELEMENT, "int64") for d in range(rank)]
         strides = []
         for d, dense in enumerate(layout.strides(ir.Buffer("dense", tuple(shape)))):
@@ -230,8 +223,7 @@ class Arguments:
             value = self._emitter.integers.wrap(
                 replace(self._emitter.variable(found), low=0, high=limit), size.dtype
             )
-            bindings, self._emitter.variables[size] = self._emitter.named(size.name, value)
-            self.code += bindings
+            self._emitter.variables[size] = self._emitter.named(size.name, value)
             self._origins[size] = tensor.label
 
     def _check_shape(self, tensor: Tensor) -> None:
@@ -254,7 +246,7 @@ class Arguments:
         is_idle = self._let("is_idle", ir.all_of(t.is_empty for t in self.tensors if t.is_written))
         has_zero = ir.any_of(_among(size, 0) for size in sizes)
         skip = emitter.evaluate(ir.all_of([has_zero, is_idle]), exact=True).node
-        self.code.append(tirx.IfThenElse(skip, tirx.Return(nodes.integer(0)), None))
+        self._code.add(tirx.IfThenElse(skip, tirx.Return(nodes.integer(0)), None))
         for size in sizes:
             message = (
                 f"{self._origins[size]} makes the size {printable(size.name)} 0, but an output is "

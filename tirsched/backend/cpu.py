@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,35 +37,41 @@ class CpuEmitter(HostEmitter):
         self._stack_bytes = 0
         self._failed = ir.Buffer("out_of_memory", (), "bool", "local")
 
-    def run(self, arguments: Arguments) -> list[Node]:
-        code = [n for t in arguments.tensors for n in self.place(t.buffer, self.pointer(t.address))]
-        code += [*self.declare(self._failed), *self.statement(ir.Store(self._failed, (), ir.FALSE))]
+    def run(self, arguments: Arguments) -> None:
+        for tensor in arguments.tensors:
+            self.place(tensor.buffer, self.pointer(tensor.address))
+        self.code.add(*self.declare(self._failed))
+        self.statement(ir.Store(self._failed, (), ir.FALSE))
         # A function of its own, whose pointers LLVM is told do not alias.
-        body = self.body(self.program.body)
-        code.append(tirx.AttrStmt(0, "compute_scope", tvm.ir.StringImm("tirsched_compute"), body))
+        name, body = tvm.ir.StringImm("tirsched_compute"), self.body(self.program.body)
+        self.code.add(tirx.AttrStmt(0, "compute_scope", name, body))
         succeeded = self.evaluate(ir.negate(ir.Load(self._failed, ()))).node
         message = "there is not enough memory for the kernel's scratch buffers"
-        return [*code, nodes.require(succeeded, MemoryError, message)]
+        self.code.add(nodes.require(succeeded, MemoryError, message))
 
     def body(self, body: ir.Body) -> Node:
-        # What follows an allocation on the heap runs only if that succeeds.
-        pieces: list[list[Node]] = [[]]
-        pointers = []
-        for stmt in body:
-            if isinstance(stmt, ir.Allocate) and self.integers.width == 1:
-                if self._take_stack(stmt.buffer):
-                    pieces[-1] += self.declare(stmt.buffer)
-                    continue
-                pointers.append(tirx.Var(self.names.variable("scratch"), nodes.pointer_type()))
-                pieces[-1].append(tirx.Bind(pointers[-1], self._allocate(stmt.buffer)))
-                pieces.append(self.place(stmt.buffer, pointers[-1]))
-            else:
-                pieces[-1] += self.statement(stmt)
-        for pointer in reversed(pointers):
-            rest = nodes.sequence([*pieces.pop(), nodes.run("free", pointer)])
-            (fail,) = self.statement(ir.Store(self._failed, (), ir.TRUE))
-            pieces[-1].append(tirx.IfThenElse(tirx.isnullptr(pointer), fail, rest))
-        return nodes.sequence(pieces[0])
+        with self.code.scope() as code, ExitStack() as heap:
+            for stmt in body:
+                if not isinstance(stmt, ir.Allocate) or self.integers.width > 1:
+                    self.statement(stmt)
+                elif self._take_stack(stmt.buffer):
+                    self.code.add(*self.declare(stmt.buffer))
+                else:
+                    heap.enter_context(self._on_heap(stmt.buffer))
+        return nodes.sequence(code)
+
+    @contextmanager
+    def _on_heap(self, buffer: ir.Buffer) -> Iterator[None]:
+        """What is added meanwhile runs only if the allocation succeeds."""
+        alignment = max(layout.alignment(buffer), _CACHE_LINE)
+        args = nodes.integer(alignment, "int64"), self.byte_count(buffer, alignment)
+        pointer = self.code.keep(nodes.call("aligned_alloc", *args, result=nodes.pointer_type()))
+        with self.code.scope() as uses:
+            self.place(buffer, pointer)
+            yield
+            self.code.add(nodes.run("free", pointer))
+        fail = self.body((ir.Store(self._failed, (), ir.TRUE),))
+        self.code.add(tirx.IfThenElse(tirx.isnullptr(pointer), fail, nodes.sequence(uses)))
 
     def _take_stack(self, buffer: ir.Buffer) -> bool:
         cells = layout.constant_cells(buffer)
@@ -84,16 +91,10 @@ class CpuEmitter(HostEmitter):
             return self.buffers[buffer]
         return super().new_buffer(buffer, scope, cells)
 
-    def _allocate(self, buffer: ir.Buffer) -> Node:
-        alignment = max(layout.alignment(buffer), _CACHE_LINE)
-        args = nodes.integer(alignment, "int64"), self.byte_count(buffer, alignment)
-        return nodes.call("aligned_alloc", *args, result=nodes.pointer_type())
-
-    def parallel_loop(self, loop: ir.For, start: Value, extent: Value) -> list[Node]:
+    def parallel_loop(self, loop: ir.For, start: Value, extent: Value) -> None:
         # In 64 bits, because TVM rounds the extent up when it shares it out.
-        threaded = self.counted_loop(loop, start, widened(extent), tirx.ForKind.PARALLEL)
-        runs = self.integers.compare(">", extent, constant(0))
-        return [threaded if runs.constant else tirx.IfThenElse(runs.node, threaded, None)]
+        extent = widened(self.integers.apply("max", extent, constant(0)))
+        self.counted_loop(loop, start, extent, tirx.ForKind.PARALLEL)
 
 
 class CpuBinary:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import shutil
 import struct
 import tempfile
@@ -18,18 +19,24 @@ from tvm import tirx
 
 from tirsched import ir
 from tirsched.backend import nodes, reduction, toolchain, wide
+from tirsched.backend.code import Code
 from tirsched.backend.device import DeviceEmitter
-from tirsched.backend.emitter import Emitter
 from tirsched.backend.floats import Floats
 from tirsched.backend.gpu import GpuBinary
 from tirsched.backend.integers import Integers, Make
 from tirsched.backend.nodes import Node
+from tirsched.backend.signature import written_buffers
 from tirsched.backend.values import NotVectorizable, Value, constant
 from tirsched.errors import ToolchainError
 from tirsched.target import Target
 
 _FIRST_KERNEL = 'extern "C" __global__'
 _ENVIRONMENT = threading.Lock()
+
+
+class CudaCode(Code):
+    def keep_number(self, node: Node, name: str) -> Node:
+        return self.bind(node, name)  # TVM only prints it
 
 
 class CudaIntegers(Integers):
@@ -40,11 +47,9 @@ class CudaIntegers(Integers):
 
 
 class CudaFloats(Floats):
-    def __init__(self, target: Target) -> None:
-        self._has_bfloat16 = target.compute_capability >= 80
-
     def storage(self, dtype: str) -> str:
-        return dtype if dtype == "bfloat16" and self._has_bfloat16 else super().storage(dtype)
+        is_native = dtype == "bfloat16" and self.target.compute_capability >= 80
+        return dtype if is_native else super().storage(dtype)
 
     def library_call(self, name: str, dtype: str, lanes: int, *args: Node) -> Node:
         if lanes > 1:
@@ -64,12 +69,7 @@ class CudaFloats(Floats):
 
 
 class CudaEmitter(DeviceEmitter):
-    def __init__(self, host: Emitter, launch: ir.Launch) -> None:
-        super().__init__(host, launch, CudaFloats(host.target), CudaIntegers())
-
-    def kernel(self) -> Node:
-        with nodes.writing_c():
-            return super().kernel()
+    code_type, integers_type, floats_type = CudaCode, CudaIntegers, CudaFloats
 
     def barrier(self, scope: str) -> Node:
         if scope == "block":
@@ -88,13 +88,14 @@ class CudaEmitter(DeviceEmitter):
         absent = ir.index_op("max", ir.index_op("-", ir.index_op("+", first, 32), count), 0)
         return tirx.RShift(everyone, self.evaluate(absent, exact=True).cast_node("uint32"))
 
-    def unrolled_loop(self, loop: ir.For, start: Value, count: int) -> list[Node]:
-        return [self.counted_loop(loop, start, constant(count), tirx.ForKind.UNROLLED)]
+    def unrolled_loop(self, loop: ir.For, start: Value, count: int) -> None:
+        self.counted_loop(loop, start, constant(count), tirx.ForKind.UNROLLED)
 
-    def vector_loop(self, loop: ir.For, start: Value, count: int) -> list[Node]:
+    def vector_loop(self, loop: ir.For, start: Value, count: int) -> None:
         if count > wide.MOST_LANES:
-            return [self.counted_loop(loop, start, constant(count))]
-        return wide.WideLoop(self, loop, start, count).emit()
+            self.counted_loop(loop, start, constant(count))
+        else:
+            wide.WideLoop(self, loop, start, count).emit()
 
 
 class CudaBinary(GpuBinary):
@@ -112,7 +113,18 @@ class CudaBinary(GpuBinary):
         with _source_only():
             source = nodes.generate(self.kernels, target).inspect_source("cuda")
         header, first, kernels = source.partition(_FIRST_KERNEL)
+        kernels = re.sub(r"(tirsched_\w+)\(.*\)(?=;\n| \{\n)", self._signature, kernels)
         return "\n".join([header.strip(), "", *self.helpers, first + kernels])
+
+    def _signature(self, match: re.Match[str]) -> str:
+        """TVM makes all pointers `restrict` or none. Those that are only read always can be."""
+        text, device = match[0], self.devices.get(match[1])
+        if device is not None:
+            written = written_buffers(device.launch)
+            for parameter in device.parameters:
+                if parameter.buffer is not None and parameter.buffer not in written:
+                    text = re.sub(rf"\* (?={parameter.var.name}\b)", "* __restrict__ ", text)
+        return text
 
     def source(self) -> str:
         return self._source

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -11,10 +12,8 @@ from tvm import tirx
 from tirsched import ir
 from tirsched.backend import layout, nodes, reduction
 from tirsched.backend.emitter import Emitter
-from tirsched.backend.floats import Floats
-from tirsched.backend.integers import Integers, from_bool
+from tirsched.backend.integers import from_bool
 from tirsched.backend.nodes import Node
-from tirsched.backend.signature import written_buffers
 from tirsched.backend.values import Value, constant
 from tirsched.errors import ScheduleError
 from tirsched.ir import dtypes
@@ -30,15 +29,14 @@ class Parameter:
     var: Node
     argument: Node
     dtype: str | None
+    buffer: ir.Buffer | None = None
 
 
 class DeviceEmitter(Emitter):
     """What the kernel uses of the host's variables and buffers becomes its parameters."""
 
-    def __init__(
-        self, host: Emitter, launch: ir.Launch, floats: Floats, integers: Integers | None = None
-    ) -> None:
-        super().__init__(host.target, integers or Integers(), floats, host.helpers)
+    def __init__(self, host: Emitter, launch: ir.Launch) -> None:
+        super().__init__(host.target, host.helpers)
         self.host, self.launch = host, launch
         self.parameters: list[Parameter] = []
         self._prologue: list[Node] = []
@@ -67,11 +65,11 @@ class DeviceEmitter(Emitter):
     def lane(self) -> ir.Expr:
         return ir.index_op("%", reduction.thread_index(self.launch), self.launch.warp_size)
 
-    def kernel(self) -> Node:
-        """The whole function. Afterwards, `parameters` is complete."""
+    def kernel(self, extents: Mapping[str, Value]) -> Node:
+        """The whole function, given the host's extents. Afterwards, `parameters` is complete."""
         from tirsched.backend import instructions
 
-        threads = [self._start_axis(axis) for axis in self.launch.axes]
+        threads = [self._start_axis(axis, extents[axis.thread]) for axis in self.launch.axes]
         if self.pool_bytes:
             self._allocate_pool()
         body = self.body(instructions.unroll_fragment_loops(self.launch.body))
@@ -82,35 +80,22 @@ class DeviceEmitter(Emitter):
             "calling_conv": _KERNEL_CALLING_CONVENTION,
             "tirx.is_global_func": True,
             "tirx.kernel_launch_params": [axis.thread for axis in self.launch.axes],
-            "tirx.noalias": not self._exchanges_through_global_memory(),
+            # A compiler may move an access through a `restrict` pointer across a barrier.
+            "tirx.noalias": not any(isinstance(s, ir.Barrier) for s in ir.walk(*self.launch.body)),
         }
         params = [parameter.var for parameter in self.parameters]
         return tirx.PrimFunc(params, body, tvm.ir.TupleType([])).with_attr(attributes)
 
-    def _start_axis(self, axis: ir.LaunchAxis) -> tuple[Node, Node]:
+    def _start_axis(self, axis: ir.LaunchAxis, extent: Value) -> tuple[Node, Node]:
         # The host launches nothing if an extent is below 1 or above the limit.
-        extent = self.host.evaluate(axis.extent, exact=True)
         most = max(min(extent.high, self.target.max_extents[axis.thread]), 1)
         var = tirx.Var(axis.thread, "int32")
         self.variables[axis.var] = Value(var, "int32", 0, most - 1) if most > 1 else constant(0)
         node = nodes.integer(most)  # a bound is all that TVM needs, for `__launch_bounds__`
         if axis.thread in ir.THREAD_AXES and extent.constant is None:
-            node = self.evaluate(axis.extent, exact=True).cast_node("int32")
+            node = tirx.Var("unknown", "int32")
         domain = tvm.ir.Range.from_min_extent(nodes.integer(0), node)
         return tirx.IterVar(domain, var, tirx.IterVar.ThreadIndex, axis.thread), node
-
-    def _exchanges_through_global_memory(self) -> bool:
-        """A compiler may move an access through a `restrict` pointer across a barrier."""
-        stmts = list(ir.walk(*self.launch.body))
-        if not any(isinstance(stmt, ir.Barrier) for stmt in stmts):
-            return False
-        read = {load.buffer for stmt in stmts for load in ir.loads(*ir.expressions(stmt))}
-        for stmt in stmts:
-            if isinstance(stmt, ir.IntrinsicCall):
-                read.update({tile.buffer for tile in stmt.tiles} - written_buffers(stmt))
-        return any(
-            buffer in self.host.buffers for buffer in read & written_buffers(*self.launch.body)
-        )
 
     def variable(self, var: ir.Var) -> Value:
         if var not in self.variables:
@@ -124,80 +109,87 @@ class DeviceEmitter(Emitter):
         sent = from_bool(value)
         if dtypes.is_float(value.dtype) and dtypes.bits(value.dtype) < 32:
             sent = self.host.convert(value, "float32")
-        var = tirx.Var(self.names.variable(name), sent.dtype)
+        var = tirx.Var(self.code.names.variable(name), sent.dtype)
         self.parameters.append(Parameter(var, sent.node, sent.dtype))
         received = replace(sent, node=var)
-        return received if sent.dtype == value.dtype else self.convert(received, value.dtype)
+        if sent.dtype == value.dtype:
+            return received
+        with self.code.scope() as conversion:
+            received = self.convert(received, value.dtype)
+        self._prologue += conversion
+        return received
 
     def buffer(self, buffer: ir.Buffer) -> Node:
         if buffer not in self.buffers:
             argument = tirx.buffer_data(self.host.buffer(buffer))
             node = self.new_buffer(buffer, "global")
-            pointer = tirx.Var(self.names.buffer(buffer.name), tirx.buffer_data_pointer_type(node))
-            self.parameters.append(Parameter(pointer, argument, None))
+            pointer = tirx.Var(
+                self.code.names.buffer(buffer.name), tirx.buffer_data_pointer_type(node)
+            )
+            self.parameters.append(Parameter(pointer, argument, None, buffer))
             self._prologue.append(tirx.DeclBuffer(node, data=pointer))
         return self.buffers[buffer]
 
-    def placed_statement(self, stmt: ir.Stmt) -> list[Node]:
+    def placed_statement(self, stmt: ir.Stmt) -> None:
         match stmt:
             case ir.Barrier():
-                return [self.barrier(stmt.scope)]
+                self.code.add(self.barrier(stmt.scope))
             case ir.ThreadReduce():
-                return self._reduce(stmt)
+                self._reduce(stmt)
             case ir.Allocate() if stmt.buffer.is_shared:
-                return [self._in_pool(stmt.buffer, self._offsets[stmt.buffer])]
+                self._place_in_pool(stmt.buffer, self._offsets[stmt.buffer])
             case ir.Allocate() if stmt.buffer.is_fragment:
-                from tirsched.backend import instructions
-
-                calls = [
-                    call
-                    for call in ir.walk(*self.launch.body)
-                    if isinstance(call, ir.IntrinsicCall)
-                    and any(tile.buffer is stmt.buffer for tile in call.tiles)
-                ]
-                return list(instructions.allocate_fragment(self, stmt, calls))
+                self._allocate_fragment(stmt)
             case ir.Allocate():
-                return self.declare(stmt.buffer)
-        return super().placed_statement(stmt)
+                self.code.add(*self.declare(stmt.buffer))
+            case _:
+                super().placed_statement(stmt)
+
+    def _allocate_fragment(self, stmt: ir.Allocate) -> None:
+        from tirsched.backend import instructions
+
+        calls = [
+            call
+            for call in ir.walk(*self.launch.body)
+            if isinstance(call, ir.IntrinsicCall)
+            and any(tile.buffer is stmt.buffer for tile in call.tiles)
+        ]
+        self.code.add(*instructions.allocate_fragment(self, stmt, calls))
 
     def _allocate_pool(self) -> None:
         alignment = max([reduction.SCRATCH_ALIGNMENT, *map(layout.alignment, self._offsets)])
         scope = "shared.dyn" if self.is_pool_dynamic else "shared"
         if self.is_pool_dynamic:
             alignment = _DYNAMIC_POOL_ALIGNMENT
-        name = self.names.buffer("shared_memory")
+        name = self.code.names.buffer("shared_memory")
         self._pool = nodes.flat_buffer(name, "uint8", self.pool_bytes, scope, alignment)
         self._prologue.append(tirx.AllocBuffer(self._pool))
 
-    def _in_pool(self, buffer: ir.Buffer, offset: int) -> Node:
+    def _place_in_pool(self, buffer: ir.Buffer, offset: int) -> None:
         node = self.new_buffer(buffer, self._pool.scope(), layout.constant_cells(buffer) or 1)
-        return nodes.view(
-            node, tirx.address_of(tirx.BufferLoad(self._pool, [nodes.integer(offset)]))
-        )
+        start = tirx.BufferLoad(self._pool, [nodes.integer(offset)])
+        self.code.add(nodes.view(node, tirx.address_of(start)))
 
-    def _reduce(self, stmt: ir.ThreadReduce) -> list[Node]:
+    def _reduce(self, stmt: ir.ThreadReduce) -> None:
         plan = reduction.Reduction(self.launch, stmt)
         scratch = ir.Buffer("partials", (ir.integer(plan.slots),), stmt.result.dtype, "shared")
-        view = [self._in_pool(scratch, self._reduction_offset)] if plan.slots else []
-        return [*view, self.body(plan.expand(scratch))]
+        if plan.slots:
+            self._place_in_pool(scratch, self._reduction_offset)
+        self.code.add(self.body(plan.expand(scratch)))
 
     def function(self, name: str, args: list[Value], dtype: str, exact: bool) -> Value:
         if name != reduction.SHUFFLE:
             return super().function(name, args, dtype, exact)
         stored, bits = self.storage(dtype), f"uint{dtypes.bits(dtype)}"
         lane = args[1].cast_node("int32")
-
-        def exchange(whole: Node) -> Node:
-            words = []
-            for shift in range(0, dtypes.bits(dtype), 32):
-                amount = nodes.integer(shift, bits)
-                part = tirx.Cast("uint32", tirx.RShift(whole, amount) if shift else whole)
-                moved = tirx.Cast(bits, self.shuffle(part, lane))
-                words.append(tirx.LShift(moved, amount) if shift else moved)
-            return reduce(tirx.BitwiseOr, words)
-
-        node = nodes.shared(tirx.reinterpret(bits, self.to_memory(args[0], dtype)), exchange)
-        return self.from_memory(tirx.reinterpret(stored, node), dtype)
+        whole = self.code.keep(tirx.reinterpret(bits, self.to_memory(args[0], dtype)))
+        words = []
+        for shift in range(0, dtypes.bits(dtype), 32):
+            amount = nodes.integer(shift, bits)
+            part = tirx.Cast("uint32", tirx.RShift(whole, amount) if shift else whole)
+            moved = tirx.Cast(bits, self.code.keep(self.shuffle(part, lane)))
+            words.append(tirx.LShift(moved, amount) if shift else moved)
+        return self.from_memory(tirx.reinterpret(stored, reduce(tirx.BitwiseOr, words)), dtype)
 
 
 def _pool_offsets(launch: ir.Launch) -> tuple[dict[ir.Buffer, int], int]:

@@ -12,9 +12,7 @@ from tvm import tirx
 from tirsched import ir
 from tirsched.backend import layout, nodes
 from tirsched.backend.expressions import Translator
-from tirsched.backend.floats import Floats
-from tirsched.backend.integers import Integers, narrowed, widened
-from tirsched.backend.names import Names
+from tirsched.backend.integers import narrowed, widened
 from tirsched.backend.nodes import Node
 from tirsched.backend.values import NotVectorizable, Value, constant, spread
 from tirsched.errors import ScheduleError
@@ -32,14 +30,10 @@ class Emitter(Translator):
     do arithmetic in IR, and pass it to `index` or `value`.
     """
 
-    def __init__(
-        self, target: Target, integers: Integers, floats: Floats, helpers: dict[str, None]
-    ) -> None:
-        super().__init__(integers, floats)
-        self.target = target
+    def __init__(self, target: Target, helpers: dict[str, None]) -> None:
+        super().__init__(target)
         self.state: dict[Any, Any] = {}  # for `instructions`; each launch starts with an empty one
         self.helpers = helpers  # source texts, in order, for the whole program
-        self.names = Names()
 
     def value(self, expr: ir.Expr) -> Node:
         """The expression in the tirx type that its dtype has in memory: see `storage`."""
@@ -76,7 +70,7 @@ class Emitter(Translator):
         return ir.integer(0)
 
     def declare(self, buffer: ir.Buffer) -> list[Node]:
-        """Allocates a small local buffer of constant shape, which IR can then load and store."""
+        """What allocates a local buffer of constant shape, which IR can then load and store."""
         cells = layout.constant_cells(buffer)
         if cells is None:
             raise ScheduleError(
@@ -86,7 +80,10 @@ class Emitter(Translator):
 
     def body(self, body: ir.Body) -> Node:
         """The statements as one, in a scope of their own."""
-        return nodes.sequence(node for stmt in body for node in self.statement(stmt))
+        with self.code.scope() as code:
+            for stmt in body:
+                self.statement(stmt)
+        return nodes.sequence(code)
 
     def helper(self, source: str) -> None:
         """Adds source to the program, once however often it is given.
@@ -99,44 +96,36 @@ class Emitter(Translator):
         """The statement that calls a function defined by `helper`."""
         return nodes.run(function, *args)
 
-    def statement(self, stmt: ir.Stmt) -> list[Node]:
+    def statement(self, stmt: ir.Stmt) -> None:
         match stmt:
             case ir.Store():
-                return [self._store(stmt)]
+                self._store(stmt)
             case ir.Let():
-                value = self.evaluate(stmt.value)
-                bindings, self.variables[stmt.var] = self.named(stmt.var.name, value)
-                return bindings
+                self.variables[stmt.var] = self.named(stmt.var.name, self.evaluate(stmt.value))
             case ir.If():
-                return self._branch(stmt)
+                self._branch(stmt)
             case ir.For():
-                return self._loop(stmt)
-        if self.integers.width > 1:
-            raise NotVectorizable
-        if isinstance(stmt, ir.IntrinsicCall):
-            from tirsched.backend import instructions
+                self._loop(stmt)
+            case _ if self.integers.width > 1:
+                raise NotVectorizable
+            case ir.IntrinsicCall():
+                from tirsched.backend import instructions
 
-            return [instructions.emit_call(self, stmt)]
-        return self.placed_statement(stmt)
+                self.code.add(instructions.emit_call(self, stmt))
+            case _:
+                self.placed_statement(stmt)
 
-    def placed_statement(self, stmt: ir.Stmt) -> list[Node]:
+    def placed_statement(self, stmt: ir.Stmt) -> None:
         """A statement whose meaning depends on where the code runs."""
         raise ValueError(
             f"a {type(stmt).__name__} cannot stand here in a program for {self.target}"
         )
 
     def new_buffer(self, buffer: ir.Buffer, scope: str, cells: int = 1) -> Node:
-        name, dtype = self.names.buffer(buffer.name), self.storage(buffer.dtype)
+        name, dtype = self.code.names.buffer(buffer.name), self.storage(buffer.dtype)
         node = nodes.flat_buffer(name, dtype, cells, scope, layout.alignment(buffer))
         self.buffers[buffer] = node
         return node
-
-    def named(self, name: str, value: Value) -> tuple[list[Node], Value]:
-        """What evaluates the value once, and a stand-in for it."""
-        if value.constant is not None or nodes.is_atom(value.node):
-            return [], value
-        var = tirx.Var(self.names.variable(name), value.node.ty)
-        return [tirx.Bind(var, nodes.opaque(value.node))], replace(value, node=var)
 
     @contextmanager
     def lanes(self, var: ir.Var, first: Value, count: int) -> Iterator[None]:
@@ -156,83 +145,90 @@ class Emitter(Translator):
             raise NotVectorizable
         return value
 
-    def _store(self, store: ir.Store) -> Node:
+    def _store(self, store: ir.Store) -> None:
         offset, value = self.locate(store.buffer, store.indices), self.evaluate(store.value)
         lanes = self.integers.width
         if lanes > 1 and offset.is_uniform:
             raise NotVectorizable
         stored = self.to_memory(spread(value, lanes), store.buffer.dtype)
-        return tirx.BufferStore(self.buffer(store.buffer), stored, [spread(offset, lanes).node])
+        index = spread(offset, lanes).node
+        self.code.add(tirx.BufferStore(self.buffer(store.buffer), stored, [index]))
 
-    def _branch(self, branch: ir.If) -> list[Node]:
+    def _branch(self, branch: ir.If) -> None:
         condition = self._uniform(branch.condition, exact=False)
         if condition.constant is not None:
-            return [self.body(branch.body if condition.constant else branch.otherwise)]
+            self.code.add(self.body(branch.body if condition.constant else branch.otherwise))
+            return
         then = self.body(branch.body)
         otherwise = self.body(branch.otherwise) if branch.otherwise else None
-        return [tirx.IfThenElse(condition.node, then, otherwise)]
+        self.code.add(tirx.IfThenElse(condition.node, then, otherwise))
 
-    def _loop(self, loop: ir.For) -> list[Node]:
+    def _loop(self, loop: ir.For) -> None:
         start, extent = self._uniform(loop.start, True), self._uniform(loop.extent, True)
         if extent.high < 1:
-            return []
-        first, start = self.named(f"{loop.var.name}_start", start)
-        second, extent = self.named(f"{loop.var.name}_extent", narrowed(extent))
+            return
+        start = self.named(f"{loop.var.name}_start", start)
+        extent = self.named(f"{loop.var.name}_extent", narrowed(extent))
         count, is_scalar = extent.constant, self.integers.width == 1
         if count == 1:
             self.variables[loop.var] = start
-            code = [self.body(loop.body)]
+            self.code.add(self.body(loop.body))
         elif count and loop.kind == "unrolled":
             _check_expansion(loop)
-            code = self.unrolled_loop(loop, start, count)
+            self.unrolled_loop(loop, start, count)
         elif count and loop.kind == "vectorized" and is_scalar:
-            code = self.vector_loop(loop, start, count)
+            self.vector_loop(loop, start, count)
         elif loop.kind == "parallel" and is_scalar:
-            code = self.parallel_loop(loop, start, extent)
+            self.parallel_loop(loop, start, extent)
         else:
-            code = [self.counted_loop(loop, start, extent)]
-        return [*first, *second, *code]
+            self.counted_loop(loop, start, extent)
 
-    def counter(self, name: str, extent: Value) -> Value:
-        var = tirx.Var(self.names.variable(name), extent.dtype)
-        return Value(var, extent.dtype, 0, extent.high - 1)
+    @contextmanager
+    def _counting(self, name: str, extent: Value, kind: Any) -> Iterator[Value]:
+        """What is added meanwhile is the body of a loop from 0, whose counter this gives."""
+        var = tirx.Var(self.code.names.variable(name), extent.dtype)
+        with self.code.scope() as body:
+            yield Value(var, extent.dtype, 0, extent.high - 1)
+        zero = nodes.integer(0, extent.dtype)
+        self.code.add(tirx.For(var, zero, extent.node, kind, nodes.sequence(body)))
 
     def counted_loop(
         self, loop: ir.For, start: Value, extent: Value, kind: Any = tirx.ForKind.SERIAL
-    ) -> Node:
-        counter = self.counter(loop.var.name, extent)
-        self.variables[loop.var] = self.integers.apply("+", start, counter)
-        zero = nodes.integer(0, extent.dtype)
-        return tirx.For(counter.node, zero, extent.node, kind, self.body(loop.body))
+    ) -> None:
+        with self._counting(loop.var.name, extent, kind) as counter:
+            self.variables[loop.var] = self.integers.apply("+", start, counter)
+            self.code.add(self.body(loop.body))
 
-    def parallel_loop(self, loop: ir.For, start: Value, extent: Value) -> list[Node]:
-        return [self.counted_loop(loop, start, extent)]
+    def parallel_loop(self, loop: ir.For, start: Value, extent: Value) -> None:
+        self.counted_loop(loop, start, extent)
 
-    def unrolled_loop(self, loop: ir.For, start: Value, count: int) -> list[Node]:
-        copies = []
+    def unrolled_loop(self, loop: ir.For, start: Value, count: int) -> None:
         for iteration in range(count):
             self.variables[loop.var] = self.integers.apply("+", start, constant(iteration))
-            copies.append(self.body(loop.body))
-        return copies
+            self.code.add(self.body(loop.body))
 
-    def vector_loop(self, loop: ir.For, start: Value, count: int) -> list[Node]:
+    def vector_loop(self, loop: ir.For, start: Value, count: int) -> None:
         """Vector instructions where they can express the body, and otherwise a plain loop."""
 
-        def vector(skipped: Value, lanes: int) -> Node:
+        def vector(skipped: Value, lanes: int) -> None:
             with self.lanes(loop.var, self.integers.apply("+", start, skipped), lanes):
-                return self.body(loop.body)
+                self.code.add(self.body(loop.body))
 
+        pieces = count // _WIDEST_VECTOR if count >= 2 * _WIDEST_VECTOR else 0
+        done = pieces * _WIDEST_VECTOR
         try:
-            if count < 2 * _WIDEST_VECTOR:
-                return [vector(constant(0), count)]
-            pieces, rest = constant(count // _WIDEST_VECTOR), count % _WIDEST_VECTOR
-            piece = self.counter(loop.var.name, pieces)
-            body = vector(self.integers.apply("*", piece, constant(_WIDEST_VECTOR)), _WIDEST_VECTOR)
-            zero = nodes.integer(0, pieces.dtype)
-            code = [tirx.For(piece.node, zero, pieces.node, tirx.ForKind.SERIAL, body)]
-            return [*code, vector(constant(count - rest), rest)] if rest else code
+            with self.code.scope() as attempt:
+                if pieces:
+                    with self._counting(loop.var.name, constant(pieces), tirx.ForKind.SERIAL) as n:
+                        vector(
+                            self.integers.apply("*", n, constant(_WIDEST_VECTOR)), _WIDEST_VECTOR
+                        )
+                if done < count:
+                    vector(constant(done), count - done)
         except NotVectorizable:
-            return [self.counted_loop(loop, start, constant(count))]
+            self.counted_loop(loop, start, constant(count))
+        else:
+            self.code.add(*attempt)
 
 
 def _check_expansion(loop: ir.For) -> None:

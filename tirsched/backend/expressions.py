@@ -10,6 +10,7 @@ from tvm import tirx
 
 from tirsched import ir
 from tirsched.backend import nodes
+from tirsched.backend.code import Cell, Code
 from tirsched.backend.floats import Floats
 from tirsched.backend.integers import Integers, common_type, from_bool, narrowed
 from tirsched.backend.layout import constant_cells, strides
@@ -17,15 +18,25 @@ from tirsched.backend.nodes import Node
 from tirsched.backend.values import NotVectorizable, Value, constant, spread, unknown
 from tirsched.ir import dtypes
 from tirsched.ir.expr import COMPARISONS, LOGICAL
+from tirsched.target import Target
 
+_DEEPEST = 20
 _ROUNDINGS = ("floor", "ceil", "trunc", "round", "nearbyint")
 
 
 class Translator:
-    """Holds the variables and buffers in scope. Translating an expression emits no statement."""
+    """Holds the variables and buffers in scope. An expression may add statements to `code`, so its
+    node belongs in the same scope, after them.
+    """
 
-    def __init__(self, integers: Integers, floats: Floats) -> None:
-        self.integers, self.floats = integers, floats
+    # The language that is generated. These are LLVM's.
+    code_type, integers_type, floats_type = Code, Integers, Floats
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.code = self.code_type()
+        self.integers = self.integers_type(self.code)
+        self.floats = self.floats_type(self.code, target)
         self.variables: dict[ir.Var, Value] = {}
         self.buffers: dict[ir.Buffer, Node] = {}
 
@@ -42,20 +53,24 @@ class Translator:
 
     def evaluate(self, expr: ir.Expr, exact: bool = False) -> Value:
         """With `exact`, the expression stands in an index position."""
-        # Without recursion, because a sum of a thousand terms is a thousand deep.
-        pending, done = [(expr, exact, False)], []
-        while pending:
-            expr, exact, is_ready = pending.pop()
-            operands = ir.operands(expr)
-            if operands and not is_ready:
-                pending.append((expr, exact, True))
-                inner = exact or isinstance(expr, ir.Load)
-                pending.extend((operand, inner, False) for operand in reversed(operands))
-                continue
-            args = done[len(done) - len(operands) :]
-            del done[len(done) - len(operands) :]
-            done.append(self._combine(expr, args, exact and not any(a.loaded for a in args)))
-        return done[0]
+        return self._evaluate(expr, exact)[0]
+
+    def _evaluate(self, expr: ir.Expr, exact: bool) -> tuple[Value, int]:
+        """The value and its depth. Compilers overflow their stacks on deep ones, so we cut them."""
+        if isinstance(expr, ir.Select) or isinstance(expr, ir.Binary) and expr.op in LOGICAL:
+            value, depth = self._choice(expr, exact)
+        else:
+            inner = exact or isinstance(expr, ir.Load)
+            operands = [self._evaluate(operand, inner) for operand in ir.operands(expr)]
+            args, depth = [arg for arg, _ in operands], max([0, *(d for _, d in operands)])
+            value = self._combine(expr, args, exact and not any(arg.loaded for arg in args))
+        return (value, depth + 1) if depth < _DEEPEST else (self.named("t", value), 0)
+
+    def named(self, name: str, value: Value) -> Value:
+        """Evaluates the value here, once."""
+        if value.constant is not None:
+            return value
+        return replace(value, node=self.code.keep(value.node, name))
 
     def locate(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> Value:
         """The distance of a cell from the start of its buffer, in cells."""
@@ -119,13 +134,9 @@ class Translator:
                 return self.read(expr.buffer, self._flatten(expr.buffer, args))
             case ir.Cast():
                 return self.convert(args[0], expr.dtype, exact)
-            case ir.Select():
-                lazy = () if expr.eager else (expr.then, expr.otherwise)
-                return self._choose(*args, dtype=expr.dtype, test=expr.condition, lazy=lazy)
             case ir.Call():
                 return self.function(expr.name, args, expr.args[0].dtype, exact)
-        if expr.op in LOGICAL:
-            return self._logical(expr, *args)
+        assert isinstance(expr, ir.Binary)
         if expr.op in COMPARISONS:
             return self._compare(expr.op, *args)
         if dtypes.is_float(expr.dtype):
@@ -154,61 +165,81 @@ class Translator:
                 return self.integers.apply("^", args[0], ones, dtype, exact)
             return self.integers.apply("-", constant(-(name == "invert")), args[0], dtype, exact)
         if name == "abs":
-            return self._absolute(args[0], dtype, exact)
+            value = self.named("t", args[0])
+            negated = self.integers.apply("-", constant(0), value, dtype, exact)
+            return self.integers.apply("max", value, negated, dtype, exact)
         if name == "fmod":
             return self.integers.apply("truncmod", args[0], args[1], dtype, exact)
         wide = self._spread(*(self.convert(arg, "float64") for arg in args))
         return self.convert(self.floats.apply(name, *wide), dtype)
-
-    def _absolute(self, value: Value, dtype: str, exact: bool) -> Value:
-        if value.constant is not None:
-            return self.integers.apply("-", constant(0), value, dtype, exact)
-        (value,) = self._spread(value)
-        named = replace(value, node=tirx.Var("t", value.node.ty))
-        negated = self.integers.apply("-", constant(0), named, dtype, exact)
-        result = self.integers.apply("max", named, negated, dtype, exact)
-        return replace(result, node=tirx.Let(named.node, nodes.opaque(value.node), result.node))
 
     def _negate(self, value: Value) -> Value:
         if value.constant is not None:
             return replace(constant(not value.constant, "bool"), loaded=value.loaded)
         return replace(value, node=tirx.Not(value.node))
 
-    def _logical(self, expr: ir.Binary, a: Value, b: Value) -> Value:
-        is_and = expr.op == "and"
-        if a.constant is not None or b.loaded:
-            branches = (b, constant(0, "bool")) if is_and else (constant(1, "bool"), b)
-            return self._choose(a, *branches, dtype="bool", test=expr.a, lazy=(expr.b,))
-        if b.constant is not None:
-            return a if b.constant == is_and else replace(b, loaded=a.loaded)
-        a, b = self._spread(a, b)
-        node = (tirx.And if is_and else tirx.Or)(a.node, b.node)
-        return unknown(node, "bool", a.lanes, a.loaded)
-
-    def _choose(self, *values: Value, dtype: str, test: ir.Expr, lazy: Sequence[ir.Expr]) -> Value:
+    def _choice(self, expr: ir.Select | ir.Binary, exact: bool) -> tuple[Value, int]:
         """Only a load can go wrong on the side not taken: every operation has a result."""
-        condition, then, otherwise = values
-        loaded = any(value.loaded for value in values)
+        if isinstance(expr, ir.Select):
+            test, sides = expr.condition, (expr.then, expr.otherwise)
+        else:
+            test, sides = expr.a, (expr.b, ir.FALSE) if expr.op == "and" else (ir.TRUE, expr.b)
+        condition, depth = self._evaluate(test, exact)
+        values, setups = [], []
+        for side in sides:
+            with self.code.scope() as setup:
+                value, height = self._evaluate(side, exact)
+            values.append(value)
+            setups.append(setup)
+            depth = max(depth, height)
+        loaded = any(value.loaded for value in (condition, *values))
+        if values[0].constant is not None and values[0].constant == values[1].constant:
+            return replace(values[0], loaded=loaded), depth
         if condition.constant is not None:
-            return replace(then if condition.constant else otherwise, loaded=loaded)
-        is_lazy = bool(lazy) and (then.loaded or otherwise.loaded)
+            taken = int(condition.constant == 0)
+            self.code.add(*setups[taken])
+            return replace(values[taken], loaded=loaded), depth
+
+        is_lazy = _is_lazy(expr) and any(value.loaded for value in values)
         if is_lazy and not condition.is_uniform:
-            if not _always_made(test).issuperset(ir.loads(*lazy)):
+            if not _always_made(test).issuperset(ir.loads(*sides)):
                 raise NotVectorizable
             is_lazy = False
-        low, high = min(then.low, otherwise.low), max(then.high, otherwise.high)
-        if low == high and not dtypes.is_float(dtype):
-            return replace(then, loaded=loaded)
-        lanes = self.integers.lanes(*values)
-        then, otherwise = spread(then, lanes), spread(otherwise, lanes)
-        held = common_type(then, otherwise, declared=dtype) if dtypes.is_integer(dtype) else dtype
-        branches = then.cast_node(held), otherwise.cast_node(held)
+        lanes = self.integers.lanes(condition, *values)
+        then, otherwise = (spread(value, lanes) for value in values)
+        dtype = expr.dtype
+        if dtypes.is_integer(dtype):
+            dtype = common_type(then, otherwise, declared=dtype)
+        branches = then.cast_node(dtype), otherwise.cast_node(dtype)
         if is_lazy:
-            node = nodes.lazy_select(condition.node, *branches)
+            node = self._branch_out(condition.node, branches, setups)
         else:
-            node = tirx.Select(spread(condition, lanes).node, *branches)
+            self.code.add(*setups[0], *setups[1])
+            chooser = spread(condition, lanes).node
+            if isinstance(expr, ir.Select):
+                node = tirx.Select(chooser, *branches)
+            elif expr.op == "and":
+                node = chooser if then.constant else tirx.And(chooser, branches[0])
+            else:
+                node = tirx.Or(chooser, branches[1])
+        low, high = min(then.low, otherwise.low), max(then.high, otherwise.high)
         multiple = math.gcd(then.multiple, otherwise.multiple)
-        return Value(node, held, low, high, multiple, lanes=lanes, loaded=loaded)
+        return Value(node, dtype, low, high, multiple, lanes=lanes, loaded=loaded), depth
+
+    def _branch_out(self, test: Node, results: Sequence[Node], setups: list[list[Node]]) -> Node:
+        if not any(setups):
+            return nodes.lazy_select(test, *results)
+        cell = Cell(self.code, results[0], "chosen")
+        arms = (nodes.sequence([*setup, cell.write(node)]) for setup, node in zip(setups, results))
+        self.code.add(tirx.IfThenElse(test, *arms))
+        return cell.read()
+
+
+def _is_lazy(expr: ir.Expr) -> bool:
+    """Whether the first operand decides if the others are evaluated."""
+    if isinstance(expr, ir.Select):
+        return not expr.eager
+    return isinstance(expr, ir.Binary) and expr.op in LOGICAL
 
 
 def _always_made(expr: ir.Expr) -> set[ir.Load]:
@@ -218,6 +249,5 @@ def _always_made(expr: ir.Expr) -> set[ir.Load]:
         expr = pending.pop()
         if isinstance(expr, ir.Load):
             found.add(expr)
-        is_lazy = isinstance(expr, ir.Select) or isinstance(expr, ir.Binary) and expr.op in LOGICAL
-        pending.extend(ir.operands(expr)[: 1 if is_lazy else None])
+        pending.extend(ir.operands(expr)[: 1 if _is_lazy(expr) else None])
     return found

@@ -11,10 +11,12 @@ import numpy as np
 from tvm import tirx
 
 from tirsched.backend import nodes
+from tirsched.backend.code import Code
 from tirsched.backend.integers import compare_nodes
 from tirsched.backend.nodes import Node
 from tirsched.backend.values import NotVectorizable, Value, unknown
 from tirsched.ir import dtypes
+from tirsched.target import Target
 
 _OPERATORS = {"-": tirx.Sub, "*": tirx.Mul, "/": tirx.Div}
 _C_NAMES = {
@@ -40,10 +42,13 @@ def working_type(dtype: str) -> str:
 
 
 class Floats:
-    """As LLVM spells them. Another language overrides the first four methods.
+    """As LLVM spells them. Another language overrides the methods up to `literal`.
 
     The operands of one operation have the same number of lanes.
     """
+
+    def __init__(self, code: Code, target: Target) -> None:
+        self.code, self.target = code, target
 
     def storage(self, dtype: str) -> str:
         """The tirx type of a value of `dtype` in memory."""
@@ -96,7 +101,7 @@ class Floats:
         if dtypes.bits(dtype) > 16:
             return node
         if self.storage(dtype) == "uint16":
-            return nodes.shared(node, lambda x: _bfloat16_bits(x, lanes))
+            return _bfloat16_bits(self.code.keep(node), lanes)
         return tirx.Cast(nodes.vector_type(dtype, lanes), node)
 
     def apply(self, name: str, *args: Value) -> Value:
@@ -105,14 +110,8 @@ class Floats:
         if name in ("//", "truncdiv"):
             return self.apply("floor" if name == "//" else "trunc", self.apply("/", *args))
         if name == "%":
-
-            def remainder(x: Node, y: Node) -> Node:
-                a, b = unknown(x, dtype, lanes), unknown(y, dtype, lanes)
-                return self.apply("-", a, self.apply("*", self.apply("//", a, b), b)).node
-
-            x, y = (arg.node for arg in args)
-            node = nodes.shared(x, lambda x: nodes.shared(y, lambda y: remainder(x, y)))
-            return unknown(node, dtype, lanes, loaded)
+            a, b = (unknown(self.code.keep(arg.node), dtype, lanes, loaded) for arg in args)
+            return self.apply("-", a, self.apply("*", self.apply("//", a, b), b))
         node = self._working(name, working_type(dtype), lanes, *map(self.widen, args))
         return unknown(self.narrow(node, dtype, lanes), dtype, lanes, loaded)
 
@@ -137,7 +136,8 @@ class Floats:
         """`isnan`, `isinf` or `isfinite`."""
         dtype, lanes = working_type(value.dtype), value.lanes
         if name == "isnan":
-            node = nodes.shared(self.widen(value), lambda x: compare_nodes("!=", x, x))
+            x = self.code.keep(self.widen(value))
+            node = compare_nodes("!=", x, x)
         else:
             size = self.library_call("fabs", dtype, lanes, self.widen(value))
             op = "==" if name == "isinf" else "<"
@@ -149,7 +149,7 @@ class Floats:
             return value
         node, lanes = self.widen(value), value.lanes
         if value.dtype == "float64" and dtype != "float32":
-            node = nodes.shared(node, lambda x: self._rounded_to_odd(x, lanes))
+            node = self._rounded_to_odd(self.code.keep(node), lanes)
         elif working_type(value.dtype) != working_type(dtype):
             node = tirx.Cast(nodes.vector_type(working_type(dtype), lanes), node)
         return unknown(self.narrow(node, dtype, lanes), dtype, lanes, value.loaded)
@@ -159,7 +159,7 @@ class Floats:
         # float16 has overflowed before float32 starts to round, but bfloat16 would round twice.
         through = "float64" if dtype == "bfloat16" and reach > 2**24 else working_type(dtype)
         if dtype == "bfloat16" and reach > 2**53:
-            node = nodes.shared(node, lambda x: _within_53_bits(x, value.dtype, lanes))
+            node = _within_53_bits(self.code.keep(node), value.dtype, lanes)
         node = tirx.Cast(nodes.vector_type(through, lanes), node)
         return self.from_float(unknown(node, through, lanes, value.loaded), dtype)
 
@@ -168,15 +168,12 @@ class Floats:
         wide, lanes = working_type(value.dtype), value.lanes
         low, high = dtypes.integer_range(dtype)
         held = dtype if dtypes.bits(dtype) >= 32 else "int32"
-
-        def convert(x: Node) -> Node:
-            least, most, zero = (nodes.integer(n, held, lanes) for n in (low, high, 0))
-            below = tirx.Select(tirx.EQ(x, x), least, zero)
-            whole = tirx.Cast(nodes.vector_type(held, lanes), x)
-            inside = tirx.Select(tirx.GT(x, self.literal(float(low), wide, lanes)), whole, below)
-            return tirx.Select(tirx.GE(x, self.literal(float(high + 1), wide, lanes)), most, inside)
-
-        node = nodes.shared(self.widen(value), convert)
+        least, most, zero = (nodes.integer(n, held, lanes) for n in (low, high, 0))
+        x = self.code.keep(self.widen(value))
+        below = tirx.Select(tirx.EQ(x, x), least, zero)
+        whole = tirx.Cast(nodes.vector_type(held, lanes), x)
+        inside = tirx.Select(tirx.GT(x, self.literal(float(low), wide, lanes)), whole, below)
+        node = tirx.Select(tirx.GE(x, self.literal(float(high + 1), wide, lanes)), most, inside)
         return Value(node, held, low, high, lanes=lanes, loaded=value.loaded)
 
     def _rounded_to_odd(self, x: Node, lanes: int) -> Node:
@@ -185,16 +182,13 @@ class Floats:
             nodes.vector_type(t, lanes) for t in ("float32", "float64", "uint32")
         )
         zero, one = nodes.integer(0, "uint32", lanes), nodes.integer(1, "uint32", lanes)
-
-        def adjust(nearest: Node) -> Node:
-            back = tirx.Cast(double, nearest)
-            sizes = (self.library_call("fabs", "float64", lanes, y) for y in (back, x))
-            overshoot = tirx.Select(tirx.GT(*sizes), one, zero)
-            truncated = tirx.Sub(tirx.reinterpret(word, nearest), overshoot)
-            sticky = tirx.Select(tirx.EQ(back, x), zero, one)
-            return tirx.reinterpret(single, tirx.BitwiseOr(truncated, sticky))
-
-        return nodes.shared(tirx.Cast(single, x), adjust)
+        nearest = self.code.keep(tirx.Cast(single, x))
+        back = tirx.Cast(double, nearest)
+        sizes = (self.library_call("fabs", "float64", lanes, y) for y in (back, x))
+        overshoot = tirx.Select(tirx.GT(*sizes), one, zero)
+        truncated = tirx.Sub(tirx.reinterpret(word, nearest), overshoot)
+        sticky = tirx.Select(tirx.EQ(back, x), zero, one)
+        return tirx.reinterpret(single, tirx.BitwiseOr(truncated, sticky))
 
 
 def _bfloat16_bits(x: Node, lanes: int) -> Node:

@@ -36,46 +36,43 @@ class GpuHostEmitter(HostEmitter):
         super().__init__(program, target)
         self._make_device = make_device
         self.kernels: dict[str, Node] = {}
-        self.dynamic_shared_bytes: dict[str, int] = {}
+        self.devices: dict[str, DeviceEmitter] = {}
 
-    def run(self, arguments: Arguments) -> list[Node]:
-        before, after = [nodes.run("tirsched_begin", arguments.device.cast_node("int32"))], []
-        for tensor in arguments.tensors:
-            acquire, give_back = self._on_device(tensor)
-            before += acquire
-            after.append(give_back)
-        body = self.body(self.program.body)
-        return [*before, body, *after, nodes.propagate(nodes.call("tirsched_end"))]
+    def run(self, arguments: Arguments) -> None:
+        self.code.add(nodes.run("tirsched_begin", arguments.device.cast_node("int32")))
+        returns = [self._acquire(tensor) for tensor in arguments.tensors]
+        self.code.add(self.body(self.program.body), *returns)
+        self.code.add(nodes.propagate(nodes.call("tirsched_end")))
 
-    def _on_device(self, tensor: Tensor) -> tuple[list[Node], Node]:
+    def _acquire(self, tensor: Tensor) -> Node:
+        """Copies an argument to the device if need be, and gives what will copy it back."""
         data = self.pointer(tensor.address)
         size = self.evaluate(tensor.byte_count).cast_node("int64")
         is_on_host = self.evaluate(tensor.is_on_host).cast_node("int32")
-        code, pointer = self._obtain(tensor.buffer, "tirsched_acquire", data, size, is_on_host)
+        pointer = self._obtain(tensor.buffer, "tirsched_acquire", data, size, is_on_host)
         is_written = nodes.integer(int(tensor.is_written))
-        return code, nodes.run("tirsched_return", data, pointer, size, is_on_host, is_written)
+        return nodes.run("tirsched_return", data, pointer, size, is_on_host, is_written)
 
-    def _obtain(self, buffer: ir.Buffer, function: str, *args: Node) -> tuple[list[Node], Node]:
-        pointer = tirx.Var(self.names.variable("memory"), nodes.pointer_type())
-        binding = tirx.Bind(pointer, nodes.call(function, *args, result=nodes.pointer_type()))
-        return [binding, *self.place(buffer, pointer)], pointer
+    def _obtain(self, buffer: ir.Buffer, function: str, *args: Node) -> Node:
+        pointer = self.code.keep(nodes.call(function, *args, result=nodes.pointer_type()))
+        self.place(buffer, pointer)
+        return pointer
 
     def body(self, body: ir.Body) -> Node:
-        code, releases = [], []
-        for stmt in body:
-            if isinstance(stmt, ir.Allocate):
-                size = self.byte_count(stmt.buffer)
-                obtained, pointer = self._obtain(stmt.buffer, "tirsched_allocate", size)
-                code += obtained
-                releases.append(nodes.run("tirsched_release", pointer))
-            else:
-                code += self.statement(stmt)
-        return nodes.sequence([*code, *reversed(releases)])
+        scratch = []
+        with self.code.scope() as code:
+            for stmt in body:
+                if isinstance(stmt, ir.Allocate):
+                    size = self.byte_count(stmt.buffer)
+                    scratch.append(self._obtain(stmt.buffer, "tirsched_allocate", size))
+                else:
+                    self.statement(stmt)
+        return nodes.sequence([*code, *(nodes.run("tirsched_release", p) for p in scratch[::-1])])
 
-    def statement(self, stmt: ir.Stmt) -> list[Node]:
+    def statement(self, stmt: ir.Stmt) -> None:
         if isinstance(stmt, ir.Store | ir.IntrinsicCall):
             raise ValueError(f"in a GPU program, a {type(stmt).__name__} must be inside a Launch")
-        return super().statement(stmt)
+        super().statement(stmt)
 
     def read(self, buffer: ir.Buffer, offset: Value) -> Value:
         """The host waits for the device, and fetches the cell."""
@@ -85,40 +82,41 @@ class GpuHostEmitter(HostEmitter):
         bits = tirx.reinterpret(self.storage(buffer.dtype), tirx.Cast(f"uint{8 * size}", word))
         return self.from_memory(bits, buffer.dtype)
 
-    def unrolled_loop(self, loop: ir.For, start: Value, count: int) -> list[Node]:
-        return [self.counted_loop(loop, start, constant(count))]  # not a kernel for each iteration
+    def unrolled_loop(self, loop: ir.For, start: Value, count: int) -> None:
+        self.counted_loop(loop, start, constant(count))  # not a kernel for each iteration
 
     vector_loop = unrolled_loop
 
-    def placed_statement(self, stmt: ir.Stmt) -> list[Node]:
-        if not isinstance(stmt, ir.Launch):
-            return super().placed_statement(stmt)
+    def placed_statement(self, stmt: ir.Stmt) -> None:
+        if isinstance(stmt, ir.Launch):
+            self._launch(stmt)
+        else:
+            super().placed_statement(stmt)
+
+    def _launch(self, launch: ir.Launch) -> None:
         extents = dict.fromkeys(_LAUNCH_AXES, constant(1))
-        extents |= {axis.thread: self.evaluate(axis.extent, exact=True) for axis in stmt.axes}
+        extents |= {axis.thread: self.evaluate(axis.extent, exact=True) for axis in launch.axes}
         if any(extent.high < 1 for extent in extents.values()):
-            return []
+            return
         number = len(self.kernels)
         name = f"tirsched_{identifier(self.program.name)}_{number}"
-        device = self._make_device(self, stmt)
-        self.kernels[name] = device.kernel()
-        self.dynamic_shared_bytes[name] = device.pool_bytes if device.is_pool_dynamic else 0
-
-        code: list[Node] = []
+        device = self.devices[name] = self._make_device(self, launch)
+        self.kernels[name] = device.kernel(extents)
         cells = [
-            self._array(code, p.dtype or "uint64", [p.argument if p.dtype else _bits(p.argument)])
+            self._array(p.dtype or "uint64", [p.argument if p.dtype else _bits(p.argument)])
             for p in device.parameters
         ]
-        shape = self._array(
-            code, "int64", [extent.cast_node("int64") for extent in extents.values()]
-        )
-        args = self._array(code, "uint64", list(map(_bits, cells)))
-        return [*code, nodes.run("tirsched_launch", nodes.integer(number), shape, args)]
+        shape = self._array("int64", [extent.cast_node("int64") for extent in extents.values()])
+        args = self._array("uint64", list(map(_bits, cells)))
+        self.code.add(nodes.run("tirsched_launch", nodes.integer(number), shape, args))
 
-    def _array(self, code: list[Node], dtype: str, items: list[Node]) -> Node:
-        """Adds to `code` what puts the items on the stack, and gives their address."""
-        array = nodes.flat_buffer(self.names.buffer("launch"), dtype, len(items) or 1, "local", 8)
-        code.append(tirx.AllocBuffer(array))
-        code += [tirx.BufferStore(array, item, [nodes.integer(n)]) for n, item in enumerate(items)]
+    def _array(self, dtype: str, items: list[Node]) -> Node:
+        """Puts the items on the stack, and gives their address."""
+        name = self.code.names.buffer("launch")
+        array = nodes.flat_buffer(name, dtype, len(items) or 1, "local", 8)
+        self.code.add(tirx.AllocBuffer(array))
+        for position, item in enumerate(items):
+            self.code.add(tirx.BufferStore(array, item, [nodes.integer(position)]))
         return tirx.reinterpret(nodes.pointer_type(), tirx.address_of(array))
 
 
@@ -135,7 +133,7 @@ class GpuBinary:
         self.target = target
         emitter = GpuHostEmitter(program, target, make_device)
         self._host_functions = emitter.functions()
-        self._dynamic_shared_bytes = emitter.dynamic_shared_bytes
+        self.devices = emitter.devices
         self.kernels, self.helpers = emitter.kernels, list(emitter.helpers)
 
     def image(self) -> bytes:
@@ -159,7 +157,8 @@ class GpuBinary:
 
     def _kernel_table(self) -> str:
         rows = "".join(
-            f'{{"{name}", {size}}}, ' for name, size in self._dynamic_shared_bytes.items()
+            f'{{"{name}", {device.pool_bytes if device.is_pool_dynamic else 0}}}, '
+            for name, device in self.devices.items()
         )
         limits = ", ".join(str(self.target.max_extents[axis]) for axis in _LAUNCH_AXES)
         return (

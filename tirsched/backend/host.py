@@ -12,8 +12,6 @@ from tirsched import ir
 from tirsched.backend import layout, nodes
 from tirsched.backend.arguments import Arguments
 from tirsched.backend.emitter import Emitter
-from tirsched.backend.floats import Floats
-from tirsched.backend.integers import Integers
 from tirsched.backend.kernel import WITH_HOST_ARRAYS
 from tirsched.backend.names import is_exportable
 from tirsched.backend.nodes import Node
@@ -27,10 +25,10 @@ _IMPOSSIBLE_BYTES = 2**62
 
 class HostEmitter(Emitter):
     def __init__(self, program: ir.Program, target: Target) -> None:
-        super().__init__(target, Integers(), Floats(), helpers={})
+        super().__init__(target, helpers={})
         self.program = program
 
-    def run(self, arguments: Arguments) -> list[Node]:
+    def run(self, arguments: Arguments) -> None:
         """What follows the checks. It raises if it fails."""
         raise NotImplementedError
 
@@ -38,8 +36,9 @@ class HostEmitter(Emitter):
         """The entry, and a caller of it for each name that tvm-ffi may look up."""
         args = tirx.Var("args", nodes.pointer_type())
         count, accepts_host = tirx.Var("count", "int32"), tirx.Var("accepts_host", "int32")
-        arguments = Arguments(self, self.program, args, count, accepts_host)
-        code = [*arguments.code, *self.run(arguments), tirx.Return(nodes.integer(0))]
+        with self.code.scope() as code:
+            self.run(Arguments(self, self.program, args, count, accepts_host))
+            self.code.add(tirx.Return(nodes.integer(0)))
         entry = tirx.PrimFunc([args, count, accepts_host], nodes.sequence(code), _status_type())
         functions = {_ENTRY: entry.with_attr("tirx.noalias", True)}
         for name in {"main", self.program.name if is_exportable(self.program.name) else "main"}:
@@ -52,9 +51,9 @@ class HostEmitter(Emitter):
         bits = self.evaluate(address, exact=True).cast_node("uint64")
         return tirx.reinterpret(nodes.pointer_type(), bits)
 
-    def place(self, buffer: ir.Buffer, pointer: Node) -> list[Node]:
+    def place(self, buffer: ir.Buffer, pointer: Node) -> None:
         """Puts a buffer at an address, and checks nothing."""
-        return [nodes.view(self.new_buffer(buffer, "global"), pointer)]
+        self.code.add(nodes.view(self.new_buffer(buffer, "global"), pointer))
 
     def byte_count(self, buffer: ir.Buffer, multiple: int = 1) -> Node:
         """A positive int64 that covers the buffer. One that overflows is made impossibly large."""

@@ -15,6 +15,7 @@ from dataclasses import replace
 from tvm import tirx
 
 from tirsched.backend import nodes
+from tirsched.backend.code import Code
 from tirsched.backend.nodes import Node
 from tirsched.backend.values import Value, carrier, constant, spread, unknown
 from tirsched.ir import dtypes
@@ -65,7 +66,8 @@ def widened(value: Value) -> Value:
 class Integers:
     """Operations on values of `width` lanes, or of one, as LLVM spells them."""
 
-    def __init__(self) -> None:
+    def __init__(self, code: Code) -> None:
+        self.code = code
         self.width = 1
 
     def modular(self, make: Make, x: Node, y: Node, dtype: str, lanes: int) -> Node:
@@ -211,7 +213,7 @@ class Integers:
                 if is_quotient:
                     return tirx.RShift(x, nodes.integer(divisor.bit_length() - 1, wide, lanes))
                 return tirx.BitwiseAnd(x, nodes.integer(divisor - 1, wide, lanes))
-            return _floored(is_quotient, x, y, wide, lanes)
+            return self._floored(is_quotient, x, y, wide, lanes)
 
         result = self._result(make, a, b, dtype, bounds, multiple, step)
         return result if is_quotient else narrowed(result, dtype)
@@ -226,27 +228,33 @@ class Integers:
         wide = common_type(a, b, bounds if is_exact else (0, 0), dtype)
         lanes = self.lanes(a, b)
         zero, one = nodes.integer(0, wide, lanes), nodes.integer(1, wide, lanes)
-
-        def make(x: Node, y: Node) -> Node:
-            traps = tirx.EQ(y, zero)
-            special = zero
-            if b.low < 0:
-                traps = tirx.Or(traps, tirx.EQ(y, nodes.integer(-1, wide, lanes)))
-                if is_quotient:
-                    special = self.modular(tirx.Mul, x, y, wide, lanes)
-            safe = tirx.Select(traps, one, y)
-            if op in ("//", "%") and bounds[0] < 0:
-                return tirx.Select(traps, special, _floored(is_quotient, x, safe, wide, lanes))
-            return tirx.Select(traps, special, (tirx.Div if is_quotient else tirx.Mod)(x, safe))
-
-        left, right = (spread(value, lanes).cast_node(wide) for value in (a, b))
-        node = nodes.shared(left, lambda x: nodes.shared(right, lambda y: make(x, y)))
+        x, y = (self.code.keep(spread(value, lanes).cast_node(wide)) for value in (a, b))
+        traps, special = tirx.EQ(y, zero), zero
+        if b.low < 0:
+            traps = tirx.Or(traps, tirx.EQ(y, nodes.integer(-1, wide, lanes)))
+            special = self.modular(tirx.Mul, x, y, wide, lanes) if is_quotient else zero
+        safe = tirx.Select(traps, one, y)
+        if op in ("//", "%") and bounds[0] < 0:
+            node = self._floored(is_quotient, x, safe, wide, lanes)
+        else:
+            node = (tirx.Div if is_quotient else tirx.Mod)(x, safe)
+        node = tirx.Select(traps, special, node)
         least, most = dtypes.integer_range(wide)
         low, high = max(bounds[0], least), min(bounds[1], most)
         if low == high:
             return replace(constant(low), loaded=a.loaded or b.loaded)
         result = Value(node, wide, low, high, lanes=lanes, loaded=a.loaded or b.loaded)
         return result if exact or dtype == "bool" else self.wrap(result, dtype)
+
+    def _floored(self, is_quotient: bool, x: Node, y: Node, dtype: str, lanes: int) -> Node:
+        """Corrects a truncating division where the remainder's sign is not the divisor's."""
+        zero, one = nodes.integer(0, dtype, lanes), nodes.integer(1, dtype, lanes)
+        x, y = self.code.keep(x), self.code.keep(y)
+        rest = self.code.keep(tirx.Mod(x, y))
+        is_off = tirx.And(tirx.NE(rest, zero), tirx.LT(tirx.BitwiseXor(rest, y), zero))
+        if is_quotient:
+            return tirx.Sub(tirx.Div(x, y), tirx.Select(is_off, one, zero))
+        return tirx.Add(rest, tirx.Select(is_off, y, zero))
 
     def _bitwise(self, op: str, a: Value, b: Value, dtype: str) -> Value:
         size = 2 ** max((~x if x < 0 else x).bit_length() for v in (a, b) for x in (v.low, v.high))
@@ -297,20 +305,6 @@ def common_type(
     dtype = carrier(min(a.low, b.low, result[0]), max(a.high, b.high, result[1]), declared)
     is_wide = dtypes.bits(a.dtype) == 64 or dtypes.bits(b.dtype) == 64
     return "int64" if is_wide and dtypes.bits(dtype) == 32 else dtype
-
-
-def _floored(is_quotient: bool, x: Node, y: Node, dtype: str, lanes: int) -> Node:
-    """Corrects a truncating division where the remainder's sign is not the divisor's."""
-    zero, one = nodes.integer(0, dtype, lanes), nodes.integer(1, dtype, lanes)
-
-    def correct(x: Node, y: Node, rest: Node) -> Node:
-        is_off = tirx.And(tirx.NE(rest, zero), tirx.LT(tirx.BitwiseXor(rest, y), zero))
-        if is_quotient:
-            return tirx.Sub(tirx.Div(x, y), tirx.Select(is_off, one, zero))
-        return tirx.Add(rest, tirx.Select(is_off, y, zero))
-
-    share = nodes.shared
-    return share(x, lambda x: share(y, lambda y: share(tirx.Mod(x, y), lambda r: correct(x, y, r))))
 
 
 def _truncdiv(a: int, b: int) -> int:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import tvm
@@ -14,8 +12,6 @@ from tvm import tirx
 from tirsched.ir import dtypes
 
 Node: TypeAlias = Any  # a tirx expression, statement, buffer or function
-
-_FOR_LLVM = ContextVar("for_llvm", default=True)
 
 
 def vector_type(dtype: str, lanes: int) -> str:
@@ -38,35 +34,6 @@ def integer(value: int, dtype: str = "int32", lanes: int = 1) -> Node:
 
 def splat(node: Node, lanes: int) -> Node:
     return node if lanes == 1 else tirx.Broadcast(node, tirx.IntImm("int32", lanes))
-
-
-def is_atom(node: Node) -> bool:
-    return isinstance(node, tirx.Var | tirx.IntImm | tirx.FloatImm)
-
-
-def shared(node: Node, use: Callable[[Node], Node]) -> Node:
-    """`use(node)`, evaluating the node once however often it is used."""
-    if is_atom(node):
-        return use(node)
-    var = tirx.Var("t", node.ty)
-    return tirx.Let(var, opaque(node), use(var))
-
-
-def opaque(node: Node) -> Node:
-    """The same value, for binding to a variable. TVM's LLVM generator tries to bound whatever is
-    bound, and raises on some vectors and extreme constants. It does not look inside a call.
-    """
-    return tirx.call_intrin(node.ty, "tirx.reinterpret", node) if _FOR_LLVM.get() else node
-
-
-@contextmanager
-def writing_c() -> Iterator[None]:
-    """The nodes made meanwhile will be printed as source, where `opaque` is only clutter."""
-    token = _FOR_LLVM.set(False)
-    try:
-        yield
-    finally:
-        _FOR_LLVM.reset(token)
 
 
 def lazy_select(condition: Node, then: Node, otherwise: Node) -> Node:
