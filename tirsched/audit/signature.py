@@ -1,0 +1,95 @@
+"""Puts two programs over the same sizes and scalars."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tirsched import ir
+from tirsched.analysis.scope import Scope, root_scope
+from tirsched.errors import ScheduleError
+from tirsched.ir.printer import print_expr
+from tirsched.polyhedra import NotAffine
+
+
+def with_signature_of(before: ir.Program, after: ir.Program) -> ir.Program:
+    """`after`, with the variables of `before` in place of its own. Parameters pair by position."""
+    if len(before.params) != len(after.params):
+        counts = f"{len(before.params)} parameters and the second has {len(after.params)}"
+        raise ScheduleError(f"the signatures differ: the first program has {counts}")
+    renamed = _renamed(after, _variable_pairs(before, after))
+    scope = root_scope(before.params)
+    for position, (old, new) in enumerate(zip(before.params, renamed.params)):
+        if not _same_parameter(scope, old, new):
+            raise ScheduleError(
+                f"the signatures differ at parameter {position}:\n"
+                f"  before  {_describe(old)}\n  after   {_describe(after.params[position])}"
+            )
+    return renamed
+
+
+def _variable_pairs(before: ir.Program, after: ir.Program) -> dict[ir.Var, ir.Expr]:
+    """One to one. Scalars and whole extents pair first, and other sizes in the order written."""
+    params = list(zip(before.params, after.params))
+    places: list[tuple[object, object]] = [*params]
+    for old, new in params:
+        if isinstance(old, ir.Buffer) and isinstance(new, ir.Buffer):
+            places += [*zip(old.shape, new.shape), *zip(old.strides or (), new.strides or ())]
+    pairs: dict[ir.Var, ir.Expr] = {}
+    for mine, theirs in places:
+        if isinstance(mine, ir.Var) and isinstance(theirs, ir.Var) and mine not in pairs.values():
+            pairs.setdefault(theirs, mine)
+    unpaired = [size for size in before.sizes if size not in pairs.values()]
+    return pairs | dict(zip([size for size in after.sizes if size not in pairs], unpaired))
+
+
+def _renamed(program: ir.Program, pairs: dict[ir.Var, ir.Expr]) -> ir.Program:
+    def extents(old: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
+        return tuple(ir.substitute_expr(extent, pairs) for extent in old)
+
+    body = ir.substitute(program.body, pairs)
+    scratch = [stmt.buffer for stmt in ir.walk(*body) if isinstance(stmt, ir.Allocate)]
+    buffers = {}
+    for old in (*program.buffers, *scratch):
+        if not pairs.keys().isdisjoint(ir.variables(*old.shape, *(old.strides or ()))):
+            strides = old.strides and extents(old.strides)
+            buffers[old] = replace(old, shape=extents(old.shape), strides=strides)
+            body = ir.replace_buffer(body, old, buffers[old])
+
+    def parameter(old: ir.Buffer | ir.Var) -> ir.Buffer | ir.Var:
+        if isinstance(old, ir.Buffer):
+            return buffers.get(old, old)
+        new = pairs.get(old)
+        return new if isinstance(new, ir.Var) and new.dtype == old.dtype else old
+
+    return replace(program, params=tuple(map(parameter, program.params)), body=body)
+
+
+def _same_parameter(scope: Scope, old: ir.Buffer | ir.Var, new: ir.Buffer | ir.Var) -> bool:
+    if isinstance(old, ir.Var) or isinstance(new, ir.Var):
+        return old is new
+    if (old.dtype, old.scope, len(old.shape)) != (new.dtype, new.scope, len(new.shape)):
+        return False
+    extents = list(zip(old.shape, new.shape))
+    if old.strides or new.strides:
+        extents += zip(_strides(old), _strides(new))
+    try:
+        return all(a == b or scope.cases(a) == scope.cases(b) for a, b in extents)
+    except NotAffine:
+        return False
+
+
+def _strides(buffer: ir.Buffer) -> Sequence[ir.Expr]:
+    dense: list[ir.Expr] = [ir.integer(1)]
+    for extent in reversed(buffer.shape[1:]):
+        dense.insert(0, ir.index_op("*", extent, dense[0]))
+    return buffer.strides or dense
+
+
+def _describe(param: ir.Buffer | ir.Var) -> str:
+    if isinstance(param, ir.Var):
+        return f"{param.name}: {param.dtype}"
+    text = f"{param.name}: {param.dtype}[{', '.join(map(print_expr, param.shape))}]"
+    if param.strides:
+        text += f" with strides ({', '.join(map(print_expr, param.strides))})"
+    return text if param.scope == "global" else f'{text} in scope "{param.scope}"'

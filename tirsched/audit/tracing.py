@@ -1,0 +1,244 @@
+"""Guesses claims from dataflow alone, going backwards from the parameters' final values.
+
+Where the reference reads a named value, whatever the new program reads there must have that name.
+That names the store behind it, whose own reads are then followed in turn.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import Model, Point, Statement
+from tirsched.audit.alignment import Aligner, Meeting, Written, fresh
+from tirsched.audit.solving import Demand, formula_for, parameters, solved
+from tirsched.audit.stores import Claims
+from tirsched.checker.naming import inverse, name_dims
+from tirsched.checker.reference import Plain, Reduction, Reference, Total, factor, within
+from tirsched.checker.values import HERE, Named, Value, applied, as_update
+from tirsched.polyhedra import Affine, Region
+
+
+class _Guess(NamedTuple):
+    definition: int
+    name: Point  # of a reduction, the key alone until the term is solved
+
+
+def traced_claims(model: Model, reference: Reference) -> tuple[Claims, Reference]:
+    """Claims for a bare program, and the reference with any reductions that it takes in groups."""
+    settled: dict[Statement, _Guess | None] = {}
+    while True:
+        tracer = _Tracer(model, reference, dict(settled))
+        tracer.run()
+        if tracer.settled == settled:
+            return tracer.claims(), tracer.aligner.reference
+        settled = tracer.settled
+
+
+class _Tracer:
+    def __init__(
+        self, model: Model, reference: Reference, settled: dict[Statement, _Guess | None]
+    ) -> None:
+        """`settled` has what earlier passes learnt: a better guess, or that no one name fits."""
+        self.model, self.settled = model, settled
+        self.aligner = Aligner(model, reference)
+        self.guesses: dict[Statement, _Guess] = {}
+        self.demands: dict[Statement, list[Demand]] = defaultdict(list)
+        self.pending: deque[Statement] = deque()
+
+    def run(self) -> None:
+        original = self.aligner.reference.model
+        for position, param in enumerate(self.model.params):
+            if isinstance(param, ir.Buffer) and self.model.writers[param]:
+                read, expected = self.model.final_read(position), original.final_read(position)
+                frame = HERE.binding(dict(zip(expected.dims, read.statement.point)))
+                self._match(read.statement.domain, Value(read), Value(expected, frame))
+        while self.pending:
+            statement = self.pending.popleft()
+            number, name = self.guesses[statement]
+            definition = self.aligner.reference.definitions[number]
+            if isinstance(definition, Reduction):
+                self._trace_update(statement, number, name)
+            else:
+                assert statement.term
+                regions = _inside(statement, definition, name)
+                body = applied(definition.body, definition.dims, name)
+                self._match(regions, Value(statement.term), body)
+
+    def claims(self) -> Claims:
+        claims = {}
+        for statement, (number, name) in self.guesses.items():
+            if statement.definition is not None:
+                # A scatter's name continues with its cell, which the analysis adds.
+                name = name[: len(name) - len(statement.loops) + len(statement.scope.loops)]
+                if all(form.dims <= statement.scope.names.keys() for form in name):
+                    entries = tuple(map(statement.scope.expression, name))
+                    claims[statement.definition] = ir.Claim(number, entries)
+        return claims
+
+    def _match(self, regions: Iterable[Region], new: Value, old: Value) -> None:
+        for region in regions:
+            for meeting in self.aligner.meetings(region, new, old):
+                self._meet(meeting)
+
+    def _meet(self, meeting: Meeting) -> None:
+        region, new, old, _ = meeting
+        if not isinstance(new, Written):
+            return
+        writer, head = new.writer, old.term
+        if isinstance(head, Total):
+            self._demand_update(Demand(writer, region, new.frame, head.key), head.definition)
+            return
+        if isinstance(head, Named) and self.settled.get(writer, True):
+            if self._demand_plain(Demand(writer, region, new.frame, head.name), head):
+                return
+        if self.aligner.inputs(self.model, new.value.term) or writer in self.guesses:
+            self.settled[writer] = None
+        for deeper in self.aligner.beneath(meeting):
+            self._meet(deeper)
+
+    def _demand_plain(self, demand: Demand, named: Named) -> bool:
+        """False if no one name for the store meets this demand and the earlier ones."""
+        writer, number = demand.writer, named.definition
+        earlier = self.demands[writer]
+        guess = self.settled.get(writer) or self.guesses.get(writer)
+        if guess and guess.definition != number:
+            return False
+        if not guess or not demand.accepts(guess.name):
+            name = formula_for(demand, self.aligner.plain(named).dims)
+            if name is None or writer in self.settled or not all(d.accepts(name) for d in earlier):
+                return False
+            if guess:
+                self.settled[writer] = _Guess(number, name)
+            guess = _Guess(number, name)
+        earlier.append(demand)
+        self._adopt(writer, guess)
+        return True
+
+    def _demand_update(self, demand: Demand, number: int) -> None:
+        if demand.writer not in self.guesses and as_update(demand.writer):
+            key = formula_for(demand, self.aligner.reduction(number).key_dims)
+            if key is not None:
+                self._adopt(demand.writer, _Guess(number, key))
+
+    def _adopt(self, statement: Statement, guess: _Guess) -> None:
+        if statement not in self.guesses:
+            self.guesses[statement] = guess
+            self.pending.append(statement)
+
+    def _trace_update(self, statement: Statement, number: int, key: Point) -> None:
+        if grouped := self._grouped(statement, number, key):
+            number, name = grouped
+        else:
+            name = key + self._term(statement, self.aligner.reduction(number), key)
+        self.guesses[statement] = _Guess(number, name)
+        definition, update = self.aligner.reduction(number), as_update(statement)
+        assert update
+        operand = applied(definition.operand, definition.dims, name)
+        self._match(_inside(statement, definition, name), Value(update.operand), operand)
+        seed = applied(definition.seed, definition.key_dims, key)
+        for region in _keyed(statement, definition, key):
+            for part, found in self.aligner.origins(region, Value(update.accumulator)):
+                if isinstance(found, Written) and self._continues(statement, found, part, seed):
+                    self._demand_update(Demand(found.writer, part, found.frame, key), number)
+                elif isinstance(found, Written):
+                    self._match([part], Value(update.accumulator), seed)
+
+    def _continues(self, update: Statement, found: Written, region: Region, seed: Value) -> bool:
+        """Whether an accumulator holds a partial result of the same reduction, or its seed."""
+        mine, theirs = as_update(update), as_update(found.writer)
+        if found.writer is update or not mine or not theirs or mine.op != theirs.op:
+            return found.writer is update
+        inputs, original = self.aligner.inputs, self.aligner.reference.model
+        needs = inputs(self.model, theirs.operand)
+        seeds = (value.term for _, value in self.aligner.expected(region, seed))
+        totals = (self.aligner.reduction(s.definition) for s in seeds if isinstance(s, Total))
+        is_seed = any(inputs(original, total.operand) == needs for total in totals)
+        return needs == inputs(self.model, mine.operand) and not is_seed
+
+    def _term(self, statement: Statement, definition: Reduction, key: Point) -> Point:
+        """Which term an update adds, going by the cells that its operand reads."""
+        update, dims = as_update(statement), fresh(definition.term_dims)
+        assert update
+        operand = applied(definition.operand, definition.dims, key + tuple(d.value for d in dims))
+        equations = [
+            equation
+            for region in _keyed(statement, definition, key)
+            for equation in self.aligner.equations(region, Value(update.operand), operand)
+        ]
+        values = solved(equations, dims, parameters(statement).union(statement.dims))
+        # Any numbering will do for a part of the term on which no read depends.
+        used = frozenset().union(*(form.dims for form in (*key, *values.values())))
+        for dim in (dim for dim in dims if dim not in values and dim.low != dim.high):
+            values[dim] = _counter(statement, used, dim)
+            used |= values[dim].dims
+            values |= solved(
+                [(new, tuple(form.substitute(values) for form in old)) for new, old in equations],
+                [other for other in dims if other not in values],
+                parameters(statement).union(statement.dims),
+            )
+        return tuple(values.get(dim, dim.value) for dim in dims)
+
+    def _grouped(self, statement: Statement, number: int, key: Point) -> _Guess | None:
+        """If an update combines partial results, as after `rfactor`, factors the reference."""
+        whole, update = self.aligner.reduction(number), as_update(statement)
+        assert update
+        regions = _keyed(statement, whole, key)
+        origins = (o for r in regions for o in self.aligner.origins(r, Value(update.operand)))
+        region, found = next(origins, (poly.EMPTY, None))
+        if not isinstance(found, Written) or found.writer in self.guesses:
+            return None
+        partial, inner = found.writer, as_update(found.writer)
+        if not inner or inner.op != whole.op or self._sums_updates(whole):
+            return None
+        inner_key = formula_for(Demand(partial, region, found.frame, key), whole.key_dims)
+        if inner_key is None:
+            return None
+        assert partial.write
+        group = tuple(form for form in partial.write.indices[0][1] if form not in inner_key)
+        term = self._term(partial, whole, inner_key)
+        dims = name_dims(((poly.EVERYWHERE, group),))
+        named = tuple((r, inner_key + term) for r in _inside(partial, whole, inner_key + term))
+        assignment = tuple(
+            (where, tuple(form.substitute(values) for form in group))
+            for where, values in inverse(partial, named, whole.dims)
+        )
+        name = key + found.frame.point(group)
+        groups = inverse(statement, tuple((r, name) for r in regions), whole.key_dims + dims)
+        self.aligner.reference, parts, final = factor(
+            self.aligner.reference, number, dims, [where for where, _ in groups], assignment
+        )
+        self._adopt(partial, _Guess(parts, inner_key + group))
+        return _Guess(final, name)
+
+    def _sums_updates(self, definition: Reduction) -> bool:
+        """Whether the reference's own terms are what some update left."""
+        statements = self.aligner.reference.model.statements
+        updates = {statement.definition for statement in statements if as_update(statement)}
+        cases = self.aligner.expected(poly.EVERYWHERE, Value(definition.operand))
+        return any(
+            isinstance(head, Total) or isinstance(head, Named) and head.definition in updates
+            for head in (value.term for _, value in cases)
+        )
+
+
+def _inside(statement: Statement, definition: Plain | Reduction, name: Point) -> list[Region]:
+    """The instances whose name the reference has."""
+    dims, domain = definition.dims, definition.domain
+    return [part for region in statement.domain for part in within(region, dims, name, domain)]
+
+
+def _keyed(statement: Statement, definition: Reduction, key: Point) -> list[Region]:
+    dims, keys = definition.key_dims, definition.keys
+    return [part for region in statement.domain for part in within(region, dims, key, keys)]
+
+
+def _counter(statement: Statement, used: frozenset[poly.Dim], dim: poly.Dim) -> Affine:
+    """An iterator, or else a loop, that has no other use and runs over the range of `dim`."""
+    values = (cases[0][1] for cases in statement.scope.env.values() if len(cases) == 1)
+    free = [v for v in values if v.dims.isdisjoint(used) and not v.dims.isdisjoint(statement.dims)]
+    covering = [v for v in free if v.bounds[0] == dim.low and v.bounds[1] >= dim.high]
+    return min(covering or free or [poly.ZERO], key=lambda value: value.bounds[1])

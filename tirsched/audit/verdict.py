@@ -1,0 +1,111 @@
+"""Tries each guess, and if none is proved, looks for evidence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from tirsched import ir
+from tirsched.analysis import model_of
+from tirsched.audit.evidence import Search
+from tirsched.audit.hazards import hazards
+from tirsched.audit.pairing import paired_claims
+from tirsched.audit.signature import with_signature_of
+from tirsched.audit.stores import bare, claiming
+from tirsched.audit.tracing import traced_claims
+from tirsched.checker import Fault, with_reference
+from tirsched.checker.explain import dataflow_fault
+from tirsched.errors import IllegalSchedule, Undecided
+from tirsched.ir.recursion import deep_recursion
+
+_PLACED = ir.Launch | ir.Barrier | ir.ThreadReduce | ir.IntrinsicCall
+
+
+@deep_recursion
+def verify(before: Any, after: Any) -> None:
+    """Returns once `after` is proved to compute what `before` does, however it was made.
+
+    Each is a Program, or TVM's PrimFunc or IRModule. Parameters pair by position. Raises
+    `IllegalSchedule` with a witness if they differ, `Undecided` if neither can be shown, and a
+    plain `ScheduleError` if their signatures differ.
+    """
+    before, after = bare(_program(before, "before")), bare(_program(after, "after"))
+    after = with_signature_of(before, after)
+    if before == after:
+        return
+    if any(isinstance(stmt, _PLACED) for stmt in ir.walk(*before.body, *after.body)):
+        raise Undecided("verify takes programs as scheduled, and one of these is already placed")
+    before = with_reference(before)
+    failures = []
+    for guess in (_by_appearance, _by_dataflow):
+        result = _attempt(guess, before, after)
+        if isinstance(result, ir.Program):
+            _check_hazards(before, result)
+            return
+        failures.append(result)
+    _refute(before, after, failures)
+
+
+def _program(function: Any, role: str) -> ir.Program:
+    if isinstance(function, ir.Program):
+        return function
+    if type(function).__name__ not in ("PrimFunc", "IRModule"):
+        raise TypeError(
+            f"`{role}` must be a Program, a PrimFunc or an IRModule, not {type(function).__name__}"
+        )
+    from tirsched.backend.from_tvm import from_tvm
+
+    return from_tvm(function)
+
+
+def _by_appearance(before: ir.Program, after: ir.Program) -> ir.Program:
+    claims = paired_claims(before, after)
+    claimed = {claim.definition for claim in claims.values()}
+    if not claimed and before.reference.definitions:
+        raise Undecided("no blocks pair by name")
+    return claiming(after, claims, before.reference)
+
+
+def _by_dataflow(before: ir.Program, after: ir.Program) -> ir.Program:
+    return claiming(after, *traced_claims(model_of(after), before.reference))
+
+
+def _attempt(
+    guess: Callable[[ir.Program, ir.Program], ir.Program], before: ir.Program, after: ir.Program
+) -> ir.Program | Fault:
+    """`after` with claims that are proved, or why these are not."""
+    try:
+        claimed = guess(before, after)
+        return dataflow_fault(model_of(claimed), claimed.reference) or claimed
+    except Undecided as error:
+        return Fault("undecided", str(error), severity="undecided")
+
+
+def _check_hazards(before: ir.Program, after: ir.Program) -> None:
+    faults = list(hazards(before, after, proved=True))
+    if faults:
+        raise min(faults, key=lambda fault: fault.severity != "error").error()
+
+
+def _refute(before: ir.Program, after: ir.Program, failures: list[Fault]) -> NoReturn:
+    for hazard in hazards(before, claiming(after, {}, before.reference), proved=False):
+        if hazard.severity == "error":
+            raise hazard.error()
+    search, fallback = Search(before, after), None
+    suspects = {fault.details: fault for fault in failures if fault.witness}
+    for fault in suspects.values() or failures[-1:]:
+        evidence = search.run(fault.witness)
+        if evidence and evidence.confirms and fault.severity == "error":
+            raise _differs((*fault.details, evidence.lines[-1]), fault.witness)
+        fallback = fallback or evidence
+    if fallback:
+        raise _differs(fallback.lines, fallback.witness)
+    last = next(reversed(suspects.values()), failures[-1])
+    reason = last.summary if last.severity == "undecided" else "their values could not be paired"
+    seen = ("the proof stopped here, perhaps wrongly:", *last.details) if last.details else ()
+    lines = f"the programs are neither proved equal nor refuted: {reason}", search.outcome, *seen
+    raise Undecided("\n  ".join(lines))
+
+
+def _differs(lines: tuple[str, ...], witness: Any) -> IllegalSchedule:
+    return IllegalSchedule("\n  ".join(("the result differs from the original's", *lines)), witness)
