@@ -1,1 +1,85 @@
 """A schedule language for tensor programs in which a schedule cannot change the answer."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tirsched import script
+from tirsched.api import build, check, communication, lower, simulate
+from tirsched.backend import Kernel
+from tirsched.errors import (
+    Event,
+    Finding,
+    IllegalSchedule,
+    ParseError,
+    ScheduleError,
+    SimulationError,
+    ToolchainError,
+    Undecided,
+    Witness,
+)
+from tirsched.ir import Program
+from tirsched.schedule import Schedule
+from tirsched.script import parse, parse_file
+
+if TYPE_CHECKING:
+    from tirsched import intrinsics, library
+    from tirsched.audit import verify
+    from tirsched.backend.from_tvm import from_tvm
+    from tirsched.backend.to_tvm import to_tvm
+    from tirsched.intrinsics import Intrinsic, Operand
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Event",
+    "Finding",
+    "IllegalSchedule",
+    "Intrinsic",
+    "Kernel",
+    "Operand",
+    "ParseError",
+    "Program",
+    "Schedule",
+    "ScheduleError",
+    "SimulationError",
+    "ToolchainError",
+    "Undecided",
+    "Witness",
+    "build",
+    "check",
+    "communication",
+    "from_tvm",
+    "intrinsics",
+    "library",
+    "lower",
+    "parse",
+    "parse_file",
+    "script",
+    "simulate",
+    "to_tvm",
+    "verify",
+]
+
+# Loaded on first use, to keep `import tirsched` quick.
+_MODULES = ("intrinsics", "library")
+_HOMES = {
+    "Intrinsic": "intrinsics",
+    "Operand": "intrinsics",
+    "from_tvm": "backend.from_tvm",
+    "to_tvm": "backend.to_tvm",
+    "verify": "audit",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"tirsched.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"tirsched.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'tirsched' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

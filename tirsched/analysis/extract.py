@@ -17,7 +17,7 @@ from tirsched.polyhedra import NotAffine
 
 
 class Site(NamedTuple):
-    """A statement that is not a store, and the scopes around it and in it."""
+    """A node of the program, and the scopes around it and in it."""
 
     node: ir.Stmt
     outside: Scope
@@ -51,9 +51,10 @@ def _visit(scope: Scope, stmt: ir.Stmt) -> Found:
 def _describe(scope: Scope, stmt: ir.Stmt) -> Found:
     match stmt:
         case ir.Store():
-            return _store(scope, stmt), scope
+            return (Site(stmt, scope, scope), *_store(scope, stmt)), scope
         case ir.Let():
-            return _let(scope, stmt.var, stmt.value, stmt.location, exact=False)
+            items, inside = _let(scope, stmt.var, stmt.value, stmt.location, exact=False)
+            return (Site(stmt, scope, inside), *items), inside
         case ir.Allocate():
             inside = scopes.allocate(scope, stmt.buffer)
             return (Site(stmt, scope, inside),), inside
@@ -220,7 +221,8 @@ def _intrinsic(scope: Scope, call: ir.IntrinsicCall) -> tuple[Item, ...]:
 
     inside = scope
     lanes = intrinsics.lookup(call.intrinsic).lanes
-    if scope.launch and lanes > 1:  # the first lane stands for them all
+    if scope.launch and lanes > 1:
         first = poly.EVERYWHERE.where(scope.thread_index % lanes, 0, 0)
-        inside = replace(scopes.restrict(scope, [first]), lanes=lanes)
+        collective = scopes.Collective(lanes, len(scope.loops))
+        inside = replace(scopes.restrict(scope, [first]), collective=collective)
     return Site(call, scope, inside), *extract(inside, intrinsics.expand(call))[0]

@@ -65,8 +65,9 @@ class Model:
         return self._sites[node]
 
     def inside(self, *nodes: ir.Stmt) -> list[Statement]:
-        """The statements that some loops or blocks stand for."""
-        return [statement for node in nodes for statement in self._sites[node].statements]
+        """The statements that some nodes stand for."""
+        sites = (self._sites[node] for node in nodes if node in self._sites)
+        return [statement for site in sites for statement in site.statements]
 
     def thread_of(self, loop: Loop) -> str | None:
         """The axis that a loop is bound to."""

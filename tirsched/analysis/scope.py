@@ -47,6 +47,14 @@ class Storage:
 
 
 @dataclass(frozen=True, eq=False)
+class Collective:
+    """A call that several threads make together. The first lane stands for them all."""
+
+    lanes: int
+    depth: int  # the number of loops around it
+
+
+@dataclass(frozen=True, eq=False)
 class Scope:
     params: tuple[ir.Buffer | ir.Var, ...]
     domain: tuple[Region, ...]  # disjoint
@@ -60,7 +68,7 @@ class Scope:
     block: str | None = None
     launch: ir.Launch | None = None  # without its body
     threads: tuple[Loop, ...] = ()  # the threadIdx axes, x last
-    lanes: int = 1  # how many threads act as one
+    collective: Collective | None = None
 
     @property
     def dims(self) -> tuple[Dim, ...]:

@@ -34,6 +34,9 @@ class Pair:
         """Forms over the second access's variables, as they stand in this pair."""
         return tuple(form.substitute(self._twins) for form in point)
 
+    def their_region(self, region: Region) -> Region:
+        return region.substitute(self._twins)
+
     @property
     def points(self) -> tuple[Point, Point]:
         return self.first.statement.point, self.theirs(self.second.statement.point)
@@ -42,7 +45,7 @@ class Pair:
         """Where both accesses happen, with the indices of each."""
         for region, a in self.first.indices:
             for other, b in self.second.indices:
-                yield region & other.substitute(self._twins), a, self.theirs(b)
+                yield region & self.their_region(other), a, self.theirs(b)
 
     def meetings(self) -> list[Region]:
         """Where they touch one cell of one incarnation of the buffer."""

@@ -122,7 +122,7 @@ class _Story:
             if wanted == actual:
                 said = "{0} writes {cell}", use + ", but in a copy that is out of date"
             return self._fault("dependence", step, (wanted, reader, actual), said)
-        if wanted and reader and wanted.thread != reader.thread:
+        if wanted and reader and step.read.statement.scope.launch:
             return self._other_owner(step, wanted, reader)
         if actual and expected and not expected.source.answer:
             said = "{0} reads the old value of {cell}", "{1} writes it, and would now run first"
@@ -144,11 +144,12 @@ class _Story:
 
     def _other_owner(self, step: Step, writer: Event, reader: Event) -> Fault:
         buffer = step.read.buffer
+        elsewhere = not self.model.writers[buffer]  # each kernel has a buffer of its own
         apart = [axis for axis in reader.thread if writer.thread.get(axis) != reader.thread[axis]]
         blocks = any(axis.startswith("blockIdx") for axis in apart)
         owner = "thread block" if buffer.is_shared else "warp" if buffer.is_fragment else "thread"
         advice = 'scope "shared" would work'
-        if blocks:
+        if blocks or elsewhere or buffer.is_shared:
             advice = 'scope "global" would work, with the two in separate kernels'
         said = (
             "{0} writes {cell}",

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tirsched import ir
+from tirsched import polyhedra as poly
 from tirsched.analysis import Statement
 from tirsched.checker.naming import inverse
 from tirsched.checker.reference import Reduction, Reference, factor
@@ -16,6 +18,7 @@ class Grouping(NamedTuple):
     reference: Reference
     partial: ir.Claim  # for the update, once it accumulates each group apart
     final: ir.Claim  # for the update that combines the groups
+    update: Statement  # with the claim `partial`, to be grouped further
 
 
 def regroup(
@@ -36,9 +39,15 @@ def regroup(
         (region, tuple(form.substitute(values) for form in group))
         for region, values in inverse(update, update.names, whole.dims)
     )
-    named = tuple((r, name[:size] + group) for r in combined for _, name in update.names[:1])
-    groups = [region for region, _ in inverse(update, named, whole.key_dims + dims)]
+    groups: list[Region] = []
+    for region in combined:
+        wanted = (dim.value for dim in whole.key_dims + dims)
+        system = region.equating(update.names[0][1][:size] + group, wanted)
+        groups += poly.subtract(poly.project(poly.EVERYWHERE, system, update.dims), groups)
     reference, partial, final = factor(reference, claim.definition, dims, groups, assignment)
-    key, term = claim.name[:size], claim.name[size:]
-    names = tuple(update.scope.names[dim] for dim in loops)
-    return Grouping(reference, ir.Claim(partial, key + names + term), ir.Claim(final, key + names))
+    key = claim.name[:size] + tuple(update.scope.names[dim] for dim in loops)
+    grouped = ir.Claim(partial, key + claim.name[size:])
+    names = tuple((region, name[:size] + group + name[size:]) for region, name in update.names)
+    node = replace(update.node, claim=grouped)
+    update = replace(update, node=node, definition=partial, names=names)
+    return Grouping(reference, grouped, ir.Claim(final, key), update)

@@ -27,6 +27,7 @@ class Simplifier:
         self.keep_unit_loops = keep_unit_loops
         self.env: dict[ir.Var, Cases] = {}
         self.names: dict[Dim, ir.Expr] = {}
+        self._products: dict[ir.Expr, ir.Var] = {}
         for var in program.params:
             if isinstance(var, ir.Var) and ir.dtypes.is_integer(var.dtype):
                 self._define(var, *ir.dtypes.integer_range(var.dtype))
@@ -38,10 +39,36 @@ class Simplifier:
         self.env[var], self.names[dim] = everywhere(dim.value), var
 
     def bounds(self, expr: ir.Expr) -> tuple[Bound, Bound]:
+        cases = self.cases(expr)
+        return hull(cases) if cases else (-INFINITY, INFINITY)
+
+    def cases(self, expr: ir.Expr) -> Cases:
+        """The value, with each product of variables standing as one. Empty if data is involved."""
+        for attempt in (lambda: expr, lambda: self._abstracted(expr)):
+            try:
+                return to_cases(attempt(), self.env)
+            except NotAffine:
+                continue
+        return ()
+
+    def _abstracted(self, expr: ir.Expr) -> ir.Expr:
+        if isinstance(expr, ir.Load) or isinstance(expr, ir.Var) and expr not in self.env:
+            raise NotAffine
+        parts = ir.operands(expr)
+        abstract = ir.with_operands(expr, tuple(map(self._abstracted, parts)))
+        if not isinstance(expr, ir.Binary) or not ir.dtypes.is_integer(expr.dtype):
+            return abstract
         try:
-            return hull(to_cases(expr, self.env))
+            to_cases(abstract, self.env)
         except NotAffine:
-            return -INFINITY, INFINITY
+            tidy = ir.Binary(expr.op, self.index(expr.a), self.index(expr.b))
+            if tidy not in self._products:
+                var = self._products[tidy] = ir.Var("product", expr.dtype)
+                is_natural = expr.op in ("*", "//", "%") and min(map(self.bounds, parts))[0] >= 0
+                dim = Dim(var.name, 0 if is_natural else -INFINITY, INFINITY)
+                self.env[var], self.names[dim] = everywhere(dim.value), tidy
+            return self._products[tidy]
+        return abstract
 
     def enter(self, stmt: ir.Stmt) -> None:
         """Learns the variables that a statement defines."""
@@ -59,10 +86,7 @@ class Simplifier:
     def index(self, expr: ir.Expr) -> ir.Expr:
         if isinstance(expr, ir.Const):
             return expr
-        try:
-            cases = to_cases(expr, self.env)
-        except NotAffine:
-            cases = ()
+        cases = self.cases(expr)
         if len(cases) == 1:
             simpler = ir.as_type(to_expr(cases[0][1], self.names), expr.dtype)
         elif ir.loads(expr) or any(var not in self.env for var in ir.variables(expr)):
@@ -114,7 +138,10 @@ class Simplifier:
                 axes = tuple(replace(a, binding=self.index(a.binding)) for a in stmt.axes)
                 axes = stmt.axes if axes == stmt.axes else axes
                 stmt = ir.updated(stmt, axes=axes, guard=self.condition(stmt.guard))
-            case ir.For() | ir.IntrinsicCall():
+            case ir.For():
                 stmt = ir.map_own_exprs(stmt, self.index)
+            case ir.IntrinsicCall():
+                tiles = (replace(t, origin=tuple(map(self.index, t.origin))) for t in stmt.tiles)
+                return replace(stmt, tiles=tuple(tiles))
         self.enter(stmt)
         return ir.map_children(stmt, self.body)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from tirsched.errors import Undecided
 from tirsched.polyhedra import engine, normalise
 from tirsched.polyhedra.affine import (
     INFINITY,
@@ -166,7 +167,8 @@ def project(context: Region, system: Region, unknowns: Sequence[Dim]) -> list[Re
 
 
 def _last(dim: Dim) -> int:
-    assert dim.high != INFINITY, f"{dim} has no last value"
+    if dim.high == INFINITY:
+        raise Undecided(f"nothing bounds {dim}")
     return int(dim.high)
 
 

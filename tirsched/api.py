@@ -1,0 +1,107 @@
+"""Checking, lowering, building and simulating a program."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tirsched import lowering
+from tirsched.analysis import model_of
+from tirsched.backend import Kernel, compile_placed
+from tirsched.checker import Fault, program_faults, with_reference
+from tirsched.checker.communication import Exchange, exchanges
+from tirsched.checker.labels import label_faults
+from tirsched.errors import Finding, ScheduleError, Undecided
+from tirsched.ir import Program
+from tirsched.ir.recursion import deep_recursion
+from tirsched.lowering.marks import unhonoured
+from tirsched.lowering.privatise import privatised
+from tirsched.target import Target
+
+
+def _require_program(program: object) -> Program:
+    if not isinstance(program, Program):
+        hint = ": pass its .program" if hasattr(program, "program") else ""
+        raise TypeError(f"expected a tirsched Program, not {type(program).__name__}{hint}")
+    return program
+
+
+@deep_recursion
+def check(program: Program, target: str | None = None, *, arch: str | None = None) -> list[Finding]:
+    """Everything that is wrong or suspect in a program. With a target, in its placed form too."""
+    program = _require_program(program)
+    machine = None if target is None else Target.resolve(target, arch)
+    findings = []
+    try:
+        for fault in _faults(with_reference(program), machine):
+            findings.append(fault.finding())
+    except Undecided as error:
+        findings.append(Finding("undecided", "undecided", str(error)))
+    except ScheduleError as error:
+        findings.append(Finding("error", "placement", str(error)))
+    return list({(f.kind, f.message.split("\n")[0], f.location): f for f in findings}.values())
+
+
+def _faults(program: Program, target: Target | None) -> Iterator[Fault]:
+    if program.unchecked:
+        summary = "a step was taken unchecked, so the result is not proved to be the original's"
+        yield Fault("unchecked", summary, severity="warning")
+    faults = list(program_faults(program))
+    yield from faults
+    yield from label_faults(model_of(program), program.reference)
+    if target:
+        yield from unhonoured(program)
+        if not any(fault.is_fatal for fault in faults):
+            yield from (f for f in lowering.lower(program, target).faults() if f.is_fatal)
+
+
+@deep_recursion
+def communication(program: Program, target: str = "cuda") -> list[Exchange]:
+    """For each producer and consumer, the least that their threads need to exchange values."""
+    model = model_of(_require_program(program))
+    return exchanges(model, Target.resolve(target).warp_size)
+
+
+@deep_recursion
+def lower(program: Program, target: str = "cpu", *, arch: str | None = None) -> Program:
+    """The placed program that `build` compiles: narrowed, with its threads and barriers."""
+    return _placed(_require_program(program), Target.resolve(target, arch))
+
+
+def _placed(program: Program, target: Target) -> Program:
+    for fault in unhonoured(program):
+        warnings.warn(fault.summary, stacklevel=4)
+    if not program.unchecked:
+        return lowering.place(program, target)
+    warnings.warn("a step was taken unchecked, so this kernel is unverified", stacklevel=4)
+    placement = lowering.lower(program, target)
+    for fault in placement.faults():
+        if fault.kind in ("limit", "contract") and fault.severity == "error":
+            raise fault.error()  # it could not even be compiled or launched
+    return placement.program
+
+
+@deep_recursion
+def build(
+    program: Program, target: str = "cpu", *, arch: str | None = None, fast_math: bool = False
+) -> Kernel:
+    """Places a program, proves the result, and compiles it for "cpu", "cuda" or "rocm"."""
+    machine = Target.resolve(target, arch)
+    placed = _placed(_require_program(program), machine)
+    return compile_placed(placed, machine, fast_math=fast_math, verified=not program.unchecked)
+
+
+@deep_recursion
+def simulate(program: Program, *args: object) -> None:
+    """Runs a program in place on NumPy arrays, a GPU one thread by thread.
+
+    Raises `SimulationError` on a race, an uninitialised read or an access out of bounds.
+    """
+    from tirsched.simulator import execute
+
+    program = _require_program(program)
+    if lowering.is_for_gpu(program):
+        execute(lowering.lower(program, None).program, *args)
+    else:
+        execute(replace(program, body=privatised(program)), *args)

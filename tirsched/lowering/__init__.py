@@ -1,0 +1,5 @@
+"""From a scheduled program to a placed one, which is checked again. No pass here is trusted."""
+
+from tirsched.lowering.pipeline import Placement, is_for_gpu, lower, place
+
+__all__ = ["Placement", "is_for_gpu", "lower", "place"]

@@ -1,0 +1,101 @@
+"""Moving conditions: down, to let all threads reach a barrier, and up, to test them once."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from tirsched import ir
+
+_SYNCS = ir.Barrier | ir.ThreadReduce
+
+
+def starts_a_reduction(stmt: ir.Stmt, partials: Collection[ir.Buffer]) -> bool:
+    """Every thread must start from the identity, even one that has no term."""
+    return isinstance(stmt, ir.Store) and stmt.buffer in partials and not ir.loads(stmt.value)
+
+
+def has_sync(*body: ir.Stmt) -> bool:
+    return any(isinstance(stmt, _SYNCS) for stmt in ir.walk(*body))
+
+
+def with_uniform_syncs(launch: ir.Launch) -> ir.Launch:
+    """Takes barriers and cross-thread reductions out of the conditions that differ by thread."""
+    stmts = list(ir.walk(launch))
+    varying = {axis.var for axis in launch.axes if axis.thread in ir.THREAD_AXES}
+    varying |= {stmt.var for stmt in stmts if isinstance(stmt, ir.Let)}
+    partials = {stmt.partial for stmt in stmts if isinstance(stmt, ir.ThreadReduce)}
+
+    def under(condition: ir.Expr, body: ir.Body) -> ir.Body:
+        return tuple(guard(condition, stmt) for stmt in body)
+
+    def guard(condition: ir.Expr, stmt: ir.Stmt) -> ir.Stmt:
+        if isinstance(stmt, _SYNCS | ir.Allocate) or starts_a_reduction(stmt, partials):
+            return stmt
+        if isinstance(stmt, ir.Let):
+            unused = ir.reduction_identity("+", stmt.var.dtype)
+            return replace(stmt, value=ir.Select(condition, stmt.value, unused))
+        if has_sync(stmt):
+            return ir.map_children(stmt, lambda body: under(condition, body))
+        return ir.If(condition, (stmt,))
+
+    def distribute(stmt: ir.Stmt) -> ir.Stmt | ir.Body:
+        if not isinstance(stmt, ir.If) or not has_sync(stmt):
+            return stmt
+        condition, lets = stmt.condition, []
+        if ir.loads(condition):
+            lets.append(ir.Let(ir.Var("taken", "bool"), condition, stmt.location))
+            condition = lets[0].var
+        elif varying.isdisjoint(ir.variables(condition)):
+            return stmt
+        return *lets, *under(condition, stmt.body), *under(ir.negate(condition), stmt.otherwise)
+
+    return ir.updated(launch, body=ir.map_stmts(launch.body, distribute))
+
+
+def hoisted(body: ir.Body) -> ir.Body:
+    """Tests a condition on the loops as early as it can be, and once for neighbours."""
+    result: list[ir.Stmt] = []
+    for stmt in body:
+        for new in _hoist(ir.map_children(stmt, hoisted)):
+            last = result[-1] if result else None
+            if (
+                isinstance(new, ir.If)
+                and isinstance(last, ir.If)
+                and (shared := _common(last, new))
+            ):
+                inner = hoisted(_without(last, shared) + _without(new, shared))
+                result[-1] = replace(last, condition=ir.all_of(shared), body=inner)
+            else:
+                result.append(new)
+    return tuple(result)
+
+
+def _tests(branch: ir.If) -> list[ir.Expr]:
+    """The conjuncts that may be tested at any time."""
+    tests = [] if branch.otherwise else ir.conjuncts(branch.condition)
+    return tests[: next((n for n, test in enumerate(tests) if ir.loads(test)), len(tests))]
+
+
+def _common(a: ir.If, b: ir.If) -> list[ir.Expr]:
+    return [test for test in _tests(a) if test in _tests(b)]
+
+
+def _without(branch: ir.If, tests: list[ir.Expr]) -> ir.Body:
+    rest = ir.all_of(test for test in ir.conjuncts(branch.condition) if test not in tests)
+    return branch.body if rest == ir.TRUE else (replace(branch, condition=rest),)
+
+
+def _hoist(stmt: ir.Stmt) -> ir.Body:
+    match stmt:
+        case ir.If(condition=ir.Const(value=holds)):
+            return stmt.body if holds else stmt.otherwise
+        case ir.If(body=(), otherwise=()) | ir.For(body=()):
+            return ()
+        case ir.If(body=(ir.If(otherwise=()) as inner,), otherwise=()):
+            tests = dict.fromkeys(ir.conjuncts(stmt.condition) + ir.conjuncts(inner.condition))
+            return (replace(inner, condition=ir.all_of(tests)),)
+        case ir.For(body=(ir.If() as inner,)):
+            if fixed := [test for test in _tests(inner) if stmt.var not in ir.variables(test)]:
+                return (ir.If(ir.all_of(fixed), (replace(stmt, body=_without(inner, fixed)),)),)
+    return (stmt,)

@@ -1,0 +1,83 @@
+"""Loop marks that depend on where a loop stands, and annotations."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tirsched import ir
+from tirsched.checker import Fault
+
+_UNROLL = "pragma_auto_unroll_max_step"
+_MOST_STEPS = 2048
+_HONOURED = (_UNROLL, "pragma_unroll_explicit")
+# These guide TVM's search or describe a block, and change no code.
+_INERT = (
+    "schedule_rule",
+    "layout_free_placeholders",
+    "meta_schedule.tiling_structure",
+    "meta_schedule.thread_extent_low_inclusive",
+    "meta_schedule.thread_extent_high_inclusive",
+    "meta_schedule.random_compute_producer",
+    "workload",
+    "axis",
+)
+
+
+def unhonoured(program: ir.Program) -> Iterator[Fault]:
+    holders: list[tuple[str, ir.Location | None, ir.Attributes]] = []
+    root = tuple(
+        (k.removeprefix("root."), v) for k, v in program.attributes if k.startswith("root.")
+    )
+    holders.append(("the root block", None, root))
+    for stmt in ir.walk(*program.body):
+        if isinstance(stmt, ir.For):
+            rest = tuple(item for item in stmt.annotations if item[0] not in _HONOURED)
+            holders.append((f"loop {stmt.var.name}", stmt.location, rest))
+        elif isinstance(stmt, ir.Block):
+            holders.append((f'block "{stmt.name}"', stmt.location, stmt.annotations))
+    for holder, location, items in holders:
+        for key, _ in items:
+            if key not in _INERT:
+                summary = f"the annotation {key!r} on {holder} is not honoured"
+                yield Fault("annotation", summary, location=location, severity="warning")
+
+
+def with_unrolling(body: ir.Body, limit: int = 0) -> ir.Body:
+    """Unrolls the innermost nests of at most as many steps as an annotation around them allows."""
+
+    def visit(stmt: ir.Stmt) -> ir.Stmt:
+        wanted = dict(getattr(stmt, "annotations", ())).get(_UNROLL, limit)
+        allowed = min(wanted, _MOST_STEPS) if isinstance(wanted, int) else limit
+        stmt = ir.map_children(stmt, lambda inner: with_unrolling(inner, allowed))
+        if isinstance(stmt, ir.For) and stmt.kind == "serial" and _steps(stmt) <= allowed:
+            return replace(stmt, kind="unrolled")
+        return stmt
+
+    return tuple(map(visit, body))
+
+
+def _steps(stmt: ir.Stmt) -> float:
+    inside = sum(map(_steps, ir.children(stmt))) or 1
+    if not isinstance(stmt, ir.For) or stmt.kind == "vectorized":
+        return inside
+    extent = ir.constant_value(stmt.extent)
+    is_plain = stmt.kind in ("serial", "unrolled") or stmt.thread in ir.THREAD_AXES
+    if extent is None or not is_plain:
+        return float("inf")
+    return inside * (1 if stmt.thread else max(extent, 1))
+
+
+def with_outer_parallelism(body: ir.Body, allowed: bool) -> ir.Body:
+    """Only the outermost parallel loop gets threads, and none in a vector or on a GPU."""
+
+    def visit(stmt: ir.Stmt) -> ir.Stmt:
+        kind = getattr(stmt, "kind", None)
+        if isinstance(stmt, ir.For) and kind == "parallel":
+            if allowed and ir.constant_value(stmt.extent) != 1:
+                return replace(stmt, body=with_outer_parallelism(stmt.body, False))
+            stmt = replace(stmt, kind="serial")
+        inside = allowed and kind != "vectorized"
+        return ir.map_children(stmt, lambda inner: with_outer_parallelism(inner, inside))
+
+    return tuple(map(visit, body))

@@ -1,0 +1,227 @@
+"""Allocates each scratch buffer for no longer, and no larger, than its values need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import Access, Loop, Model, Product, Scope, Site, model_of
+from tirsched.ir import layout
+from tirsched.lowering.kernels import Private
+from tirsched.polyhedra import INFINITY, Affine, Dim, Region
+
+_MOST_BYTES_IN_A_THREAD = 4096
+Reindex = Callable[[ir.Expr], ir.Expr]
+
+
+@dataclass(frozen=True)
+class _Plan:
+    buffer: ir.Buffer
+    home: Hashable  # the variable of the loop to allocate in, a launch's axes, or None to stay
+    prefix: tuple[ir.Expr, ...]  # indices that give each thread or block its own part
+    dimensions: tuple[Reindex, ...]
+
+    def indices(self, old: tuple[ir.Expr, ...]) -> tuple[ir.Expr, ...]:
+        return *self.prefix, *(reindex(index) for reindex, index in zip(self.dimensions, old))
+
+
+def narrowed(program: ir.Program, private: Private) -> ir.Body:
+    model, plans = model_of(program), {}
+    reductions = (site.node for site in model.sites if isinstance(site.node, ir.ThreadReduce))
+    fixed = {buffer for stmt in reductions for buffer in (stmt.partial, stmt.result)}
+    written = {stmt.var for stmt in ir.walk(*program.body) if isinstance(stmt, ir.For)}
+    unused = set()
+    for site in model.sites:
+        if isinstance(site.node, ir.Allocate) and (buffer := site.node.buffer) not in fixed:
+            accesses = [
+                *model.readers[buffer],
+                *(s.write for s in model.writers[buffer] if s.write),
+            ]
+            if accesses:
+                loops = _lifetime(model, site, accesses, written)
+                plans[buffer] = _plan(model, site, accesses, loops, private.get(buffer, set()))
+            else:
+                unused.add(buffer)
+    return _applied(program.body, plans, unused)
+
+
+def _applied(body: ir.Body, plans: Mapping[ir.Buffer, _Plan], unused: set[ir.Buffer]) -> ir.Body:
+    homed: dict[Hashable, list[ir.Stmt]] = {}
+    for plan in plans.values():
+        homed.setdefault(plan.home, []).append(ir.Allocate(plan.buffer))
+
+    def load(expr: ir.Expr) -> ir.Expr:
+        if isinstance(expr, ir.Load) and (plan := plans.get(expr.buffer)):
+            return ir.Load(plan.buffer, plan.indices(expr.indices))
+        return expr
+
+    def tile(old: ir.Tile) -> ir.Tile:
+        if not (plan := plans.get(old.buffer)):
+            return old
+        dims = tuple(dim if dim is None else dim + len(plan.prefix) for dim in old.dims)
+        return ir.Tile(plan.buffer, plan.indices(old.origin), dims)
+
+    def visit(stmt: ir.Stmt) -> ir.Stmt | ir.Body:
+        match stmt:
+            case ir.Allocate() if plan := plans.get(stmt.buffer):
+                return () if plan.home else replace(stmt, buffer=plan.buffer)
+            case ir.Allocate() if stmt.buffer in unused:
+                return ()
+            case ir.Store() if plan := plans.get(stmt.buffer):
+                return replace(stmt, buffer=plan.buffer, indices=plan.indices(stmt.indices))
+            case ir.IntrinsicCall():
+                return replace(stmt, tiles=tuple(map(tile, stmt.tiles)))
+            case ir.For() if stmt.var in homed:
+                return replace(stmt, body=(*homed[stmt.var], *stmt.body))
+            case ir.Launch() if stmt.axes in homed:
+                return replace(stmt, body=(*homed[stmt.axes], *stmt.body))
+        return stmt
+
+    return ir.map_stmts(ir.map_exprs(body, load), visit)
+
+
+def _lifetime(
+    model: Model, site: Site, accesses: Sequence[Access], written: set[ir.Var]
+) -> tuple[Loop, ...]:
+    """The loops from one iteration of which to the next the buffer keeps nothing."""
+    first = accesses[0].statement
+    depth = min(len(first.scope.loops), *(first.common_depth(a.statement) for a in accesses))
+    least = len(site.outside.loops)
+    for read in (access for access in accesses if not access.is_write):
+        for source in model.sources(read):
+            if not source.answer:
+                continue
+            for level in range(least, depth):
+                here, there = read.statement.point[level], source.answer.point[level]
+                if poly.differing(source.region, [here], [there]):
+                    depth = level
+                    break
+    loops = first.loops
+    # Only the program's own loops can hold an allocation, and a fused one only as a whole.
+    while depth > least and not loops[depth - 1].thread:
+        var = loops[depth - 1].var
+        if var in written and not any(later.var is var for later in loops[depth:]):
+            break
+        depth -= 1
+    return loops[: max(depth, least)]
+
+
+def _plan(
+    model: Model, site: Site, accesses: Sequence[Access], loops: tuple[Loop, ...], private: set[str]
+) -> _Plan:
+    scope, buffer = accesses[0].statement.scope, accesses[0].buffer
+    home = loops[-1].var if len(loops) > len(site.outside.loops) and not loops[-1].thread else None
+    threads = () if buffer.is_shared else scope.threads
+    axes: list[ir.LaunchAxis] = []
+    if scope.launch and buffer.scope == "global":
+        if private and private.issuperset(axis.thread for axis in scope.launch.axes):
+            plan = _sized(model, accesses, loops, scope.threads, ())
+            if (layout.size_in_bytes(plan.buffer) or INFINITY) <= _MOST_BYTES_IN_A_THREAD:
+                local = replace(plan.buffer, scope="local")
+                return replace(plan, buffer=local, home=home or scope.launch.axes)
+        home, threads = None, ()  # it stays with the host, for all threads to see
+        if private:
+            private = {*private, *ir.BLOCK_AXES}
+        else:
+            loops = site.outside.loops
+    if scope.launch:
+        axes = [axis for axis in scope.launch.axes if axis.thread in private]
+        threads += tuple(loop for loop in scope.threads if loop.thread in private)
+    return replace(_sized(model, accesses, loops, threads, axes), home=home)
+
+
+def _sized(
+    model: Model,
+    accesses: Sequence[Access],
+    loops: Sequence[Loop],
+    threads: Sequence[Loop],
+    axes: Sequence[ir.LaunchAxis],
+) -> _Plan:
+    """What one iteration of some loops touches, once for each position along some axes."""
+    scope, buffer = accesses[0].statement.scope, accesses[0].buffer
+    outer = {*model.root.names, *(loop.dim for loop in (*loops, *threads))}
+    dimensions = [_dimension(scope, accesses, outer, n, e) for n, e in enumerate(buffer.shape)]
+    shape = (*(axis.extent for axis in axes), *(extent for extent, _ in dimensions))
+    alignments = [replace(a, axis=a.axis + len(axes)) for a in buffer.axis_alignments]
+    strides = _padded_strides(shape, alignments)
+    new = replace(buffer, shape=shape, strides=strides, axis_alignments=())
+    return _Plan(new, None, tuple(a.var for a in axes), tuple(reindex for _, reindex in dimensions))
+
+
+def _dimension(
+    scope: Scope, accesses: Sequence[Access], outer: set[Dim], axis: int, extent: ir.Expr
+) -> tuple[ir.Expr, Reindex]:
+    images = list(dict.fromkeys((r, at[axis]) for a in accesses for r, at in a.indices))
+    dims = {dim for region, form in images for dim in region.dims | form.dims}
+    inner = {dim for dim in dims - outer if not isinstance(dim, Product)}
+    is_indirect = any(dim.low == -INFINITY for _, form in images for dim in form.dims & inner)
+    span = None if is_indirect or not images else poly.enclose(images, inner)
+    whole = ir.constant_value(extent)
+    if not span:
+        return extent, lambda index: index
+    length, squeeze = _squeezed([(r, form - span.start) for r, form in images], span)
+    if whole is not None and length >= whole:
+        return extent, lambda index: index
+    start = scope.expression(span.start)
+    return ir.integer(length), lambda index: squeeze(ir.index_op("-", index, start))
+
+
+def _squeezed(offsets: list[tuple[Region, Affine]], span: poly.Span) -> tuple[int, Reindex]:
+    """Closes regular gaps: if `offset % step` stays below `used`, each step shrinks to that."""
+    last = (span.length - 1) * span.stride
+    steps: list[tuple[int, int]] = []
+    weights = {abs(part.weight) for _, form in offsets for part in poly.digits(form)[0]}
+    for step in sorted({*weights, span.stride} - {1}):
+        if step > last or steps and step % steps[-1][0]:
+            continue
+        used = max((form % step).bounds[1] for _, form in offsets) + 1
+        if step == span.stride:
+            used = 1
+        if used < step:
+            steps.append((step, used))
+
+    def squeeze(offset: ir.Expr, count: int = len(steps)) -> ir.Expr:
+        if not count:
+            return offset
+        step, used = steps[count - 1]
+        size = ir.constant_value(squeeze(ir.integer(used - 1), count - 1))
+        assert size is not None
+        high = ir.index_op("*", ir.index_op("//", offset, step), size + 1)
+        return ir.index_op("+", high, squeeze(ir.index_op("%", offset, step), count - 1))
+
+    return (ir.constant_value(squeeze(ir.integer(last))) or 0) + 1, squeeze
+
+
+def _padded_strides(
+    shape: Sequence[ir.Expr], alignments: Sequence[ir.AxisAlignment]
+) -> tuple[ir.Expr, ...] | None:
+    if not alignments:
+        return None
+    strides: list[ir.Expr] = []
+    stride: ir.Expr = ir.integer(1)
+    for axis in reversed(range(len(shape))):
+        for wanted in (a for a in alignments if a.axis == axis):
+            gap = ir.index_op("%", ir.index_op("-", wanted.offset, stride), wanted.factor)
+            stride = ir.index_op("+", stride, gap)
+        strides.insert(0, stride)
+        stride = ir.index_op("*", stride, shape[axis])
+    return tuple(strides)
+
+
+def expanded(body: ir.Body, buffer: ir.Buffer, loop: ir.For) -> tuple[ir.Body, ir.Buffer]:
+    """Gives a buffer a part for each iteration of a loop of constant extent.
+
+    Lanes go last, where they make a vector; anything else goes first.
+    """
+    if loop.kind == "vectorized":
+        wider = replace(buffer, shape=(*buffer.shape, loop.extent), strides=None)
+        return ir.replace_buffer(body, buffer, wider, lambda old: (*old, loop.var)), wider
+    strides = buffer.strides and (
+        ir.index_op("*", buffer.strides[0], buffer.shape[0]),
+        *buffer.strides,
+    )
+    wider = replace(buffer, shape=(loop.extent, *buffer.shape), strides=strides)
+    plan = _Plan(wider, None, (loop.var,), tuple(lambda index: index for _ in buffer.shape))
+    return _applied(body, {buffer: plan}, set()), wider

@@ -1,0 +1,142 @@
+"""The passes in order, and the check of what they make."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tirsched import ir
+from tirsched.analysis import model_of
+from tirsched.checker import Fault, program_faults, with_reference
+from tirsched.checker.explain import dataflow_fault
+from tirsched.checker.launches import placement_faults
+from tirsched.errors import ScheduleError
+from tirsched.lowering import flatten, guards, kernels, marks, vectors
+from tirsched.lowering.barriers import with_barriers
+from tirsched.lowering.narrow import narrowed
+from tirsched.lowering.privatise import privatised, serial_where_reused
+from tirsched.lowering.shared_pool import with_shared_pools
+from tirsched.lowering.thread_reductions import with_thread_reductions
+from tirsched.lowering.virtual_threads import without_virtual_threads
+from tirsched.polyhedra import Simplifier
+from tirsched.target import Target
+
+
+@dataclass(frozen=True)
+class Placement:
+    program: ir.Program
+    target: Target | None
+    wide: ir.Program  # before narrowing, when cells still had the indices that the user knows
+
+    def faults(self) -> Iterator[Fault]:
+        for fault in program_faults(self.program, placed=True):
+            if fault.identity is None:
+                fault = dataflow_fault(model_of(self.wide), self.wide.reference) or fault
+            yield fault
+        yield from placement_faults(model_of(self.program), self.target)
+
+
+def is_for_gpu(program: ir.Program) -> bool:
+    return bool(kernels.bound_loops(*program.body)) or kernels.lanes_of(*program.body) > 1
+
+
+def place(program: ir.Program, target: Target | None) -> ir.Program:
+    """The placed program, once it is proved. With no target, no machine's limits apply."""
+    program = with_reference(program)
+    _raise_first(program_faults(program))
+    placement = lower(program, target)
+    _raise_first(placement.faults())
+    return placement.program
+
+
+def _raise_first(faults: Iterator[Fault]) -> None:
+    doubt = None
+    for fault in faults:
+        if fault.severity == "error":
+            raise fault.error()
+        doubt = doubt or (fault if fault.is_fatal else None)
+    if doubt:
+        raise doubt.error()
+
+
+def lower(program: ir.Program, target: Target | None) -> Placement:
+    """Does its best whether or not the schedule is right."""
+    is_gpu = is_for_gpu(program)
+    _require_fit(program, target, is_gpu)
+    is_gpu = target.is_gpu if target else is_gpu
+    program = with_reference(program)
+
+    def then(body: ir.Body) -> ir.Program:
+        return replace(program, body=body)
+
+    def tidy(body: ir.Body) -> ir.Program:
+        return then(guards.hoisted(Simplifier(program, keep_unit_loops=False).body(body)))
+
+    program = then(privatised(program))
+    program = then(flatten.from_zero(program.body))
+    if is_gpu:
+        program = with_thread_reductions(program)
+    program = then(flatten.without_blocks(flatten.with_calls(program)))
+    program = then(marks.with_outer_parallelism(program.body, not is_gpu))
+    program = then(
+        Simplifier(program, keep_unit_loops=False).body(marks.with_unrolling(program.body))
+    )
+    private: kernels.Private = {}
+    if is_gpu:
+        lanes = kernels.lanes_of(*program.body)
+        body, private = kernels.with_kernels(
+            program, target.warp_size if target else 64 if lanes == 64 else 32
+        )
+        program = then(body)
+    wide = program
+    program = then(narrowed(program, private))
+    if any(axes and buffer.scope == "global" for buffer, axes in private.items()):
+        program = then(serial_where_reused(program))
+    program = tidy(without_virtual_threads(program.body))
+    program = tidy(vectors.with_vectors(program, is_gpu))
+    alignments: dict[ir.Buffer, int] = {}
+    if is_gpu:
+        body, alignments = vectors.with_aligned_vectors(program)
+        program = then(body)
+    program = _with_storage(program, alignments, is_gpu)
+    if is_gpu:
+        program = then(with_barriers(then(with_shared_pools(program))))
+        program = then(guards.hoisted(program.body))
+    return Placement(program, target, wide)
+
+
+def _require_fit(program: ir.Program, target: Target | None, is_gpu: bool) -> None:
+    loops = kernels.bound_loops(*program.body)
+    if target and not target.is_gpu and loops:
+        raise ScheduleError(
+            f"loop {loops[0].var.name} is bound to {loops[0].thread}, which a CPU lacks; "
+            'build for "cuda" or "rocm", or use parallel'
+        )
+    if target and target.is_gpu and not is_gpu:
+        raise ScheduleError(
+            "no loop is bound to a GPU axis, so one thread would do all the work; "
+            'bind loops to "blockIdx.x" and "threadIdx.x", or build for "cpu"'
+        )
+
+
+def _with_storage(
+    program: ir.Program, alignments: dict[ir.Buffer, int], is_gpu: bool
+) -> ir.Program:
+    """Aligns buffers as vectors and intrinsics need. A CPU has only one kind of memory."""
+    changes: dict[ir.Buffer, ir.Buffer] = {}
+    for stmt in ir.walk(*program.body):
+        if isinstance(stmt, ir.IntrinsicCall):
+            from tirsched import intrinsics
+
+            for buffer, needed in intrinsics.alignments(stmt).items():
+                alignments[buffer] = max(needed, alignments.get(buffer, 0))
+        elif isinstance(stmt, ir.Allocate) and not is_gpu and stmt.buffer.is_shared:
+            changes[stmt.buffer] = replace(stmt.buffer, scope="global")
+    for buffer, needed in alignments.items():
+        if needed > max(buffer.alignment, ir.dtypes.itemsize(buffer.dtype)):
+            changes[buffer] = replace(changes.get(buffer, buffer), alignment=needed)
+    body = program.body
+    for old, new in changes.items():
+        body = ir.replace_buffer(body, old, new)
+    params = tuple(changes.get(p, p) if isinstance(p, ir.Buffer) else p for p in program.params)
+    return replace(program, params=params, body=body)

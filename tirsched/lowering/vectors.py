@@ -1,0 +1,118 @@
+"""Makes vectorized loops ones that the target can run, and the rest plain loops."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import model_of
+from tirsched.checker.vectors import wide_accesses
+from tirsched.lowering.narrow import expanded
+from tirsched.polyhedra import NotAffine, Simplifier
+
+_GPU_WIDTHS = (2, 4, 8, 16)
+_MOST_UNROLLED = 16
+
+
+def _scalar(loop: ir.For) -> ir.For:
+    is_short = 0 < (ir.constant_value(loop.extent) or 0) <= _MOST_UNROLLED
+    return replace(
+        loop, kind="unrolled" if is_short and len(list(ir.walk(loop))) < 16 else "serial"
+    )
+
+
+def with_vectors(program: ir.Program, is_gpu: bool) -> ir.Body:
+    known = Simplifier(program, keep_unit_loops=False)
+    for stmt in ir.walk(*program.body):
+        known.enter(stmt)
+
+    def visit(stmt: ir.Stmt) -> ir.Stmt | ir.Body:
+        if not isinstance(stmt, ir.For) or stmt.kind != "vectorized":
+            return stmt
+        extent, inside = ir.constant_value(stmt.extent), list(ir.walk(*stmt.body))
+        nests = any(getattr(s, "kind", None) in ("vectorized", "parallel") for s in inside)
+        calls = any(isinstance(s, ir.IntrinsicCall | ir.ThreadReduce) for s in inside)
+        allocations = [s for s in inside if isinstance(s, ir.Allocate)]
+        sized = all(isinstance(e, ir.Const) for s in allocations for e in s.buffer.shape)
+        if not extent or nests or calls or not sized or is_gpu and extent not in _GPU_WIDTHS:
+            return _scalar(stmt)
+        body, hoisted = stmt.body, []
+        for allocation in allocations:
+            body, wider = expanded(ir.replace_stmt(body, allocation, ()), allocation.buffer, stmt)
+            hoisted.append(ir.Allocate(wider))
+        return *hoisted, *_Lanes(known, replace(stmt, body=body), extent).loops()
+
+    return ir.map_stmts(program.body, visit)
+
+
+class _Lanes:
+    def __init__(self, known: Simplifier, loop: ir.For, extent: int) -> None:
+        self.known, self.loop, self.extent = known, loop, extent
+        self.inner = {s.var for s in ir.walk(*loop.body) if isinstance(s, ir.For | ir.Let)}
+        self.assumed: list[ir.Expr] = []
+
+    def loops(self) -> ir.Body:
+        """Whole vectors where every lane passes the tests on the lane, and else one by one."""
+        body = ir.map_stmts(ir.map_exprs(self.loop.body, self._select), self._branch)
+        vector = replace(self.loop, body=body)
+        if not self.assumed:
+            return (vector,)
+        whole = self.known.condition(ir.all_of(self.assumed))
+        if whole == ir.FALSE:
+            return (_scalar(self.loop),)
+        return (ir.If(whole, (vector,), ir.fresh_copy((replace(self.loop, kind="serial"),))),)
+
+    def _select(self, expr: ir.Expr) -> ir.Expr:
+        if not isinstance(expr, ir.Select) or expr.eager or not ir.loads(expr.then):
+            return expr
+        condition = self._for_all_lanes(expr.condition)
+        return expr.then if condition == ir.TRUE else replace(expr, condition=condition)
+
+    def _branch(self, stmt: ir.Stmt) -> ir.Stmt:
+        if isinstance(stmt, ir.If):
+            return replace(stmt, condition=self._for_all_lanes(stmt.condition))
+        return stmt
+
+    def _for_all_lanes(self, condition: ir.Expr) -> ir.Expr:
+        return ir.all_of(map(self._test, ir.conjuncts(condition)))
+
+    def _test(self, test: ir.Expr) -> ir.Expr:
+        variables, var = ir.variables(test), self.loop.var
+        if var not in variables or ir.loads(test):
+            return test
+        first, last = (ir.substitute_expr(test, {var: ir.integer(n)}) for n in (0, self.extent - 1))
+        try:
+            holds, fails = poly.to_truth(test, self.known.env)
+            at_first = poly.to_truth(first, self.known.env)
+            at_last = poly.to_truth(last, self.known.env)
+        except NotAffine:
+            return test
+        if not poly.intersect(holds, at_first[1]) and not poly.intersect(fails, at_first[0]):
+            return self.known.condition(first)
+        is_convex = not poly.intersect(poly.intersect(fails, at_first[0]), at_last[0])
+        if not is_convex or self.inner.intersection(variables):
+            return test
+        if not poly.intersect(at_last[0], at_first[1]):
+            self.assumed.append(last)
+        else:
+            self.assumed += [first, last] if poly.intersect(at_first[0], at_last[1]) else [first]
+        return ir.TRUE
+
+
+def with_aligned_vectors(program: ir.Program) -> tuple[ir.Body, dict[ir.Buffer, int]]:
+    """Keeps a GPU vector only if it is aligned, and says how its buffers must be for that."""
+    alignments: dict[ir.Buffer, int] = {}
+    scalar = set()
+    for var, site in model_of(program).loops.items():
+        if isinstance(site.node, ir.For) and site.node.kind == "vectorized":
+            accesses = list(wide_accesses(site))
+            if not all(is_multiple for _, _, is_multiple in accesses):
+                scalar.add(var)
+                continue
+            for access, width, _ in accesses:
+                alignments[access.buffer] = max(width, alignments.get(access.buffer, 0))
+    body = ir.map_stmts(
+        program.body, lambda s: _scalar(s) if isinstance(s, ir.For) and s.var in scalar else s
+    )
+    return body, alignments
