@@ -69,11 +69,13 @@ class Aligner:
         self.steps += 1
         if self.steps > _MAX_STEPS:
             raise Undecided("the two programs' values fall into too many cases to pair")
-        if isinstance(old.term, Named) and old.term.definition not in unfolded:
-            if isinstance(new, Value) or not _computes(self.plain(old.term).body):
-                yield from self.beneath(meeting, unfold_new=False)
-                return
-        if isinstance(new, Written):
+        if (
+            isinstance(old.term, Named)
+            and old.term.definition not in unfolded
+            and (isinstance(new, Value) or not _computes(self.plain(old.term).body))
+        ):
+            yield from self.beneath(meeting, unfold_new=False)
+        elif isinstance(new, Written):
             yield meeting
         elif isinstance(a := new.term, Operation) and isinstance(b := old.term, Operation):
             if (a.op, len(a.args)) == (b.op, len(b.args)):
@@ -154,15 +156,18 @@ class Aligner:
         region, new, old, unfolded = meeting
         if not isinstance(old.term, Total):
             yield from self.beneath(meeting)
-        elif isinstance(new, Written) and (update := as_update(new.writer)):
-            if old.term.definition not in unfolded:
-                inner = self.reduction(old.term.definition)
-                term = tuple(dim.value for dim in fresh(inner.term_dims))
-                operand = applied(inner.operand, inner.dims, old.term.key + term)
-                unfolded |= {old.term.definition}
-                yield from self.meetings(
-                    region, Value(update.operand, new.frame), operand, unfolded
-                )
+            return
+        number = old.term.definition
+        if (
+            isinstance(new, Written)
+            and number not in unfolded
+            and (update := as_update(new.writer))
+        ):
+            inner = self.reduction(number)
+            term = tuple(dim.value for dim in fresh(inner.term_dims))
+            operand = applied(inner.operand, inner.dims, old.term.key + term)
+            mine = Value(update.operand, new.frame)
+            yield from self.meetings(region, mine, operand, unfolded | {number})
 
     def plain(self, named: Named) -> Plain:
         definition = self.reference.definitions[named.definition]

@@ -115,11 +115,19 @@ def solved(
         for left, right in equations:
             gaps = [a - b.substitute(values) for a, b in zip(left, right)]
             gaps = [gap for gap in gaps if not gap.dims.isdisjoint(unknowns)]
-            system = poly.EVERYWHERE.equating(gaps, [poly.ZERO] * len(gaps))
-            found = poly.fixed_values(system, poly.in_order(system.dims - known)) or {}
-            values |= {d: v for d, v in found.items() if d in unknowns and v.dims <= known}
+            values |= {d: v for d, v in _fixed(gaps, known).items() if d in unknowns}
         if len(values) == count:
             return values
+
+
+def _fixed(gaps: Sequence[Affine], known: frozenset[Dim]) -> dict[Dim, Affine]:
+    """What makes every gap zero. Each known part stands as one variable, which keeps it whole."""
+    unknowns = poly.in_order(frozenset().union(*(gap.dims for gap in gaps)) - known)
+    parts = [gap.separate(unknowns) for gap in gaps]
+    meanings = {Dim("known", -poly.INFINITY, poly.INFINITY): -rest for _, rest in parts}
+    system = poly.EVERYWHERE.equating((part for part, _ in parts), _values([*meanings]))
+    found = poly.fixed_values(system, unknowns) or {}
+    return {dim: value.substitute(meanings) for dim, value in found.items()}
 
 
 def _values(dims: Sequence[Dim]) -> Point:

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from tirsched import ir
 from tirsched import polyhedra as poly
-from tirsched.analysis import Model, Point, Statement
+from tirsched.analysis import Index, Model, Point, Statement, Symbol
 from tirsched.audit.alignment import Aligner, Meeting, Written, fresh
 from tirsched.audit.solving import Demand, formula_for, parameters, solved
 from tirsched.audit.stores import Claims
@@ -20,6 +21,8 @@ from tirsched.checker.naming import inverse, name_dims
 from tirsched.checker.reference import Plain, Reduction, Reference, Total, factor, within
 from tirsched.checker.values import HERE, Named, Value, applied, as_update
 from tirsched.polyhedra import Affine, Region
+
+_IDEMPOTENT = ("min", "max", "and", "or", "&", "|")
 
 
 class _Guess(NamedTuple):
@@ -92,11 +95,13 @@ class _Tracer:
         if isinstance(head, Total):
             self._demand_update(Demand(writer, region, new.frame, head.key), head.definition)
             return
-        if isinstance(head, Named) and self.settled.get(writer, True):
-            if self._demand_plain(Demand(writer, region, new.frame, head.name), head):
-                return
-        if self.aligner.inputs(self.model, new.value.term) or writer in self.guesses:
-            self.settled[writer] = None
+        if (
+            isinstance(head, Named)
+            and self.settled.get(writer, True)
+            and self._demand_plain(Demand(writer, region, new.frame, head.name), head)
+        ):
+            return
+        self.settled[writer] = None
         for deeper in self.aligner.beneath(meeting):
             self._meet(deeper)
 
@@ -208,11 +213,30 @@ class _Tracer:
         )
         name = key + found.frame.point(group)
         groups = inverse(statement, tuple((r, name) for r in regions), whole.key_dims + dims)
-        self.aligner.reference, parts, final = factor(
+        reference, parts, final = factor(
             self.aligner.reference, number, dims, [where for where, _ in groups], assignment
         )
+        if whole.op in _IDEMPOTENT and not self._starts_from_identity(partial, whole):
+            reference = _seeding_each_group(reference, parts, whole)
+        self.aligner.reference = reference
         self._adopt(partial, _Guess(parts, inner_key + group))
         return _Guess(final, name)
+
+    def _starts_from_identity(self, statement: Statement, definition: Reduction) -> bool:
+        update, identity = (
+            as_update(statement),
+            ir.reduction_identity(definition.op, definition.dtype),
+        )
+        assert update
+        starts = self.aligner.origins(statement.domain[0], Value(update.accumulator))
+        heads = (found.term for _, found in starts if isinstance(found, Value))
+        return any(
+            isinstance(head, Symbol)
+            and head.key == identity
+            or isinstance(head, Index)
+            and head.value == poly.constant(int(identity.value))
+            for head in heads
+        )
 
     def _sums_updates(self, definition: Reduction) -> bool:
         """Whether the reference's own terms are what some update left."""
@@ -223,6 +247,17 @@ class _Tracer:
             isinstance(head, Total) or isinstance(head, Named) and head.definition in updates
             for head in (value.term for _, value in cases)
         )
+
+
+def _seeding_each_group(reference: Reference, number: int, whole: Reduction) -> Reference:
+    """A trusted rule: where `x op x` is `x`, every group may start from the whole's seed, since the
+    groups are combined with that seed anyway. TVM's maxima start from the least finite float.
+    """
+    assert whole.op in _IDEMPOTENT
+    partial = reference.definitions[number]
+    assert isinstance(partial, Reduction)
+    seeded = replace(partial, seed=whole.seed)
+    return replace(reference, definitions={**reference.definitions, number: seeded})
 
 
 def _inside(statement: Statement, definition: Plain | Reduction, name: Point) -> list[Region]:
