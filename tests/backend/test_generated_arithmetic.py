@@ -188,6 +188,8 @@ def test_bounds_never_change_an_integer(where, seed=0):
     exprs = [random_integer(rng, leaves, rng.choice(dtypes.INTEGERS), 4) for _ in range(100)]
     for _ in range(40):
         position = random_integer(rng, leaves[:3], "int32", 2)
+        if "<<" in print_expr(position) or "uint64" in print_expr(position):
+            continue  # it could need more than 64 bits
         exprs.append(ir.Load(data, (ir.index_op("%", position, count),)))
     arrays = [np.random.default_rng(seed).integers(-128, 128, count).astype("int8")]
     program, rows = table(exprs, [data], index, count, "vectorized")

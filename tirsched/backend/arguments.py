@@ -5,9 +5,7 @@ The checks are native, so that they cost little and an exported library makes th
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass, replace
-from functools import reduce
 
 from tvm import tirx
 
@@ -75,8 +73,8 @@ class Arguments:
         for tensor in self.tensors:
             self._check_layout(tensor)
         self.device = self._common_device()
-        for first, second in itertools.combinations(self.tensors, 2):
-            self._check_apart(first, second)
+        if len(self.tensors) > 1:
+            self._check_apart()
 
     def _bind(self, name: str, value: Value) -> ir.Var:
         var = ir.Var(name, "bool" if value.dtype == "bool" else "int64")
@@ -113,8 +111,8 @@ class Arguments:
             real = ir.Var("real", "float64")
             node = tirx.tvm_struct_get(self._args, position, _PAYLOAD, "float64")
             emitter.variables[real] = unknown(node, "float64")
-            choices = (ir.Cast(param.dtype, number) for number in (real, whole))
-            value = emitter.evaluate(ir.Select(_among(kind, _FLOAT), *choices))
+            then, otherwise = (ir.Cast(param.dtype, number) for number in (real, whole))
+            value = emitter.evaluate(ir.Select(_among(kind, _FLOAT), then, otherwise))
         else:
             noun = "a bool" if param.dtype == "bool" else "an integer"
             self._require(_among(kind, _INT, _BOOL), TypeError, f"{name} must be {noun}")
@@ -288,16 +286,39 @@ class Arguments:
             chosen = self._let("device", ir.Select(tensor.is_on_host, chosen, tensor.device))
         return self._emitter.evaluate(chosen)
 
-    def _check_apart(self, first: Tensor, second: Tensor) -> None:
-        if not (first.is_written or second.is_written):
-            return
-        output, other = (second, first) if second.is_written else (first, second)
-        apart = [first.is_empty, second.is_empty]
-        for below, above in ((first, second), (second, first)):
-            end = ir.index_op("+", below.address, below.byte_count)
-            apart.append(_test("<=", end, above.address))
-        message = f"{output.label} is written, but overlaps {other.label} in memory"
-        self._require(ir.any_of(apart), ValueError, message)
+    def _check_apart(self) -> None:
+        """In loops, since code for each pair would be slow to compile for many parameters."""
+        emitter, count = self._emitter, ir.integer(len(self.tensors))
+        table = ir.Buffer("spans", (count, ir.integer(3)), "int64", "local")
+        found = ir.Buffer("overlap", (ir.integer(2),), "int64", "local")  # their labels
+        self._code.add(*emitter.declare(table), *emitter.declare(found))
+        ordered = sorted(self.tensors, key=lambda tensor: not tensor.is_written)
+        for row, tensor in enumerate(ordered):
+            text = self._bind("label", unknown(nodes.text_address(tensor.label), "int64"))
+            for column, value in enumerate((tensor.address, tensor.byte_count, text)):
+                emitter.statement(ir.Store(table, (ir.integer(row), ir.integer(column)), value))
+
+        output, other, zero = ir.Var("output"), ir.Var("other"), ir.integer(0)
+        starts, sizes, labels = (
+            [ir.Load(table, (row, ir.integer(column))) for row in (output, other)]
+            for column in range(3)
+        )
+        ends = [ir.Binary("+", start, size) for start, size in zip(starts, sizes)]
+        overlaps = _test("<", ir.Binary("max", *starts), ir.Binary("min", *ends))
+        note = tuple(ir.Store(found, (ir.integer(n),), text) for n, text in enumerate(labels))
+        later = ir.index_op("+", output, 1)
+        pairs = ir.For(other, later, ir.index_op("-", count, later), (ir.If(overlaps, note),))
+        emitter.statement(ir.Store(found, (zero,), ir.Const(0, "int64")))
+        outputs = ir.integer(sum(tensor.is_written for tensor in ordered))
+        emitter.statement(ir.For(output, zero, outputs, (pairs,)))
+
+        first, second = (emitter.value(ir.Load(found, (ir.integer(n),))) for n in range(2))
+        middle, end = map(nodes.text_address, (" is written, but overlaps ", " in memory"))
+        with self._code.scope() as refusal:
+            parts = self._code.array("int64", [first, middle, second, end])
+            self._code.add(nodes.raise_joined(ValueError, parts, 4))
+        is_found = tirx.NE(first, nodes.integer(0, "int64"))
+        self._code.add(tirx.IfThenElse(is_found, nodes.sequence(refusal), None))
 
 
 def _is_injective(tensor: Tensor) -> ir.Expr:
@@ -305,16 +326,12 @@ def _is_injective(tensor: Tensor) -> ir.Expr:
     dimensions = list(zip(tensor.shape, tensor.strides))
     conditions = []
     for extent, stride in dimensions:
-        reaches = [
-            ir.Select(
-                _test("<=", step, stride),
-                ir.index_op("*", ir.index_op("-", count, 1), step),
-                ir.Const(0, "int64"),
-            )
-            for count, step in dimensions
-            if step is not stride
-        ]
-        reach = reduce(lambda a, b: ir.index_op("+", a, b), reaches, ir.integer(0))
+        reach: ir.Expr = ir.integer(0)
+        for count, step in dimensions:
+            if step is not stride:
+                length = ir.index_op("*", ir.index_op("-", count, 1), step)
+                if_inner = ir.Select(_test("<=", step, stride), length, ir.Const(0, "int64"))
+                reach = ir.index_op("+", reach, if_inner)
         conditions.append(ir.any_of([_among(extent, 1), _test(">", stride, reach)]))
     return ir.all_of(conditions)
 

@@ -52,6 +52,14 @@ class Code:
         self.add(tirx.Bind(var, node))
         return var
 
+    def array(self, dtype: str, items: list[Node]) -> Node:
+        """Puts the items on the stack, and gives their address."""
+        array = nodes.flat_buffer(self.names.buffer("array"), dtype, len(items) or 1, "local", 8)
+        self.add(tirx.AllocBuffer(array))
+        for position, item in enumerate(items):
+            self.add(tirx.BufferStore(array, item, [nodes.integer(position)]))
+        return tirx.reinterpret(nodes.pointer_type(), tirx.address_of(array))
+
 
 class Cell:
     """A local variable that can be assigned, of the type of `like`."""

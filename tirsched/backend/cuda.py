@@ -60,8 +60,8 @@ class CudaFloats(Floats):
         return tirx.Add(a, b)  # nvcc fuses
 
     def literal(self, value: float, dtype: str, lanes: int = 1) -> Node:
-        # TVM prints sixteen digits of a float64, and some need seventeen.
-        if dtype == "float64" and math.isfinite(value) and float(f"{value:.15e}") != value:
+        # TVM prints a float64 to fifteen decimal places, which turns 1e-20 into 0.
+        if dtype == "float64" and math.isfinite(value) and not _is_short(value):
             (bits,) = struct.unpack("q", struct.pack("d", value))
             word = nodes.integer(bits, "int64")
             return nodes.splat(tirx.call_pure_extern(dtype, "__longlong_as_double", word), lanes)
@@ -158,6 +158,10 @@ class CudaBinary(GpuBinary):
                     "nvcc needs gcc and g++. Install them (apt install build-essential)"
                 ) from None
             return (folder / "kernel.out").read_bytes()
+
+
+def _is_short(value: float) -> bool:
+    return float(f"{value:.15f}") == float(f"{value:.15e}") == value
 
 
 @contextmanager

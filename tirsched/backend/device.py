@@ -89,6 +89,7 @@ class DeviceEmitter(Emitter):
     def _start_axis(self, axis: ir.LaunchAxis, extent: Value) -> tuple[Node, Node]:
         # The host launches nothing if an extent is below 1 or above the limit.
         most = max(min(extent.high, self.target.max_extents[axis.thread]), 1)
+        self.note_bounds(axis.var, axis.extent)
         var = tirx.Var(axis.thread, "int32")
         self.variables[axis.var] = Value(var, "int32", 0, most - 1) if most > 1 else constant(0)
         node = nodes.integer(most)  # a bound is all that TVM needs, for `__launch_bounds__`

@@ -101,10 +101,12 @@ class Emitter(Translator):
             case ir.Store():
                 self._store(stmt)
             case ir.Let():
+                self.note_bounds(stmt.var, stmt.value)
                 self.variables[stmt.var] = self.named(stmt.var.name, self.evaluate(stmt.value))
             case ir.If():
                 self._branch(stmt)
             case ir.For():
+                self.note_bounds(stmt.var, stmt.start, stmt.extent)
                 self._loop(stmt)
             case _ if self.integers.width > 1:
                 raise NotVectorizable
@@ -232,8 +234,8 @@ class Emitter(Translator):
 
 
 def _check_expansion(loop: ir.For) -> None:
-    total, pending = 0, [(loop, 1)]
-    stmt: ir.Stmt
+    total = 0
+    pending: list[tuple[ir.Stmt, int]] = [(loop, 1)]
     while pending:
         stmt, copies = pending.pop()
         if isinstance(stmt, ir.For) and stmt.kind == "unrolled":

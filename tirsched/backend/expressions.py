@@ -16,8 +16,10 @@ from tirsched.backend.integers import Integers, common_type, from_bool, narrowed
 from tirsched.backend.layout import constant_cells, strides
 from tirsched.backend.nodes import Node
 from tirsched.backend.values import NotVectorizable, Value, constant, spread, unknown
+from tirsched.errors import ScheduleError
 from tirsched.ir import dtypes
 from tirsched.ir.expr import COMPARISONS, LOGICAL
+from tirsched.ir.printer import print_expr
 from tirsched.target import Target
 
 _DEEPEST = 20
@@ -38,6 +40,7 @@ class Translator:
         self.integers = self.integers_type(self.code)
         self.floats = self.floats_type(self.code, target)
         self.variables: dict[ir.Var, Value] = {}
+        self.bounded: set[ir.Var] = set()  # those whose bounds come from constants alone
         self.buffers: dict[ir.Buffer, Node] = {}
 
     def variable(self, var: ir.Var) -> Value:
@@ -63,8 +66,21 @@ class Translator:
             inner = exact or isinstance(expr, ir.Load)
             operands = [self._evaluate(operand, inner) for operand in ir.operands(expr)]
             args, depth = [arg for arg, _ in operands], max([0, *(d for _, d in operands)])
-            value = self._combine(expr, args, exact and not any(arg.loaded for arg in args))
+            exact = exact and not any(arg.loaded for arg in args)
+            value = self._combine(expr, args, exact)
+            if exact and max(-value.low, value.high) >= 2**63 - 1 and isinstance(expr, ir.Binary):
+                self._check_overflow(expr, args)
         return (value, depth + 1) if depth < _DEEPEST else (self.named("t", value), 0)
+
+    def _check_overflow(self, expr: ir.Binary, args: list[Value]) -> None:
+        """Sizes are small enough for memory, whatever their bounds say. Constants may not be."""
+        has_huge_factor = expr.op == "*" and any(abs(arg.constant or 0) >= 2**32 for arg in args)
+        if has_huge_factor or self.bounded.issuperset(ir.variables(expr)):
+            raise ScheduleError(f"the index {print_expr(expr)} may not fit in 64 bits")
+
+    def note_bounds(self, var: ir.Var, *definition: ir.Expr) -> None:
+        if self.bounded.issuperset(ir.variables(*definition)) and not ir.loads(*definition):
+            self.bounded.add(var)
 
     def named(self, name: str, value: Value) -> Value:
         """Evaluates the value here, once."""
@@ -102,7 +118,7 @@ class Translator:
             return cast(value, dtype)
         value = from_bool(value)
         if dtypes.is_float(dtype):
-            return self.floats.from_integer(*self._spread(value), dtype)
+            return self.floats.from_integer(self._spread(value)[0], dtype)
         return value if exact and dtype in dtypes.INDEX_TYPES else self.integers.wrap(value, dtype)
 
     def _flatten(self, buffer: ir.Buffer, indices: Sequence[Value]) -> Value:

@@ -35,6 +35,7 @@ class GpuHostEmitter(HostEmitter):
     def __init__(self, program: ir.Program, target: Target, make_device: MakeDevice) -> None:
         super().__init__(program, target)
         self._make_device = make_device
+        self._on_device: set[ir.Buffer] = set()
         self.kernels: dict[str, Node] = {}
         self.devices: dict[str, DeviceEmitter] = {}
 
@@ -56,6 +57,7 @@ class GpuHostEmitter(HostEmitter):
     def _obtain(self, buffer: ir.Buffer, function: str, *args: Node) -> Node:
         pointer = self.code.keep(nodes.call(function, *args, result=nodes.pointer_type()))
         self.place(buffer, pointer)
+        self._on_device.add(buffer)
         return pointer
 
     def body(self, body: ir.Body) -> Node:
@@ -70,12 +72,15 @@ class GpuHostEmitter(HostEmitter):
         return nodes.sequence([*code, *(nodes.run("tirsched_release", p) for p in scratch[::-1])])
 
     def statement(self, stmt: ir.Stmt) -> None:
-        if isinstance(stmt, ir.Store | ir.IntrinsicCall):
+        is_store = isinstance(stmt, ir.Store) and stmt.buffer in self._on_device
+        if is_store or isinstance(stmt, ir.IntrinsicCall):
             raise ValueError(f"in a GPU program, a {type(stmt).__name__} must be inside a Launch")
         super().statement(stmt)
 
     def read(self, buffer: ir.Buffer, offset: Value) -> Value:
-        """The host waits for the device, and fetches the cell."""
+        """For a cell on the device, the host waits and then fetches it."""
+        if buffer not in self._on_device:
+            return super().read(buffer, offset)
         cell = tirx.address_of(tirx.BufferLoad(self.buffer(buffer), [offset.node]))
         size = dtypes.itemsize(buffer.dtype)
         word = nodes.call("tirsched_peek", cell, nodes.integer(size), result="uint64")
@@ -103,21 +108,12 @@ class GpuHostEmitter(HostEmitter):
         device = self.devices[name] = self._make_device(self, launch)
         self.kernels[name] = device.kernel(extents)
         cells = [
-            self._array(p.dtype or "uint64", [p.argument if p.dtype else _bits(p.argument)])
+            self.code.array(p.dtype or "uint64", [p.argument if p.dtype else _bits(p.argument)])
             for p in device.parameters
         ]
-        shape = self._array("int64", [extent.cast_node("int64") for extent in extents.values()])
-        args = self._array("uint64", list(map(_bits, cells)))
+        shape = self.code.array("int64", [extent.cast_node("int64") for extent in extents.values()])
+        args = self.code.array("uint64", list(map(_bits, cells)))
         self.code.add(nodes.run("tirsched_launch", nodes.integer(number), shape, args))
-
-    def _array(self, dtype: str, items: list[Node]) -> Node:
-        """Puts the items on the stack, and gives their address."""
-        name = self.code.names.buffer("launch")
-        array = nodes.flat_buffer(name, dtype, len(items) or 1, "local", 8)
-        self.code.add(tirx.AllocBuffer(array))
-        for position, item in enumerate(items):
-            self.code.add(tirx.BufferStore(array, item, [nodes.integer(position)]))
-        return tirx.reinterpret(nodes.pointer_type(), tirx.address_of(array))
 
 
 def _bits(pointer: Node) -> Node:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import reduce
 
 import tvm
 from tvm import tirx
@@ -59,9 +58,9 @@ class HostEmitter(Emitter):
         """A positive int64 that covers the buffer. One that overflows is made impossibly large."""
         shape = tuple(ir.index_op("max", extent, 1) for extent in buffer.shape)
         size = ir.Const(dtypes.itemsize(buffer.dtype), "int64")
-        estimate = reduce(
-            lambda a, b: ir.Binary("*", a, b), (ir.Cast("float64", e) for e in (size, *shape))
-        )
+        estimate: ir.Expr = ir.Cast("float64", size)
+        for extent in shape:
+            estimate = ir.Binary("*", estimate, ir.Cast("float64", extent))
         is_huge = ir.Binary(">", estimate, ir.Const(float(_IMPOSSIBLE_BYTES >> 4), "float64"))
         exact = ir.index_op("*", layout.cells(replace(buffer, shape=shape)), size)
         units = ir.index_op("//", ir.index_op("+", exact, multiple - 1), multiple)

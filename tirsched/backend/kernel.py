@@ -47,7 +47,7 @@ class Kernel:
 
     def __init__(self, program: Program, target: Target, binary: Binary, verified: bool) -> None:
         self._program, self._target, self._binary = program, target, binary
-        self._verified = verified
+        self._verified, self._is_gpu = verified, target.is_gpu
         self._written = written_buffers(*program.body)
         self._functions: dict[str, Callable[..., None]] = {}
         self._plain_types: set[type] = set()  # those that tvm-ffi takes as they are
@@ -93,7 +93,7 @@ class Kernel:
         converted: Any = args
         if self._scalars or not plain.issuperset(map(type, args)):
             converted = list(map(self._convert, params, args))
-            if self._target.is_gpu and any(isinstance(arg, np.ndarray) for arg in args):
+            if self._is_gpu and any(isinstance(arg, np.ndarray) for arg in args):
                 self._refuse_host_tensors(args)
                 name = WITH_HOST_ARRAYS
         function = self._functions.get(name) or self._load(name)
@@ -123,9 +123,7 @@ class Kernel:
         if isinstance(param, Var):
             return self._scalar(param, arg)
         if isinstance(arg, np.ndarray):
-            if arg.flags.writeable and arg.dtype.isbuiltin == 1:
-                return arg
-            return self._unusual_array(param, arg)
+            return arg if _is_usual(arg) else self._unusual_array(param, arg)
         if type(arg) not in self._plain_types:
             if not hasattr(arg, "__dlpack__"):
                 raise TypeError(
@@ -205,6 +203,10 @@ class Kernel:
         return ToolchainError(message) if isinstance(error, RuntimeError) else error
 
 
+def _is_usual(array: np.ndarray) -> bool:
+    return array.flags.writeable and array.dtype.isbuiltin == 1
+
+
 def _relabel_as_bfloat16(capsule: Any) -> None:
     """Sets the type code in a fresh DLPack 1 capsule of 16-bit integers."""
     code_offset, bfloat_code = 52, 4  # of DLManagedTensorVersioned.dl_tensor.dtype.code; kDLBfloat
@@ -215,7 +217,7 @@ def _relabel_as_bfloat16(capsule: Any) -> None:
 def _is_shareable(arg: Any) -> bool:
     import tvm_ffi
 
-    if isinstance(arg, np.ndarray) and (not arg.flags.writeable or arg.dtype.isbuiltin != 1):
+    if isinstance(arg, np.ndarray) and not _is_usual(arg):
         return True  # it was converted before the call
     try:
         tvm_ffi.from_dlpack(arg)

@@ -83,6 +83,19 @@ def require(condition: Node, error: type[Exception], message: str) -> Node:
     return make(condition, tvm.ir.StringImm(error.__name__), [tvm.ir.StringImm(message)], None)
 
 
+def text_address(text: str) -> Node:
+    """Where the library holds a string, as an int64."""
+    pointer = tirx.call_intrin(pointer_type(), "tirx.reinterpret", tvm.ir.StringImm(text))
+    return tirx.Cast("int64", tirx.reinterpret("uint64", pointer))
+
+
+def raise_joined(error: type[Exception], parts: Node, count: int) -> Node:
+    """Raises, with a message made of the strings that an array points to."""
+    kind = tirx.reinterpret(pointer_type(), tirx.Cast("uint64", text_address(error.__name__)))
+    record = run("TVMFFIErrorSetRaisedFromCStrParts", kind, parts, integer(count))
+    return sequence([record, tirx.Evaluate(tirx.tvm_throw_last_error())])
+
+
 def propagate(status: Node) -> Node:
     """Returns at once if a call has raised, which it says with a status other than 0."""
     return tirx.IfThenElse(

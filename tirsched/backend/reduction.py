@@ -110,10 +110,11 @@ class Reduction:
 
     def _through_memory(self, total: ir.Buffer, scratch: ir.Buffer) -> Iterator[ir.Stmt]:
         member, outer = _flatten(self._team), _flatten(self._outer)
-        piece, writes, last_piece = member, ir.TRUE, index_op("-", self._pieces, 1)
+        piece, last_piece = member, index_op("-", self._pieces, 1)
+        writes: ir.Expr = ir.TRUE
         other_team, other_piece = ir.Var("team"), ir.Var("piece")
         if self._shuffles:
-            leader = index_op("-", self._thread, index_op("*", member, self._stride))
+            leader = ir.substitute_expr(self._thread, {a.var: ir.integer(0) for a in self._team})
             piece = self._warps_between(leader, self._thread)
             lane = index_op("%", self._thread, self._warp)
             writes = ir.any_of([index_op("==", member, 0), index_op("<", lane, self._stride)])

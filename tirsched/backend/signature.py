@@ -58,10 +58,10 @@ def inferences(program: ir.Program) -> list[Inference]:
     steps: list[Inference] = []
     while unknown:
         found = len(steps)
-        for expr, *place in places:
+        for expr, buffer, dimension, from_stride in places:
             missing = [var for var in ir.variables(expr) if var in unknown]
             if len(missing) == 1 and (form := _linear(expr, missing[0])):
-                steps.append(Inference(missing[0], *place, *form))  # type: ignore[arg-type]
+                steps.append(Inference(missing[0], buffer, dimension, from_stride, *form))
                 unknown.remove(missing[0])
         if len(steps) == found:
             raise ScheduleError(

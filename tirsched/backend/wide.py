@@ -153,7 +153,7 @@ class WideLoop:
         while pending:
             expr, guard = pending.pop()
             operands = ir.operands(expr)
-            needs = [ir.TRUE] * len(operands)
+            needs: list[ir.Expr] = [ir.TRUE] * len(operands)
             if isinstance(expr, ir.Load):
                 yield expr, guard
             elif isinstance(expr, ir.Select) and not expr.eager:
