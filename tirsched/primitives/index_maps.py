@@ -1,16 +1,44 @@
-"""Index maps, which users write as Python functions."""
+"""Index maps, which users write as Python functions or bring from TVM."""
 
 from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
+from tirsched.ir.names import identifier
 from tirsched.ir.printer import print_expr
+from tirsched.script.host import Phrase
+
+MAX_NODES = 256  # in one index, which keeps its text within what Python's parser takes
+# By the names of TVM's nodes, in lower case. `T.floordiv` and the like are spelled the same.
+OPERATORS = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "floordiv": "//",
+    "floormod": "%",
+    "min": "min",
+    "max": "max",
+    "bitwiseand": "&",
+    "bitwiseor": "|",
+    "bitwisexor": "^",
+    "lshift": "<<",
+    "rshift": ">>",
+}
+_BITWISE = {
+    "&": operator.and_,
+    "|": operator.or_,
+    "^": operator.xor,
+    "<<": operator.lshift,
+    ">>": operator.rshift,
+}
 
 
 @dataclass(frozen=True)
@@ -19,16 +47,21 @@ class IndexMap:
     results: tuple[ir.Expr, ...]
 
     @staticmethod
-    def of(function: IndexMap | Callable[..., Any], rank: int) -> IndexMap:
+    def of(function: Any, rank: int) -> IndexMap:
         """Finds out what a function of `rank` indices does, by calling it on variables."""
         if isinstance(function, IndexMap):
             mapped = function
+        elif hasattr(function, "final_indices"):  # TVM's
+            mapped = _imported(function.initial_indices, function.final_indices)
         elif callable(function):
             mapped = _traced(function, rank)
         else:
             raise ScheduleError(f"an index map is a function of indices, not {function!r}")
         if len(mapped.params) != rank:
             raise ScheduleError(f"the index map takes {len(mapped.params)} indices, not {rank}")
+        for result in mapped.results:
+            if any(islice(ir.subexpressions(result), MAX_NODES, None)):
+                raise ScheduleError(f"an index may have {MAX_NODES} operators and operands at most")
         return mapped
 
     def __call__(self, indices: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
@@ -46,37 +79,109 @@ class IndexMap:
         return f"lambda {', '.join(var.name for var in self.params)}: ({results})"
 
 
+def parameters(names: Sequence[str]) -> tuple[ir.Var, ...]:
+    """Variables with these names, or with plain ones if a `lambda` could not have them."""
+    usable = len(set(names)) == len(names) and all(
+        name.isascii() and identifier(name) == name != "T" for name in names
+    )
+    return tuple(ir.Var(name if usable else f"i{n}") for n, name in enumerate(names))
+
+
+def constant(value: int) -> ir.Const:
+    if abs(value) >= 2**31:
+        raise ScheduleError("the constants of an index map must fit in 32 bits")
+    return ir.integer(value)
+
+
+def operation(op: str, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    left, right = ir.constant_value(a), ir.constant_value(b)
+    if op in ("//", "%") and right == 0:
+        raise ScheduleError("the index map divides by zero")
+    if op in ("<<", ">>") and right is not None and not 0 <= right < 32:
+        raise ScheduleError(f"the index map shifts by {right} bits")
+    if op in _BITWISE and left is not None and right is not None:
+        return constant(_BITWISE[op](left, right))
+    result = ir.index_op(op, a, b)
+    return constant(int(result.value)) if isinstance(result, ir.Const) else result
+
+
 def _traced(function: Callable[..., Any], rank: int) -> IndexMap:
-    parameters = inspect.signature(function).parameters.values()
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    required = sum(p.default is p.empty and p.name in names for p in parameters)
-    if required > rank or len(names) < rank and all(p.kind != p.VAR_POSITIONAL for p in parameters):
-        raise ScheduleError(f"the index map takes {len(names)} indices, not {rank}")
-    params = tuple(ir.Var(names[n] if n < len(names) else f"i{n}") for n in range(rank))
     try:
-        results = function(*map(_Index, params))
-        listed = results if isinstance(results, tuple | list) else [results]
-        return IndexMap(params, tuple(map(_expression, listed)))
-    except TypeError as error:
-        raise ScheduleError(f"an index map may use only integer arithmetic: {error}") from None
+        declared = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        raise ScheduleError(f"an index map is a Python function, not {function!r}") from None
+    names = [p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    required = sum(p.default is p.empty and p.name in names for p in declared)
+    if required > rank or len(names) < rank and all(p.kind != p.VAR_POSITIONAL for p in declared):
+        raise ScheduleError(f"the index map takes {len(names)} indices, not {rank}")
+    params = parameters([names[n] if n < len(names) else f"i{n}" for n in range(rank)])
+    try:
+        return IndexMap(params, tuple(map(_expression, _listed(function(*map(_Index, params))))))
+    except ScheduleError:
+        raise
+    except Exception as error:  # the function is the user's, and may raise anything
+        if mapped := _traced_by_tvm(function, params):
+            return mapped
+        raise ScheduleError(f"an index map may use only integer arithmetic: {error}") from error
+
+
+def _traced_by_tvm(function: Callable[..., Any], params: Sequence[ir.Var]) -> IndexMap | None:
+    """A function that uses TVM's own `T` accepts only TVM's variables. TVM is loaded by then."""
+    try:
+        variables = [sys.modules["tvm"].tirx.Var(var.name, "int64") for var in params]
+        return _imported(variables, _listed(function(*variables)))
+    except Exception:
+        return None
+
+
+def _listed(results: Any) -> Sequence[Any]:
+    return results if isinstance(results, tuple | list) else [results]
+
+
+def _imported(variables: Sequence[Any], results: Iterable[Any]) -> IndexMap:
+    params = parameters([str(var.name) for var in variables])
+
+    def visit(node: Any) -> ir.Expr:
+        kind = type(node).__name__.lower()
+        if kind in OPERATORS:
+            return operation(OPERATORS[kind], visit(node.a), visit(node.b))
+        if kind == "cast":
+            return visit(node.value)
+        if kind in ("int", "intimm"):
+            return constant(int(node))
+        for var, param in zip(variables, params):
+            if var.same_as(node):
+                return param
+        raise ScheduleError(f"an index map may use only arithmetic on its indices, not {node}")
+
+    return IndexMap(params, tuple(map(visit, results)))
 
 
 def _expression(value: Any) -> ir.Expr:
-    return value.expr if isinstance(value, _Index) else ir.integer(operator.index(value))
+    if isinstance(value, _Index):
+        return value.expr
+    if not isinstance(value, Phrase):
+        return constant(operator.index(value))
+    word, args = value.path.lower().replace("_", ""), value.call[0] if value.call else ()
+    if word in OPERATORS and len(args) == 2:
+        return operation(OPERATORS[word], *map(_expression, args))
+    # Indices are exact, so their types mean nothing.
+    operands = [arg for arg in args if not isinstance(arg, str)]
+    types = [arg for arg in (word, *args) if isinstance(arg, str)]
+    if len(operands) == 1 and {"int32", "int64"}.intersection(types):
+        return _expression(operands[0])
+    raise TypeError(f"T.{value.path} is not")
 
 
 def _apply(op: str, a: Any, b: Any) -> _Index:
-    right = _expression(b)
-    if op in ("//", "%") and ir.constant_value(right) == 0:
-        raise ScheduleError("the index map divides by zero")
-    return _Index(ir.index_op(op, _expression(a), right))
+    return _Index(operation(op, _expression(a), _expression(b)))
 
 
 def _operators(op: str) -> tuple[Callable[[Any, Any], _Index], Callable[[Any, Any], _Index]]:
     return lambda a, b: _apply(op, a, b), lambda a, b: _apply(op, b, a)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Index:
     expr: ir.Expr
 
@@ -99,3 +204,6 @@ class _Index:
 
     def __bool__(self) -> bool:
         raise TypeError("an index has no truth value")
+
+    def __eq__(self, other: object) -> bool:
+        raise TypeError("indices cannot be compared")

@@ -1,5 +1,6 @@
 """Handles, the trace, and the one path that rewrites, checks and commits."""
 
 from tirsched.schedule.schedule import Schedule
+from tirsched.schedule.trace import Trace
 
-__all__ = ["Schedule"]
+__all__ = ["Schedule", "Trace"]

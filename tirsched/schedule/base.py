@@ -1,30 +1,27 @@
-"""A schedule's state, and how it reads the arguments of a step."""
+"""A schedule's state, and how it finds the loops and blocks that a step names."""
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from tirsched import ir
-from tirsched.checker import Fault, with_reference
+from tirsched.checker import Fault
 from tirsched.errors import ScheduleError
-from tirsched.ir.recursion import deep_recursion
 from tirsched.primitives import edit
 from tirsched.primitives.edit import Proposals
-from tirsched.schedule.handles import ROOT, BlockHandle, Handle, LoopHandle, handle_for
+from tirsched.schedule.handles import AT_ROOT, INLINED, ROOT, BlockHandle, Handle, LoopHandle
 from tirsched.schedule.history import State, advance, undone
-from tirsched.schedule.trace import Step, Trace
+from tirsched.schedule.origins import with_origins
+from tirsched.schedule.steps import Step
+from tirsched.schedule.trace import Trace
 
 
 class ScheduleBase:
-    @deep_recursion
-    def __init__(self, program: ir.Program) -> None:
-        if not isinstance(program, ir.Program):
-            raise TypeError(f"a Schedule needs a tirsched Program, not {type(program).__name__}")
-        self._state = State(with_reference(program))
-        self._is_unchecked = False
+    _state: State
+    _is_unchecked = False
 
     @property
     def program(self) -> ir.Program:
@@ -34,7 +31,7 @@ class ScheduleBase:
     @property
     def trace(self) -> Trace:
         """The steps so far."""
-        return self._state.trace
+        return Trace(self._state.steps)
 
     def undo(self) -> None:
         """Takes back the last step that rewrote the program, and revives its handles."""
@@ -55,15 +52,33 @@ class ScheduleBase:
         rewrite: Callable[[], Proposals],
         advice: Callable[[Fault], Iterable[str]] = lambda fault: (),
     ) -> Any:
-        step = Step(step.name, step.args, step.options, unchecked=self._is_unchecked)
-        self._state = advance(self._state, step, rewrite, advice)
+        state, step = with_origins(self._state, replace(step, unchecked=self._is_unchecked))
+        self._state = advance(state, step, rewrite, advice)
         assert self._state.step
         return _copied(self._state.step.result)
 
     def _look_up(self, step: Step, result: Any) -> Any:
-        recorded = Step(step.name, step.args, step.options, result, False, self._is_unchecked)
-        self._state = State(self.program, recorded, self._state)
+        step = replace(step, result=result, rewrites=False, unchecked=self._is_unchecked)
+        state, step = with_origins(self._state, step)
+        self._state = State(self.program, step, state)
         return _copied(result)
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        before = self._state
+        try:
+            yield
+        except BaseException:
+            self._state = before
+            raise
+
+    def _locate(self, handle: Handle) -> ir.Body:
+        if handle in (AT_ROOT, INLINED):
+            raise ScheduleError(
+                f'the sampled location is "{handle.name}", not a loop; only compute_at and '
+                "reverse_compute_at take it"
+            )
+        return self._state.locate(handle)
 
     def _loop(self, loop: LoopHandle) -> ir.For:
         if not isinstance(loop, LoopHandle):
@@ -80,7 +95,7 @@ class ScheduleBase:
         return self._loop(target) if isinstance(target, LoopHandle) else self._block(target)
 
     def _outside_intrinsics(self, handle: Handle, kind: type[edit.Node]) -> edit.Node:
-        *above, node = self._state.locate(handle)
+        *above, node = self._locate(handle)
         for block in edit.only(ir.Block, above):
             if block.intrinsic:
                 raise ScheduleError(f"{str(handle)[1:-1]} is part of intrinsic {block.intrinsic}")
@@ -98,7 +113,7 @@ class ScheduleBase:
         blocks = edit.only(ir.Block, ir.walk(*self.program.body))
         named = [candidate for candidate in blocks if candidate.name == block]
         if not named and block == ROOT.name:
-            return ROOT
+            return replace(ROOT)  # a trace tells its variables apart by identity
         if len(named) > 1:
             raise ScheduleError(
                 f"{len(named)} blocks are called {block!r}; "
@@ -110,57 +125,6 @@ class ScheduleBase:
             raise ScheduleError(f"there is no block {block!r}; the blocks are {listed or 'none'}")
         return BlockHandle(named[0].identity, named[0].name)
 
-    def _buffer(self, block: ir.Block, kind: str, which: int | str) -> ir.Buffer:
-        """A block's "read" or "write" buffer, by position or by name."""
-        buffers = edit.block_buffers(block, kind)
-        if isinstance(which, str):
-            found = [buffer for buffer in buffers if buffer.name == which]
-        else:
-            index = integer(which, "a buffer index")
-            found = buffers[index : index + 1] if index >= 0 else []
-        if not found:
-            listed = ", ".join(f"{n}: {buffer.name}" for n, buffer in enumerate(buffers))
-            raise ScheduleError(
-                f'block "{block.name}" has no {kind} buffer {which!r}; it has {listed or "none"}'
-            )
-        return found[0]
-
-    def _either_buffer(self, block: ir.Block, which: tuple[str, int] | str) -> ir.Buffer:
-        if isinstance(which, str):
-            writes = any(buffer.name == which for buffer in edit.block_buffers(block, "write"))
-            return self._buffer(block, "write" if writes else "read", which)
-        if (
-            not isinstance(which, tuple | list)
-            or len(which) != 2
-            or which[0] not in ("read", "write")
-        ):
-            raise ScheduleError(
-                f'name a buffer, or give ("read", n) or ("write", n), not {which!r}'
-            )
-        return self._buffer(block, *which)
-
-
-def handles(nodes: Iterable[ir.For | ir.Block]) -> list[Any]:
-    return [handle_for(node) for node in nodes]
-
 
 def _copied(result: Any) -> Any:
     return list(result) if isinstance(result, list) else result
-
-
-def integer(value: Any, what: str) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise ScheduleError(f"{what} must be an integer, not {value!r}") from None
-
-
-def listed(values: Any, what: str) -> list[Any]:
-    if isinstance(values, str) or not isinstance(values, Iterable):
-        raise ScheduleError(f"{what} must be a list, not {values!r}")
-    return list(values)
-
-
-def step(name: str, *args: Any, **options: tuple[Any, Any]) -> Step:
-    """Each option is a value and its default."""
-    return Step(name, args, {key: new for key, (new, default) in options.items() if new != default})

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tirsched import ir
 
@@ -33,14 +34,27 @@ class BlockHandle:
         return f'<block "{self.name}">'
 
 
+class Sample(int):
+    """An integer that was drawn. A trace names it, rather than repeating its value."""
+
+
 Handle: TypeAlias = LoopHandle | BlockHandle
+Block: TypeAlias = BlockHandle | str
+Variable: TypeAlias = LoopHandle | BlockHandle | Sample  # what a trace gives a name
 ROOT = BlockHandle("root", "root")  # the whole function, which TVM wraps in a block
+# What `sample_compute_location` gives that is not a loop.
+AT_ROOT = LoopHandle(ir.Var("root"))
+INLINED = LoopHandle(ir.Var("inlined"))
 
 
 def handle_for(node: ir.For | ir.Block) -> Handle:
     return (
         LoopHandle(node.var) if isinstance(node, ir.For) else BlockHandle(node.identity, node.name)
     )
+
+
+def handles(nodes: Iterable[ir.For | ir.Block]) -> list[Any]:
+    return [handle_for(node) for node in nodes]
 
 
 def find(program: ir.Program, handle: Handle) -> ir.Body | None:

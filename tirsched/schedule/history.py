@@ -13,7 +13,7 @@ from tirsched.errors import ScheduleError
 from tirsched.ir.recursion import deep_recursion
 from tirsched.primitives.edit import Proposal, Proposals
 from tirsched.schedule.handles import Handle, find, handle_for
-from tirsched.schedule.trace import Step, Trace
+from tirsched.schedule.steps import Step
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class State:
         return states[::-1]
 
     @property
-    def trace(self) -> Trace:
-        return Trace(tuple(state.step for state in self.lineage() if state.step))
+    def steps(self) -> tuple[Step, ...]:
+        return tuple(state.step for state in self.lineage() if state.step)
 
     def locate(self, handle: Handle) -> ir.Body:
         """The path to what a handle names, or an error that says what became of it."""

@@ -1,51 +1,29 @@
-"""The record of what was done to a schedule."""
+"""The record of what was done to a schedule, which prints, saves and replays."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+import inspect
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from tirsched.errors import ParseError, ScheduleError
 from tirsched.primitives.index_maps import IndexMap
-from tirsched.schedule.handles import ROOT, BlockHandle, Handle, LoopHandle
+from tirsched.schedule import trace_json
+from tirsched.schedule.steps import Step, variable_names
+
+if TYPE_CHECKING:
+    from tirsched.schedule.schedule import Schedule
 
 
-@dataclass(frozen=True)
-class Step:
-    """One call of a `Schedule` method. Options at their defaults are left out."""
-
-    name: str
-    args: tuple[Any, ...] = ()
-    options: Mapping[str, Any] = field(default_factory=dict)
-    result: Any = None
-    rewrites: bool = True  # False for a look-up such as `get_loops`
-    unchecked: bool = False
-
-    def call(self, name_of: Callable[[Handle], str]) -> str:
-        def text(value: Any) -> str:
-            if isinstance(value, Handle):
-                return name_of(value)
-            if isinstance(value, list):
-                return f"[{', '.join(map(text, value))}]"
-            if isinstance(value, float) and value - value != 0:
-                return f'float("{value}")'
-            return str(value) if isinstance(value, IndexMap) else repr(value)
-
-        options = (f"{key}={text(value)}" for key, value in self.options.items())
-        return f"{self.name}({', '.join((*map(text, self.args), *options))})"
-
-    @property
-    def handles(self) -> list[Handle]:
-        """Those that the step returned."""
-        results = self.result if isinstance(self.result, list | tuple) else [self.result]
-        return [result for result in results if isinstance(result, Handle)]
-
-    def __str__(self) -> str:
-        return self.call(lambda h: h.name if isinstance(h, LoopHandle) else repr(h.name))
-
-
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Trace:
+    """Traces are equal when they would take the same steps."""
+
     steps: tuple[Step, ...] = ()
 
     def __iter__(self) -> Iterator[Step]:
@@ -54,25 +32,101 @@ class Trace:
     def __len__(self) -> int:
         return len(self.steps)
 
-    def as_python(self) -> list[str]:
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Trace) and self.as_python() == other.as_python()
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __repr__(self) -> str:
+        return "\n".join(self.as_python())
+
+    def show(self, *args: Any, **kwargs: Any) -> None:
+        """Prints the trace. TVM's options for styling it are ignored."""
+        print(self)
+
+    def as_python(self, remove_postproc: bool = False) -> list[str]:
         """Lines of Python that repeat the steps on a schedule called `sch`."""
-        names: dict[Handle, str] = {}
-        lines: list[str] = []
-        count, was_unchecked = 0, False
-        for step in self.steps:
-            line = "sch." + step.call(lambda h: "'root'" if h == ROOT else names[h])
-            if results := step.handles:
-                fresh = []
-                for handle in results:
-                    fresh.append(f"{'b' if isinstance(handle, BlockHandle) else 'l'}{count}")
-                    names[handle], count = fresh[-1], count + 1
-                unpacks = len(results) == 1 and isinstance(step.result, list)
-                line = f"{', '.join(fresh)}{',' * unpacks} = {line}"
+        steps = self._steps(remove_postproc)
+        names, lines, was_unchecked = variable_names(steps), [], False
+        values = (value for step in steps for value in (*step.args, *step.options.values()))
+        if any(isinstance(value, IndexMap) and "T." in str(value) for value in values):
+            lines.append("from tirsched import script as T")
+        for step in steps:
+            line = "sch." + step.call(lambda variable: names.get(id(variable), repr(variable)))
+            if targets := [names.get(id(result), "_") for result in step.results]:
+                unpacks = len(targets) == 1 and isinstance(step.result, list)
+                line = f"{', '.join(targets)}{',' * unpacks} = {line}"
             if step.unchecked and not was_unchecked:
                 lines.append("with sch.unchecked():")
             lines.append("    " * step.unchecked + line)
             was_unchecked = step.unchecked
         return lines
 
-    def __repr__(self) -> str:
-        return "\n".join(self.as_python())
+    def apply_to_schedule(self, sch: Schedule, remove_postproc: bool = False) -> None:
+        """Takes the steps on `sch`, with every check. If one is refused, none is kept."""
+        values: dict[int, Any] = {}
+        with sch._all_or_nothing():
+            for number, step in enumerate(self._steps(remove_postproc), 1):
+                try:
+                    results = _replay(sch, step.substituted(lambda old: values.get(id(old), old)))
+                except ScheduleError as error:
+                    error.args = (f"{error.args[0]}\n  in step {number} of the trace",)
+                    raise
+                values.update(zip(map(id, step.results), results))
+
+    def to_json(self) -> str:
+        """Versioned JSON text, with a step on each line."""
+        return trace_json.encode(self.steps)
+
+    @staticmethod
+    def from_json(data: Any) -> Trace:
+        """Reads our JSON or TVM's, as text or already parsed. Nothing in it is executed."""
+        return Trace(trace_json.decode(data))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes `to_json()`. The file is replaced whole or not at all."""
+        target = Path(path).resolve()
+        draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+        try:
+            with draft.open("w", encoding="utf-8") as file:
+                file.write(self.to_json())
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        except OSError as error:
+            raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Trace:
+        """Reads a file as `from_json` reads text."""
+        with open(path, "rb") as file:
+            data = file.read(trace_json.MAX_BYTES + 1)
+        try:
+            return Trace.from_json(data)
+        except ParseError as error:
+            raise ParseError(f"{os.fspath(path)}: {error}") from None
+
+    def _steps(self, remove_postproc: bool) -> tuple[Step, ...]:
+        names = [step.name for step in self.steps]
+        if remove_postproc and "enter_postproc" in names:
+            return self.steps[: names.index("enter_postproc")]
+        return self.steps
+
+
+def _replay(sch: Schedule, step: Step) -> list[Any]:
+    method = getattr(sch, step.name)
+    try:
+        inspect.signature(method).bind(*step.args, **step.options)
+    except TypeError as error:
+        raise ScheduleError(f"{step}: {error}") from None
+    with sch.unchecked() if step.unchecked else nullcontext():
+        result = method(*step.args, **step.options)
+    results = Step(step.name, result=result).results
+    if step.results and len(results) != len(step.results):
+        raise ScheduleError(
+            f"{step} gives {len(results)} results here, but {len(step.results)} in the trace"
+        )
+    return results

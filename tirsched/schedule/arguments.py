@@ -1,0 +1,140 @@
+"""Turns what a step is given into plain data that a trace can hold, or refuses it."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from tirsched import ir
+from tirsched.errors import ScheduleError
+from tirsched.schedule.handles import Sample
+from tirsched.script.host import Phrase
+from tirsched.script.limits import MAX_BLOCKS, MAX_LOOP_NESTING
+
+MAX_NESTING = 16  # of the lists in an annotation
+
+
+def unwrapped(value: Any) -> Any:
+    """The Python value of a constant such as `T.int64(4)`, whether that `T` is ours or TVM's."""
+    if type(value).__name__ in ("IntImm", "FloatImm", "StringImm"):
+        return value.value
+    if isinstance(value, Phrase) and value.call and len(value.call[0]) == 1:
+        (argument,) = value.call[0]
+        kinds = {"int": int, "uint": int, "float": float, "bfloat": float, "bool": bool}
+        with suppress(KeyError, TypeError, ValueError, OverflowError):
+            return kinds[value.path.rstrip("0123456789")](argument)
+    return value
+
+
+def integer(value: Any, what: str) -> int:
+    try:
+        result = operator.index(unwrapped(value))
+    except TypeError:
+        raise ScheduleError(f"{what} must be an integer, not {value!r}") from None
+    if not -(2**63) <= result < 2**63:
+        raise ScheduleError(f"{what} must fit in 64 bits")
+    return result
+
+
+def number(value: Any, what: str) -> int | float:
+    value = unwrapped(value)
+    if not isinstance(value, numbers.Real):
+        raise ScheduleError(f"{what} must be a number, not {value!r}")
+    return integer(value, what) if isinstance(value, numbers.Integral) else float(value)
+
+
+def flag(value: Any, what: str) -> bool:
+    value = unwrapped(value)
+    if not isinstance(value, numbers.Integral) and type(value).__name__ not in ("bool", "bool_"):
+        raise ScheduleError(f"{what} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def string(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        raise ScheduleError(f"{what} must be a string, not {value!r}")
+    return "".join(value)  # of no subclass, which might print as something else
+
+
+def listed(values: Any, what: str, limit: int = MAX_BLOCKS) -> list[Any]:
+    try:
+        items = None if isinstance(values, str | bytes) else list(islice(values, limit + 1))
+    except TypeError:
+        items = None
+    if items is None:
+        raise ScheduleError(f"{what} must be a list, not {values!r}")
+    if len(items) > limit:
+        raise ScheduleError(f"{what} may have {limit} entries at most")
+    return items
+
+
+def factors(values: Any) -> tuple[list[int | None], list[int | None]]:
+    """As the trace shows them, and as plain integers."""
+    given = [
+        f if f is None or isinstance(f, Sample) else integer(f, "a factor")
+        for f in listed(values, "factors", MAX_LOOP_NESTING)
+    ]
+    return given, without_samples(given)
+
+
+def literal(value: Any, depth: int = 0) -> Any:
+    """An annotation's value."""
+    value = unwrapped(value)
+    if isinstance(value, bool | Sample):
+        return value
+    if isinstance(value, str):
+        return string(value, "an annotation")
+    if isinstance(value, numbers.Real):
+        return number(value, "an annotation")
+    is_list = isinstance(value, list | tuple) or type(value).__name__ in ("Array", "ndarray")
+    if not is_list or not isinstance(value, Iterable):
+        raise ScheduleError(f"an annotation is a number, a string or a list of them, not {value!r}")
+    if depth == MAX_NESTING:
+        raise ScheduleError(f"an annotation's lists may nest {MAX_NESTING} deep at most")
+    return [literal(item, depth + 1) for item in listed(value, "an annotation")]
+
+
+def without_samples(value: Any) -> Any:
+    if isinstance(value, list):
+        return [without_samples(item) for item in value]
+    return int(value) if isinstance(value, Sample) else value
+
+
+def name_or_position(buffer: Any) -> int | str:
+    if isinstance(buffer, str):
+        return string(buffer, "a buffer's name")
+    return integer(buffer, "a buffer index")
+
+
+def kind_and_position(buffer: Any) -> tuple[str, int] | str:
+    """A buffer's name, or ("read", n) or ("write", n)."""
+    match buffer:
+        case str():
+            return string(buffer, "a buffer's name")
+        case [str() as kind, position] if kind in ("read", "write"):
+            return string(kind, "a kind"), integer(position, "a buffer index")
+    raise ScheduleError(f'name a buffer, or give ("read", n) or ("write", n), not {buffer!r}')
+
+
+def filler(value: Any, rank: int, dtype: str) -> int | float:
+    """A `pad_value`. TVM's traces give it as a function of the indices that ignores them."""
+    if hasattr(value, "final_indices"):
+        value = list(value.final_indices)
+    elif callable(value) and not isinstance(value, Phrase):
+        try:
+            value = value(*(object() for _ in range(rank)))
+        except Exception as error:  # the function is the user's, and may raise anything
+            raise ScheduleError(f"pad_value must be the same at every index: {error}") from error
+    if isinstance(value, list | tuple) and len(value) == 1:
+        value = value[0]
+    result = number(value, "pad_value")
+    if not ir.dtypes.is_float(dtype):
+        low, high = (0, 1) if dtype == "bool" else ir.dtypes.integer_range(dtype)
+        if not low <= result <= high or result != math.floor(result):
+            raise ScheduleError(f"pad_value {result} is not a value of type {dtype}")
+    return result

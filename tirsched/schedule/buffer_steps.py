@@ -1,0 +1,136 @@
+"""The steps that add a buffer, or change where and how one is kept."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from tirsched import ir
+from tirsched.errors import ScheduleError
+from tirsched.primitives import (
+    caching,
+    edit,
+    reindexing,
+    rolling,
+    storage,
+)
+from tirsched.primitives.index_maps import IndexMap
+from tirsched.schedule import arguments
+from tirsched.schedule.arguments import integer, listed, string
+from tirsched.schedule.base import ScheduleBase
+from tirsched.schedule.handles import (
+    Block,
+    BlockHandle,
+)
+from tirsched.schedule.steps import step
+
+
+class BufferSteps(ScheduleBase):
+    def cache_read(
+        self,
+        block: Block,
+        read_buffer_index: int | str,
+        storage_scope: str,
+        consumer_blocks: Sequence[Block] | None = None,
+    ) -> BlockHandle:
+        """Has a block, and any `consumer_blocks`, read a copy of a buffer. Returns the copying."""
+        return self._cache("read", block, read_buffer_index, storage_scope, consumer_blocks)
+
+    def cache_write(
+        self,
+        block: Block,
+        write_buffer_index: int | str,
+        storage_scope: str,
+        consumer_blocks: Sequence[Block] | None = None,
+    ) -> BlockHandle:
+        """Has a block write a new buffer, which any `consumer_blocks` read. Returns the copying."""
+        return self._cache("write", block, write_buffer_index, storage_scope, consumer_blocks)
+
+    def _cache(
+        self, kind: str, block: Block, which: int | str, scope: str, others: Sequence[Block] | None
+    ) -> BlockHandle:
+        node, consumers = (
+            self._block(block),
+            listed(() if others is None else others, "consumer_blocks"),
+        )
+        which, scope = arguments.name_or_position(which), string(scope, "storage_scope")
+        cache = caching.cache_read if kind == "read" else caching.cache_write
+        buffer, readers = self._buffer(node, kind, which), list(map(self._block, consumers))
+        return self._rewrite(
+            step(f"cache_{kind}", block, which, scope, consumer_blocks=(consumers, [])),
+            partial(cache, self.program, node, buffer, scope, readers),
+        )
+
+    def reindex(self, block: Block, buffer: tuple[str, int] | str) -> BlockHandle:
+        """Has a block use a copy of a buffer that plain iterators index. Returns the copying."""
+        node, buffer = self._block(block), arguments.kind_and_position(buffer)
+        rewrite = partial(
+            reindexing.reindex, self.program, node, *self._either_buffer(node, buffer)
+        )
+        return self._rewrite(step("reindex", block, buffer), rewrite)
+
+    def rolling_buffer(self, block: Block, write_buffer_index: int | str) -> None:
+        """Keeps the overlap of a block's tiles in a circular buffer, to compute it only once."""
+        node, which = self._block(block), arguments.name_or_position(write_buffer_index)
+        buffer = self._buffer(node, "write", which)
+        rewrite = partial(rolling.rolling_buffer, self.program, node, buffer)
+        self._rewrite(step("rolling_buffer", block, which), rewrite)
+
+    def set_scope(self, block: Block, buffer_index: int | str, storage_scope: str) -> None:
+        """Moves a scratch buffer that a block writes to another kind of memory."""
+        buffer_index = arguments.name_or_position(buffer_index)
+        storage_scope = string(storage_scope, "storage_scope")
+        buffer = self._buffer(self._block(block), "write", buffer_index)
+        rewrite = partial(storage.set_scope, self.program, buffer, storage_scope)
+        self._rewrite(step("set_scope", block, buffer_index, storage_scope), rewrite)
+
+    def storage_align(
+        self, block: Block, buffer_index: int, axis: int, factor: int, offset: int
+    ) -> None:
+        """Pads a written buffer so that the stride of `axis` is `offset` modulo `factor`."""
+        which = arguments.name_or_position(buffer_index)
+        buffer = self._buffer(self._block(block), "write", which)
+        numbers = [integer(n, "an axis, a factor or an offset") for n in (axis, factor, offset)]
+        rewrite = partial(storage.storage_align, self.program, buffer, *numbers)
+        self._rewrite(step("storage_align", block, which, *numbers), rewrite)
+
+    def transform_layout(
+        self,
+        block: Block,
+        buffer: tuple[str, int] | str,
+        index_map: Callable[..., Any],
+        pad_value: float | None = None,
+        *,
+        assume_injective_transform: bool = False,
+    ) -> None:
+        """Keeps each cell of a scratch buffer at `index_map` of its indices."""
+        buffer = arguments.kind_and_position(buffer)
+        found, _ = self._either_buffer(self._block(block), buffer)
+        mapped = IndexMap.of(index_map, len(found.shape))
+        if pad_value is not None:
+            pad_value = arguments.filler(pad_value, len(mapped.results), found.dtype)
+        self._rewrite(
+            step("transform_layout", block, buffer, mapped, pad_value=(pad_value, None)),
+            partial(storage.transform_layout, self.program, found, mapped, pad_value),
+        )
+
+    def _buffer(self, block: ir.Block, kind: str, which: int | str) -> ir.Buffer:
+        """A block's "read" or "write" buffer, by position or by name."""
+        buffers = edit.block_buffers(block, kind)
+        for position, buffer in enumerate(buffers):
+            if which in (position, buffer.name):
+                return buffer
+        known = ", ".join(f"{n}: {buffer.name}" for n, buffer in enumerate(buffers))
+        raise ScheduleError(
+            f'block "{block.name}" has no {kind} buffer {which!r}; it has {known or "none"}'
+        )
+
+    def _either_buffer(
+        self, block: ir.Block, which: tuple[str, int] | str
+    ) -> tuple[ir.Buffer, bool]:
+        """The buffer, and whether it was named as one that the block writes."""
+        if isinstance(which, str):
+            writes = any(buffer.name == which for buffer in edit.block_buffers(block, "write"))
+            return self._buffer(block, "write" if writes else "read", which), writes
+        return self._buffer(block, *which), which[0] == "write"

@@ -1,0 +1,100 @@
+"""The steps that reshape or mark loops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from tirsched import ir
+from tirsched.primitives import (
+    fission,
+)
+from tirsched.primitives import loops as nests
+from tirsched.schedule import advice, arguments
+from tirsched.schedule.arguments import flag, string
+from tirsched.schedule.base import ScheduleBase
+from tirsched.schedule.handles import (
+    Block,
+    LoopHandle,
+)
+from tirsched.schedule.steps import REQUIRED, step
+
+
+class LoopSteps(ScheduleBase):
+    def split(
+        self,
+        loop: LoopHandle,
+        factors: Sequence[int | None],
+        preserve_unit_iters: bool = True,
+        disable_predication: bool = False,
+    ) -> list[LoopHandle]:
+        """Replaces a loop by nested loops of these extents. One may be None, to be inferred."""
+        given, sizes = arguments.factors(factors)
+        unguarded = flag(disable_predication, "disable_predication")
+        return self._rewrite(
+            step("split", loop, factors=(given, REQUIRED), disable_predication=(unguarded, False)),
+            partial(nests.split, self.program, self._loop(loop), sizes, unguarded),
+        )
+
+    def fuse(self, *loops: LoopHandle, preserve_unit_iters: bool = True) -> LoopHandle:
+        """Replaces adjacent loops by one."""
+        nodes = [self._loop(loop) for loop in loops]
+        return self._rewrite(step("fuse", *loops), partial(nests.fuse, self.program, nodes))
+
+    def reorder(self, *ordered_loops: LoopHandle) -> None:
+        """Nests these loops in this order. Those between them stay where they are."""
+        nodes = [self._loop(loop) for loop in ordered_loops]
+        self._rewrite(
+            step("reorder", *ordered_loops),
+            partial(nests.reorder, self.program, nodes),
+            lambda fault: advice.for_loop(self.program, nodes[-1], None, fault),
+        )
+
+    def merge(self, *loops: LoopHandle) -> LoopHandle:
+        """Replaces loops of one extent, in nests that stand side by side, by a single loop."""
+        nodes = [self._loop(loop) for loop in loops]
+        return self._rewrite(step("merge", *loops), partial(fission.merge, self.program, nodes))
+
+    def loop_partition(
+        self, loop: LoopHandle, factors: Sequence[int | None], preserve_unit_iters: bool = True
+    ) -> list[LoopHandle]:
+        """Cuts a loop into consecutive ones of these lengths. None, or a last loop, is the rest."""
+        given, sizes = arguments.factors(factors)
+        return self._rewrite(
+            step("loop_partition", loop, factors=(given, REQUIRED)),
+            partial(fission.loop_partition, self.program, self._loop(loop), sizes),
+        )
+
+    def add_unit_loop(self, block_or_loop: Block | LoopHandle) -> LoopHandle:
+        """Puts a loop of one iteration around a block or a loop."""
+        rewrite = partial(nests.add_unit_loop, self.program, self._stmt(block_or_loop))
+        return self._rewrite(step("add_unit_loop", block_or_loop), rewrite)
+
+    def parallel(self, loop: LoopHandle) -> None:
+        """Runs a loop's iterations on CPU threads."""
+        self._mark("parallel", loop, "parallel")
+
+    def vectorize(self, loop: LoopHandle) -> None:
+        """Runs a loop's iterations in the lanes of vector instructions."""
+        self._mark("vectorize", loop, "vectorized")
+
+    def unroll(self, loop: LoopHandle) -> None:
+        """Writes out a loop's iterations."""
+        self._mark("unroll", loop, "unrolled")
+
+    def _mark(self, name: str, loop: LoopHandle, kind: ir.LoopKind) -> None:
+        node = self._loop(loop)
+        self._rewrite(
+            step(name, loop),
+            partial(nests.mark, self.program, node, kind),
+            partial(advice.for_loop, self.program, node, None),
+        )
+
+    def bind(self, loop: LoopHandle, thread_axis: str) -> None:
+        """Spreads a loop over a GPU axis, such as "blockIdx.x", "threadIdx.y" or "vthread.x"."""
+        node, thread_axis = self._loop(loop), string(thread_axis, "thread_axis")
+        self._rewrite(
+            step("bind", loop, thread_axis),
+            partial(nests.bind, self.program, node, thread_axis),
+            partial(advice.for_loop, self.program, node, thread_axis),
+        )

@@ -1,0 +1,105 @@
+"""Finding loops and blocks, and reading facts about them. Nothing here rewrites."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from tirsched import ir
+from tirsched.errors import ScheduleError
+from tirsched.primitives import (
+    edit,
+    relatives,
+)
+from tirsched.schedule import views
+from tirsched.schedule.arguments import string
+from tirsched.schedule.base import ScheduleBase
+from tirsched.schedule.handles import (
+    ROOT,
+    Block,
+    BlockHandle,
+    LoopHandle,
+    handles,
+)
+from tirsched.schedule.steps import step
+
+if TYPE_CHECKING:
+    from tirsched.tiles import Tiles
+
+
+class Queries(ScheduleBase):
+    def get_block(self, name: str, func_name: str | None = None) -> BlockHandle:
+        """The block with this name."""
+        name = string(name, "a block's name")
+        if func_name is not None:
+            self.work_on(func_name)
+        return self._look_up(step("get_block", name), self._block_handle(name))
+
+    get_sblock = get_block
+
+    def get_loops(self, block: Block) -> list[LoopHandle]:
+        """The loops around a block, outermost first, as far as the block that holds it."""
+        handle = self._block_handle(block)
+        found = [] if handle == ROOT else edit.loops_around(self._locate(handle))
+        return self._look_up(step("get_loops", block), handles(found))
+
+    def get_child_blocks(self, block_or_loop: Block | LoopHandle) -> list[BlockHandle]:
+        """The outermost blocks inside a block or a loop."""
+        body = self._body(self._handle(block_or_loop))
+        return self._look_up(
+            step("get_child_blocks", block_or_loop), handles(edit.child_blocks(body))
+        )
+
+    def get_producers(self, block: Block) -> list[BlockHandle]:
+        """The earlier blocks beside a block that write what it reads or writes."""
+        return self._relatives("get_producers", block, relatives.producers)
+
+    def get_consumers(self, block: Block) -> list[BlockHandle]:
+        """The later blocks beside a block that read or write what it writes."""
+        return self._relatives("get_consumers", block, relatives.consumers)
+
+    def _relatives(
+        self, name: str, block: Block, find: Callable[[ir.Program, ir.Block], list[ir.Block]]
+    ) -> list[BlockHandle]:
+        found = [] if self._block_handle(block) == ROOT else find(self.program, self._block(block))
+        return self._look_up(step(name, block), handles(found))
+
+    def get_output_blocks(
+        self, scope_block: Block = "root", *, block: Block | None = None
+    ) -> list[BlockHandle]:
+        """The blocks inside a block that write a buffer from outside it.
+
+        `block` is the name that the text of TVM's traces gives the parameter.
+        """
+        scope = scope_block if block is None else block
+        found = relatives.outputs(self._body(self._block_handle(scope)))
+        return self._look_up(step("get_output_blocks", scope), handles(found))
+
+    def get(self, rand_var_or_sref: Block | LoopHandle | int | None) -> Any:
+        """A read-only view of a loop or a block as it is now, or the value of a sample."""
+        target = rand_var_or_sref
+        if target is None or isinstance(target, int):
+            return None if target is None else int(target)
+        handle = self._handle(target)
+        if handle == ROOT:
+            return views.root_view(self.program)
+        node = self._locate(handle)[-1]
+        assert isinstance(node, ir.For | ir.Block)
+        return views.loop_view(node) if isinstance(node, ir.For) else views.block_view(node)
+
+    def work_on(self, func_name: str) -> None:
+        """Checks a function's name. A schedule holds one function, which "main" always names."""
+        if string(func_name, "func_name") not in ("main", self.program.name):
+            raise ScheduleError(
+                f"this schedule holds {self.program.name!r}, not {func_name!r}; "
+                "make a Schedule for each function"
+            )
+
+    def _body(self, handle: BlockHandle | LoopHandle) -> ir.Body:
+        return self.program.body if handle == ROOT else ir.children(self._locate(handle)[-1])
+
+    def tiles(self, loop: LoopHandle) -> Tiles:
+        """The tile of each buffer that one iteration of a loop uses."""
+        from tirsched.tiles import describe
+
+        return describe(self.program, self._loop(loop))
