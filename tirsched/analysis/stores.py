@@ -19,6 +19,7 @@ from tirsched.analysis.statement import (
     Symbol,
     Term,
 )
+from tirsched.errors import ScheduleError
 from tirsched.polyhedra import INFINITY, Dim, NotAffine, Region
 
 _ONE, _ZERO = Index(poly.constant(1)), Index(poly.ZERO)
@@ -131,7 +132,8 @@ class _Terms:
             case ir.Var() if expr in self.scope.temporaries:
                 return self._read(ir.Load(self.scope.temporaries[expr], ()), regions, conditional)
             case ir.Var():
-                assert expr in self.scope.params, f"{expr.name} is used outside its scope"
+                if expr not in self.scope.params:
+                    raise ScheduleError(f"{expr.name} would be used outside its scope")
                 return Symbol(self.scope.params.index(expr))
             case ir.Load():
                 return self._read(expr, regions, conditional)

@@ -70,9 +70,10 @@ class Chains:
     def faults(self, run: Run) -> Iterator[Mismatch]:
         """Updates that add a term again, or that continue from a stale partial result."""
         row, at = _Row(run.statement, run.key, run.cell), run.statement.point
+        marks, candidates = self._table(row, run.term, inclusive=False)
+        repeats = [answer.region for answer in latest(run.statement, at, run.terms, marks).answers]
         for link, value in run.links:
-            regions = poly.intersect([link], run.terms)
-            marks, candidates = self._table(row, run.term, inclusive=False)
+            regions = poly.intersect([link], repeats)
             for answer in latest(run.statement, at, regions, candidates).answers:
                 if answer.candidate in marks:
                     earlier = answer.statement, answer.point

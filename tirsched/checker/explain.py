@@ -12,6 +12,7 @@ from tirsched.checker.liveness import is_live
 from tirsched.checker.reference import Reference
 from tirsched.checker.values import Frame, Mismatch, Partial, Step
 from tirsched.errors import Event, Witness
+from tirsched.polyhedra import Region
 
 _TRIES_FOR_A_LIVE_POINT = 24
 Label = tuple[int, tuple[int, ...]]
@@ -113,7 +114,8 @@ class _Story:
         label = expected and self._label(expected)
         wanted, runs_first = label and self._find(label, step) or (None, False)
         use = "{1} reads it" if reader else "the caller gets it"
-        if wanted and not runs_first:
+        owner = None if actual else self._writer_of_another_copy(step)
+        if wanted and not runs_first and not owner:
             said: tuple[str, ...] = "{0} writes {cell}", "{1} reads it, and would now run first"
             return self._fault("dependence", step, (wanted, reader), said)
         if wanted and actual:
@@ -122,8 +124,8 @@ class _Story:
             if wanted == actual:
                 said = "{0} writes {cell}", use + ", but in a copy that is out of date"
             return self._fault("dependence", step, (wanted, reader, actual), said)
-        if wanted and reader and step.read.statement.scope.launch:
-            return self._other_owner(step, wanted, reader)
+        if reader and owner:
+            return self._other_owner(step, owner, reader)
         if actual and expected and not expected.source.answer:
             said = "{0} reads the old value of {cell}", "{1} writes it, and would now run first"
             if not reader:
@@ -141,6 +143,25 @@ class _Story:
             return self._fault("dependence", step, (reader,), said)
         said = ("{1} would read {cell}, which nothing has written yet",)
         return self._fault("uninitialised", step, (wanted, reader), said)
+
+    def _writer_of_another_copy(self, step: Step) -> Event | None:
+        """Who writes this cell of an on-chip buffer, in another thread, block or kernel."""
+        buffer = step.read.buffer
+        if not step.read.statement.scope.launch or buffer.scope == "global":
+            return None
+        cell = _constants(self.example.at(step.frame.point(step.source.indices)))
+        for write in (s.write for s in self.model.statements if s.write):
+            same = write.buffer.name == buffer.name and len(write.buffer.shape) == len(cell)
+            for region, indices in write.indices if same else ():
+                if point := self._solve(write.statement, region.equating(indices, cell)):
+                    return self.example.event(write.statement, _constants(point[0]), writes=True)
+        return None
+
+    def _solve(self, statement: Statement, system: Region) -> list[tuple[int, ...]]:
+        """The first instance that satisfies some constraints at the example's sizes, if any."""
+        sizes = {dim: poly.constant(self.example.values[dim]) for dim in self.example.parameters}
+        found = poly.inhabited([system.substitute(sizes)])
+        return [Example(found, statement).at(statement.point)] if found else []
 
     def _other_owner(self, step: Step, writer: Event, reader: Event) -> Fault:
         buffer = step.read.buffer
@@ -208,18 +229,13 @@ class _Story:
 
     def _find(self, label: Label, step: Step | None = None) -> tuple[Event, bool] | None:
         """An instance with this name, and whether it runs before the read. The nearest, if so."""
-        sizes = {dim: poly.constant(self.example.values[dim]) for dim in self.example.parameters}
-        found = []
-        for writer in self.model.statements:
-            for region, name in writer.names if writer.definition == label[0] else ():
-                if len(name) != len(label[1]):
-                    continue
-                system = region.equating(name, map(poly.constant, label[1])).substitute(sizes)
-                if not poly.is_empty(system):
-                    point = Example([system], writer).at(writer.point)
-                    found.append(
-                        (step is None or self._runs_first(writer, point, step), writer, point)
-                    )
+        found = [
+            (step is None or self._runs_first(writer, point, step), writer, point)
+            for writer in self.model.statements
+            for region, name in (writer.names if writer.definition == label[0] else ())
+            if len(name) == len(label[1])
+            for point in self._solve(writer, region.equating(name, _constants(label[1])))
+        ]
         if not found:
             return None
         runs_first, writer, point = max(found, key=lambda item: item[0])

@@ -37,11 +37,12 @@ def independence_faults(model: Model, reference: Reference, *, placed: bool) -> 
             continue
         yield from _cooperation_faults(model, site, loop)
         for buffer, accesses in by_buffer(model.under(site)).items():
+            if not placed and can_be_private(model, site, buffer):
+                continue
             found = conflicts(site, accesses)
             if loop.thread in ir.THREAD_AXES:
                 found = _unorderable(model, reference, site, found)
-            first = next(found, None)
-            if first and (placed or not can_be_private(model, site, buffer)):
+            if first := next(found, None):
                 yield _race(loop, *first)
 
 
@@ -59,6 +60,8 @@ def conflicts(site: Site, accesses: list[Access]) -> Iterator[tuple[Pair, list[R
 
 @lru_cache(maxsize=4 * CACHE_SIZE)
 def _carried(first: Access, second: Access, level: int) -> tuple[Region, ...]:
+    if _tells_apart(first, second, level):
+        return ()
     pair = Pair(first, second, level)
     a, b = pair.points
     regions = [region.where(b[level] - a[level], low=1) for region in pair.meetings()]
@@ -66,6 +69,21 @@ def _carried(first: Access, second: Access, level: int) -> tuple[Region, ...]:
     for mine, theirs in zip(first.statement.scope.threads, second.statement.scope.threads):
         regions = [r.equating([mine.dim.value], pair.theirs([theirs.dim.value])) for r in regions]
     return tuple(poly.inhabited(regions))
+
+
+def _tells_apart(first: Access, second: Access, level: int) -> bool:
+    """Whether the loop is a digit of an index that both accesses share, as in any plain tiling."""
+    if len(first.indices) != 1 or len(second.indices) != 1:
+        return False
+    outer, dim = set(first.dims[:level]), first.dims[level]
+    for a, b in zip(first.indices[0][1], second.indices[0][1]):
+        if weight := a.terms.get(dim):
+            common = poly.Affine({x: k for x, k in a.terms.items() if x.dims <= outer}, 0)
+            rests = tuple((poly.EVERYWHERE, form - common - dim.value * weight) for form in (a, b))
+            low, high = poly.hull(rests)
+            if high - low < abs(weight):
+                return True
+    return False
 
 
 def can_be_private(model: Model, site: Site, buffer: ir.Buffer) -> bool:

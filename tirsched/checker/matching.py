@@ -261,10 +261,9 @@ class Matcher:
                     return not poly.differing(part, (value.frame.form(index),), (poly.ZERO,))
                 case Symbol(key=ir.Const(value=number)):
                     return number == 0
-                case Operation(op="cast" | "*" | "+" as op, dtype=dtype, args=args):
-                    zeros = (self._is_zero(part, Value(arg, value.frame)) for arg in args)
-                    # A float times zero may be NaN.
-                    return any(zeros) if op == "*" and ir.dtypes.is_integer(dtype) else all(zeros)
+                case Operation(op="cast" | "*" | "+", args=args):
+                    # One zero factor is not enough: the other may be infinite or uninitialised.
+                    return all(self._is_zero(part, Value(arg, value.frame)) for arg in args)
             return False
 
         return all(holds(*case) for case in self.new.resolve(region, new))

@@ -10,11 +10,13 @@ from tirsched.checker.bounds import bounds_faults
 from tirsched.checker.explain import dataflow_fault
 from tirsched.checker.faults import Fault, familiar_order
 from tirsched.checker.independence import independence_faults
+from tirsched.checker.structure import require_allocations, require_intrinsics
 
 
 def program_faults(program: ir.Program, *, placed: bool = False) -> Iterator[Fault]:
     """Whatever could make a program differ from its reference, as far as its loops go."""
     model = model_of(program)
+    require_allocations(program.params, program.body)
     yield from bounds_faults(model)
     if fault := dataflow_fault(model, program.reference):
         yield fault
@@ -31,6 +33,7 @@ def introduced_fault(before: ir.Program, after: ir.Program) -> Fault | None:
 
 
 def _introduced_fault(before: ir.Program, after: ir.Program) -> Fault | None:
+    require_intrinsics(before, after)
     inherited, doubtful = None, None
     for fault in program_faults(after):
         if fault.identity is not None:

@@ -6,32 +6,20 @@ from dataclasses import replace
 
 from tirsched import ir
 from tirsched.analysis import block_body
+from tirsched.checker.structure import matched_calls
 from tirsched.errors import ScheduleError
-from tirsched.polyhedra import Simplifier
 
 
 def with_calls(program: ir.Program) -> ir.Body:
-    """Each tensorized block's body becomes a call. Steps since `tensorize` may have spoilt it."""
-    known = Simplifier(program, keep_unit_loops=False)
+    """Each tensorized block's body becomes a call, which the final check expands and proves."""
+    calls = {block.identity: call for block, call in matched_calls(program, set())}
 
-    def visit(body: ir.Body) -> ir.Body:
-        return tuple(map(call, body))
+    def visit(stmt: ir.Stmt) -> ir.Stmt:
+        if isinstance(stmt, ir.Block) and (call := calls.get(stmt.identity)):
+            return replace(stmt, body=(replace(call, location=call.location or stmt.location),))
+        return stmt
 
-    def call(stmt: ir.Stmt) -> ir.Stmt:
-        known.enter(stmt)
-        if not isinstance(stmt, ir.Block) or not stmt.intrinsic:
-            return ir.map_children(stmt, visit)
-        from tirsched import intrinsics
-
-        ranges = {var: known.bounds(var) for var in known.env}
-        try:
-            found = intrinsics.match(intrinsics.lookup(stmt.intrinsic), stmt.body, ranges)
-        except ScheduleError as error:
-            raise ScheduleError(f'in block "{stmt.name}", {error}') from None
-        found = replace(found, location=found.location or stmt.location)
-        return replace(stmt, body=(found,), init=visit(stmt.init))
-
-    return visit(program.body)
+    return ir.map_stmts(program.body, visit)
 
 
 def without_blocks(body: ir.Body) -> ir.Body:

@@ -138,8 +138,11 @@ class _Kernel:
     def launch(self) -> ir.Launch:
         body = ir.substitute(self._body(self.source, {}, frozenset()), self.values)
         own = []
+        inside = {stmt.buffer for stmt in ir.walk(*body) if isinstance(stmt, ir.Allocate)}
         for buffer in _on_chip(*body):
-            if buffer not in self.partials and buffer not in self.host.program.params:
+            if buffer in self.partials:
+                own += [buffer] if buffer not in inside else []
+            elif buffer not in self.host.program.params:
                 own.append(replace(buffer))  # nothing on the chip outlives its kernel
                 body = ir.replace_buffer(body, buffer, own[-1])
                 self.host.private[own[-1]] = self.host.private.get(buffer, set())
@@ -157,7 +160,9 @@ class _Kernel:
             if isinstance(stmt, ir.Allocate):
                 result += self._allocation(stmt, held)
             elif isinstance(stmt, ir.For) and stmt.thread in self.axes:
-                result += self._body(stmt.body, {**held, stmt.thread: stmt}, tested)
+                outer = {held[stmt.thread].var: ir.integer(0)} if stmt.thread in held else {}
+                inner = ir.substitute(stmt.body, outer)  # cooperation: it does not depend on that
+                result += self._body(inner, {**held, stmt.thread: stmt}, tested)
             elif isinstance(stmt, ir.Store | ir.IntrinsicCall):
                 result += self._leaf(stmt, held, untested)
             elif untested and ir.loads(*ir.expressions(stmt)):

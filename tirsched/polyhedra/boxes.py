@@ -55,6 +55,8 @@ def _around(base: Affine, images: Sequence[tuple[Region, Affine]], limit: float)
         offset = form - base
         if offset.bounds[0] < low:
             low = min(low, minimum([region], offset))
+        if low == -INFINITY:
+            return None
         if high - low < limit and offset.bounds[1] > high:
             high = max(high, maximum([region], offset))
         if high - low >= limit:

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from tirsched import intrinsics, ir
+from tirsched import ir
 from tirsched import polyhedra as poly
+from tirsched.checker.structure import match_block
 from tirsched.errors import ScheduleError, Undecided
 from tirsched.polyhedra import Affine, NotAffine, Simplifier
 from tirsched.primitives import edit, regions
@@ -41,14 +42,13 @@ def blockize_blocks(program: ir.Program, blocks: Sequence[ir.Block]) -> Proposal
 
 
 def tensorize(program: ir.Program, target: ir.For | ir.Block, name: str) -> Proposals:
-    intrinsic, above = intrinsics.lookup(name), edit.path_to(program, target)[:-1]
+    above = edit.path_to(program, target)[:-1]
     if any(block.intrinsic for block in edit.only(ir.Block, ir.walk(*ir.children(target)))):
         raise ScheduleError("part of this is already tensorized")
     mismatch = None
     for block in [target] if isinstance(target, ir.Block) else _outer_blocks(program, target):
-        known = edit.simplifier(program, (*above, block), keep_unit_loops=False)
         try:
-            intrinsics.match(intrinsic, block.body, {var: known.bounds(var) for var in known.env})
+            match_block(program, above, block, name)
         except ScheduleError as error:
             mismatch = mismatch or error
             continue

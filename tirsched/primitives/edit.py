@@ -68,10 +68,11 @@ def simplifier(program: ir.Program, above: Path, *, keep_unit_loops: bool = True
 
 
 def removed(body: ir.Body, path: Path, keep: ir.Stmt | None = None) -> ir.Body:
-    """Without a statement, and without the loops that held nothing else, `keep` apart."""
+    """Without a statement, and without whatever held nothing else, `keep` apart."""
     depth = len(path) - 1
-    while depth and isinstance(path[depth - 1], ir.For | ir.If) and path[depth - 1] is not keep:
-        if len(ir.children(path[depth - 1])) > 1:
+    while depth and path[depth - 1] is not keep:
+        others = [s for s in ir.children(path[depth - 1]) if not isinstance(s, ir.Allocate)]
+        if len(others) > 1:
             break
         depth -= 1
     return ir.replace_stmt(body, path[depth], ())

@@ -1,0 +1,79 @@
+"""What a rewrite must leave intact for the program to make sense at all."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+
+from tirsched import ir
+from tirsched.analysis import block_body
+from tirsched.analysis.scope import CACHE_SIZE
+from tirsched.errors import ScheduleError
+from tirsched.polyhedra import Simplifier
+
+
+def require_allocations(params: Collection[object], body: ir.Body) -> None:
+    if stray := [buffer.name for buffer in _free_buffers(body) if buffer not in params]:
+        raise ScheduleError(f"{min(stray)} would be used outside the block that allocates it")
+
+
+def _free_buffers(body: ir.Body) -> set[ir.Buffer]:
+    free: set[ir.Buffer] = set()
+    for stmt in reversed(body):
+        if isinstance(stmt, ir.Allocate):
+            free.discard(stmt.buffer)
+        else:
+            free |= _used_by(stmt)
+    return free
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def _used_by(stmt: ir.Stmt) -> frozenset[ir.Buffer]:
+    used = {load.buffer for load in ir.loads(*ir.expressions(stmt))}
+    match stmt:
+        case ir.Store():
+            used.add(stmt.buffer)
+        case ir.IntrinsicCall():
+            used.update(tile.buffer for tile in stmt.tiles)
+        case ir.If():
+            used |= _free_buffers(stmt.body) | _free_buffers(stmt.otherwise)
+        case ir.Block():
+            used |= _free_buffers(block_body(stmt))
+        case _:
+            used |= _free_buffers(ir.children(stmt))
+    return frozenset(used)
+
+
+def require_intrinsics(before: ir.Program, after: ir.Program) -> None:
+    """A tensorized block that a step has changed must still match its intrinsic."""
+    unchanged = {block.body for block in _tensorized(before)}
+    if any(block.body not in unchanged for block in _tensorized(after)):
+        list(matched_calls(after, unchanged))
+
+
+def _tensorized(program: ir.Program) -> list[ir.Block]:
+    return [s for s in ir.walk(*program.body) if isinstance(s, ir.Block) and s.intrinsic]
+
+
+def matched_calls(
+    program: ir.Program, skipped: Collection[ir.Body]
+) -> Iterator[tuple[ir.Block, ir.IntrinsicCall]]:
+    for path in ir.walk_paths(program.body):
+        block = path[-1]
+        if isinstance(block, ir.Block) and block.intrinsic and block.body not in skipped:
+            try:
+                yield block, match_block(program, path[:-1], block, block.intrinsic)
+            except ScheduleError as error:
+                raise ScheduleError(f'in tensorized block "{block.name}", {error}') from None
+
+
+def match_block(
+    program: ir.Program, above: ir.Body, block: ir.Block, name: str
+) -> ir.IntrinsicCall:
+    from tirsched import intrinsics
+
+    known = Simplifier(program, keep_unit_loops=False)
+    for node in (*above, block):
+        known.enter(node)
+    ranges = {var: known.bounds(var) for var in list(known.env)}
+    return intrinsics.match(intrinsics.lookup(name), block.body, ranges)
