@@ -1,0 +1,171 @@
+"""The arguments of `cuTensorMapEncodeTiled`, within the driver's limits."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tirsched import ir
+from tirsched.errors import ScheduleError
+from tirsched.tiles.formula import Formula, Number, apply, from_expr
+from tirsched.tiles.rules import (
+    ALIGNMENT,
+    COPY_ENGINE,
+    Layout,
+    Rule,
+    arranged,
+    contiguous_last,
+    in_bytes,
+    judge,
+)
+from tirsched.tiles.tile import Tile
+
+# CUtensorMapDataType. A copy only moves bits, so a type that is missing there goes as unsigned.
+DATA_TYPES = {
+    **dict.fromkeys(("bool", "int8", "uint8"), 0),
+    **dict.fromkeys(("int16", "uint16"), 1),
+    "uint32": 2,
+    "int32": 3,
+    "uint64": 4,
+    "int64": 5,
+    "float16": 6,
+    "float32": 7,
+    "float64": 8,
+    "bfloat16": 9,
+}
+# By width in bytes: the CUtensorMapSwizzle, and the period of its pattern in shared memory.
+SWIZZLES = {0: (0, 128), 32: (1, 256), 64: (2, 512), 128: (3, 1024)}
+MAX_BOX = 256
+MAX_BOX_BYTES = 228 * 1024  # an H100 multiprocessor's shared memory
+RULES = (
+    *COPY_ENGINE,
+    Rule("an extent", lambda x: x.shape, least=1, most=2**32),
+    Rule(
+        "an outer stride in bytes", lambda x: in_bytes(x, x.strides[:-1]), least=0, most=2**40 - 1
+    ),
+    Rule("a side of the box", lambda x: x.block, least=1, most=MAX_BOX),
+    Rule("the box in bytes", lambda x: in_bytes(x, [math.prod(x.block)]), most=MAX_BOX_BYTES),
+)
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """The driver's arguments, under its names and in its order: innermost dimension first.
+
+    Elements are not interleaved or skipped, and a load fills what is out of bounds with zeros.
+    """
+
+    data_type: int  # a CUtensorMapDataType
+    global_dim: tuple[Number, ...]
+    global_strides: tuple[Number, ...]  # in bytes, without the innermost
+    box_dim: tuple[int, ...]
+    swizzle: int  # a CUtensorMapSwizzle
+    dims: tuple[int, ...]  # which of the given dimensions each of these is
+    box_bytes: int  # what one copy adds to an mbarrier's count
+    shared_alignment: int  # in bytes, of each copy's place in shared memory
+    requires: tuple[Formula, ...] = ()  # limits that depend on values not yet given
+    byte_offset: Number = 0  # of the global address, from the buffer's start
+    copies: tuple[tuple[Number, ...], ...] = ()  # for a tile, the coordinates of each box in it
+
+
+def tensor_map(
+    shape: Sequence[Number | ir.Expr],
+    strides: Sequence[Number | ir.Expr] | None,
+    dtype: str,
+    box: Sequence[int],
+    swizzle: int = 0,
+) -> TensorMap:
+    """Describes boxes of an array, or raises a ScheduleError that names each limit they break.
+
+    Arguments are in elements, outermost dimension first, and `strides` is None for a dense array.
+    `swizzle` is 0, 32, 64 or 128 bytes.
+    """
+    if dtype not in DATA_TYPES:
+        raise ScheduleError(f"a tensor map holds one of {', '.join(DATA_TYPES)}, not {dtype!r}")
+    extents, sides = _numbers(shape, "shape"), _integers(box, "box")
+    steps = dense_strides(extents) if strides is None else _numbers(strides, "strides")
+    if not len(extents) == len(steps) == len(sides):
+        raise ScheduleError(f"shape {extents}, strides {steps} and box {sides} differ in rank")
+    layout = Layout(ir.dtypes.itemsize(dtype), 0, extents, steps, sides)
+    return _encode(layout, dtype, swizzle, "no tensor map fits")
+
+
+def for_tile(tile: Tile, swizzle: int) -> TensorMap:
+    block = tile._fixed_block("a tensor map")
+    refusal = f"no tensor map fits {tile.buffer}"
+    if tile._source.nest.varies(tile.base, *tile.shape):
+        raise ScheduleError(f"{refusal}: its view changes from one iteration to the next")
+    if tile.writes and tile._source.starts_outside:
+        raise ScheduleError(f"{refusal}: a store cannot start at a negative coordinate")
+    _check_swizzle(swizzle)
+    itemsize = ir.dtypes.itemsize(tile.dtype)
+    box = [_divisor(side, MAX_BOX, 1) for side in block]
+    for d in contiguous_last(tile.shape, tile.strides)[-1:]:
+        box[d] = _divisor(block[d], swizzle // itemsize or MAX_BOX, ALIGNMENT // itemsize)
+    layout = Layout(itemsize, tile.base, tile.shape, tile.strides, tuple(box), tile.offsets)
+    encoded = _encode(layout, tile.dtype, swizzle, refusal, tile._source.nest.loops)
+    starts = (
+        [apply("+", tile.offsets[d], step) for step in range(0, block[d], box[d])]
+        for d in reversed(encoded.dims)
+    )
+    return replace(encoded, copies=tuple(corner[::-1] for corner in itertools.product(*starts)))
+
+
+def dense_strides(shape: Sequence[Number]) -> tuple[Number, ...]:
+    strides: list[Number] = [1]
+    for extent in reversed(shape[1:]):
+        strides.insert(0, apply("*", extent, strides[0]))
+    return tuple(strides[: len(shape)])
+
+
+def _encode(
+    layout: Layout, dtype: str, swizzle: int, refusal: str, loops: Collection[str] = ()
+) -> TensorMap:
+    _check_swizzle(swizzle)
+    dims = contiguous_last(layout.shape, layout.strides)
+    layout = arranged(layout, dims)
+    row = Rule("a swizzled row in bytes", lambda x: in_bytes(x, x.block[-1:]), most=swizzle or None)
+    broken, requires = judge((*RULES, row), layout, loops)
+    if broken:
+        raise ScheduleError(f"{refusal}: {'; '.join(broken)}")
+    return TensorMap(
+        data_type=DATA_TYPES[dtype],
+        global_dim=layout.shape[::-1],
+        global_strides=tuple(in_bytes(layout, layout.strides[:-1]))[::-1],
+        box_dim=layout.block[::-1],
+        swizzle=SWIZZLES[swizzle][0],
+        dims=dims[::-1],
+        box_bytes=math.prod(layout.block) * layout.itemsize,
+        shared_alignment=SWIZZLES[swizzle][1],
+        requires=requires,
+        byte_offset=apply("*", layout.base, layout.itemsize),
+    )
+
+
+def _check_swizzle(swizzle: int) -> None:
+    if not isinstance(swizzle, int) or swizzle not in SWIZZLES:
+        raise ScheduleError(f"a swizzle is 0, 32, 64 or 128 bytes, not {swizzle!r}")
+
+
+def _divisor(side: int, most: int, multiple: int) -> int:
+    """The longest side of a box that divides a block's. With none, the rules will say why."""
+    sides = range(min(most, MAX_BOX) // multiple * multiple, 0, -multiple)
+    return next((length for length in sides if side % length == 0), side)
+
+
+def _numbers(values: Iterable[Any], what: str) -> tuple[Number, ...]:
+    if not isinstance(values, Iterable):
+        raise ScheduleError(f"{what} must be a sequence of integers, not {values!r}")
+    converted = (from_expr(x, {}) if isinstance(x, ir.Expr) else x for x in values)
+    return tuple(x if isinstance(x, Formula) else _integers([x], what)[0] for x in converted)
+
+
+def _integers(values: Iterable[Any], what: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        raise ScheduleError(f"{what} must be a sequence of integers, not {values!r}") from None
