@@ -11,7 +11,8 @@ from tirsched.analysis import Access, Model, model_of
 from tirsched.checker import Fault
 from tirsched.checker.bounds import bounds_faults
 from tirsched.checker.independence import independence_faults
-from tirsched.errors import Undecided
+from tirsched.errors import IllegalSchedule, ScheduleError, Undecided
+from tirsched.lowering import place
 from tirsched.polyhedra import INFINITY, Dim, Region
 
 
@@ -34,6 +35,29 @@ def hazards(before: ir.Program, after: ir.Program, *, proved: bool) -> Iterator[
         if key not in inherited:
             is_familiar = any(key[0] == known[0] for known in inherited)
             yield _doubted(fault, "the original has a race there too") if is_familiar else fault
+
+
+def check_placement(before: ir.Program, after: ir.Program) -> None:
+    """Bound loops give storage its owners, so a proved program may still go wrong once placed."""
+    if not any(isinstance(s, ir.For) and s.kind == "bound" for s in ir.walk(*after.body)):
+        return
+    refusal = _placement_refusal(after)
+    if not refusal:
+        return
+    if not isinstance(refusal, IllegalSchedule):
+        raise Undecided(f"the values agree, but the threads could not be checked: {refusal}")
+    inherited = _placement_refusal(before)
+    if isinstance(inherited, IllegalSchedule):
+        raise Undecided(f"the values agree, but neither program can be placed: {refusal}")
+    raise refusal
+
+
+def _placement_refusal(program: ir.Program) -> ScheduleError | None:
+    try:
+        place(program, None)
+    except ScheduleError as error:
+        return error
+    return None
 
 
 def _loop(model: Model, fault: Fault) -> ir.For:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from itertools import chain
 from typing import NamedTuple
 
 from tirsched import polyhedra as poly
 from tirsched.analysis import Point, Product, Statement
+from tirsched.checker.reference import Reduction
 from tirsched.checker.values import Frame
 from tirsched.polyhedra import Affine, Dim, Region
 
@@ -25,16 +27,20 @@ class Demand(NamedTuple):
         return not poly.differing(self.region, self.frame.point(formula), self.name)
 
 
-def formula_for(demand: Demand, dims: Sequence[Dim]) -> Point | None:
-    """The simplest formula that meets a demand, since that is likeliest to meet all the others."""
-    writer, frame = demand.writer, demand.frame
+def formula_for(demand: Demand, dims: Sequence[Dim], *, is_key: bool) -> Point | None:
+    """The simplest formula that meets a demand, since that is likeliest to meet all the others.
+
+    A reduction's key usually follows the cell, and any other name the iterators.
+    """
+    writer = demand.writer
     assert writer.write
     cell = writer.write.indices[0][1]
-    unused = [form for form in dict.fromkeys((*cell, *iterators(writer))) if form.terms]
+    likeliest = (*cell, *iterators(writer)) if is_key else (*iterators(writer), *cell)
+    unused = [form for form in dict.fromkeys(likeliest) if form.terms]
     formula = []
     for entry, dim in zip(demand.name, dims):
         found = dim.value if dim.low == dim.high else None
-        if not found and (found := next((f for f in unused if frame.form(f) == entry), None)):
+        if not found and (found := _equal(demand, entry, unused)):
             unused.remove(found)
         found = (
             found
@@ -58,6 +64,13 @@ def iterators(statement: Statement) -> list[Affine]:
 def parameters(statement: Statement) -> frozenset[Dim]:
     """The symbolic sizes and the integer scalars."""
     return frozenset(statement.scope.names).difference(statement.dims)
+
+
+def _equal(demand: Demand, target: Affine, features: Sequence[Affine]) -> Affine | None:
+    """A feature that is spelt as the target is, or failing that, one that has its values."""
+    alike = (f for f in features if demand.frame.form(f) == target)
+    equal = (f for f in features if demand._replace(name=(target,)).accepts((f,)))
+    return next(chain(alike, equal), None)
 
 
 def _combination(demand: Demand, target: Affine, features: Sequence[Affine]) -> Affine | None:
@@ -105,19 +118,51 @@ def _inverted(demand: Demand, target: Affine, features: Sequence[Affine]) -> Aff
     return None
 
 
-def solved(
-    equations: Sequence[tuple[Point, Point]], unknowns: Sequence[Dim], known: frozenset[Dim]
-) -> dict[Dim, Affine]:
-    """The unknowns that equations fix in terms of `known`. Where they disagree, the first wins."""
+def term_for(
+    update: Statement,
+    definition: Reduction,
+    key: Point,
+    unknowns: Sequence[Dim],
+    equations: Sequence[tuple[Point, Point]],
+) -> Point:
+    """Solves for the term that an update adds. Where the equations disagree, the first wins."""
+    known = parameters(update).union(update.dims)
     values: dict[Dim, Affine] = {}
-    while True:
-        count = len(values)
+    while missing := [dim for dim in unknowns if dim not in values and dim.low != dim.high]:
         for left, right in equations:
             gaps = [a - b.substitute(values) for a, b in zip(left, right)]
-            gaps = [gap for gap in gaps if not gap.dims.isdisjoint(unknowns)]
-            values |= {d: v for d, v in _fixed(gaps, known).items() if d in unknowns}
-        if len(values) == count:
-            return values
+            found = _fixed([gap for gap in gaps if not gap.dims.isdisjoint(missing)], known)
+            values |= {dim: value for dim, value in found.items() if dim in missing}
+        if values.keys().isdisjoint(missing):
+            values |= _implied(definition, key, unknowns, values)
+        if values.keys().isdisjoint(missing):
+            values[missing[0]] = _counter(update, (*key, *values.values()), missing[0])
+    return tuple(values.get(dim, dim.value) for dim in unknowns)
+
+
+def _implied(
+    definition: Reduction, key: Point, unknowns: Sequence[Dim], values: dict[Dim, Affine]
+) -> dict[Dim, Affine]:
+    """The parts of a term that follow from the rest of its name, as a tile's iterators do."""
+    pairs = list(zip(definition.term_dims, unknowns))
+    given = dict(zip(definition.key_dims, key)) | {a: values[b] for a, b in pairs if b in values}
+    missing = {own: dim for own, dim in pairs if own not in given and dim.low != dim.high}
+    for region in definition.domain:
+        for _, last in poly.greatest(poly.EVERYWHERE, region, list(missing)):
+            only = [
+                own for own in missing if not poly.differing(region, (own.value,), (last[own],))
+            ]
+            if only:
+                return {missing[own]: last[own].substitute(given) for own in only}
+    return {}
+
+
+def _counter(update: Statement, taken: Point, dim: Dim) -> Affine:
+    """Any numbering will do for a part of the term on which no read depends."""
+    used = frozenset().union(*(form.dims for form in taken)).intersection(update.dims)
+    free = [value for value in reversed(iterators(update)) if value.dims.isdisjoint(used)]
+    covering = [v for v in free if v.bounds[0] == dim.low and v.bounds[1] >= dim.high]
+    return min(covering or free or [poly.ZERO], key=lambda value: value.bounds[1])
 
 
 def _fixed(gaps: Sequence[Affine], known: frozenset[Dim]) -> dict[Dim, Affine]:

@@ -15,12 +15,12 @@ from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Index, Model, Point, Statement, Symbol
 from tirsched.audit.alignment import Aligner, Meeting, Written, fresh
-from tirsched.audit.solving import Demand, formula_for, parameters, solved
+from tirsched.audit.solving import Demand, formula_for, term_for
 from tirsched.audit.stores import Claims
 from tirsched.checker.naming import inverse, name_dims
 from tirsched.checker.reference import Plain, Reduction, Reference, Total, factor, within
 from tirsched.checker.values import HERE, Named, Value, applied, as_update
-from tirsched.polyhedra import Affine, Region
+from tirsched.polyhedra import Region
 
 _IDEMPOTENT = ("min", "max", "and", "or", "&", "|")
 
@@ -113,7 +113,7 @@ class _Tracer:
         if guess and guess.definition != number:
             return False
         if not guess or not demand.accepts(guess.name):
-            name = formula_for(demand, self.aligner.plain(named).dims)
+            name = formula_for(demand, self.aligner.plain(named).dims, is_key=False)
             if name is None or writer in self.settled or not all(d.accepts(name) for d in earlier):
                 return False
             if guess:
@@ -125,7 +125,7 @@ class _Tracer:
 
     def _demand_update(self, demand: Demand, number: int) -> None:
         if demand.writer not in self.guesses and as_update(demand.writer):
-            key = formula_for(demand, self.aligner.reduction(number).key_dims)
+            key = formula_for(demand, self.aligner.reduction(number).key_dims, is_key=True)
             if key is not None:
                 self._adopt(demand.writer, _Guess(number, key))
 
@@ -174,18 +174,7 @@ class _Tracer:
             for region in _keyed(statement, definition, key)
             for equation in self.aligner.equations(region, Value(update.operand), operand)
         ]
-        values = solved(equations, dims, parameters(statement).union(statement.dims))
-        # Any numbering will do for a part of the term on which no read depends.
-        used = frozenset().union(*(form.dims for form in (*key, *values.values())))
-        for dim in (dim for dim in dims if dim not in values and dim.low != dim.high):
-            values[dim] = _counter(statement, used, dim)
-            used |= values[dim].dims
-            values |= solved(
-                [(new, tuple(form.substitute(values) for form in old)) for new, old in equations],
-                [other for other in dims if other not in values],
-                parameters(statement).union(statement.dims),
-            )
-        return tuple(values.get(dim, dim.value) for dim in dims)
+        return term_for(statement, definition, key, dims, equations)
 
     def _grouped(self, statement: Statement, number: int, key: Point) -> _Guess | None:
         """If an update combines partial results, as after `rfactor`, factors the reference."""
@@ -197,9 +186,13 @@ class _Tracer:
         if not isinstance(found, Written) or found.writer in self.guesses:
             return None
         partial, inner = found.writer, as_update(found.writer)
-        if not inner or inner.op != whole.op or self._sums_updates(whole):
+        if not inner or inner.op != whole.op:
             return None
-        inner_key = formula_for(Demand(partial, region, found.frame, key), whole.key_dims)
+        if self._sums_updates(whole, region, Value(update.operand)):
+            return None
+        inner_key = formula_for(
+            Demand(partial, region, found.frame, key), whole.key_dims, is_key=True
+        )
         if inner_key is None:
             return None
         assert partial.write
@@ -238,14 +231,15 @@ class _Tracer:
             for head in heads
         )
 
-    def _sums_updates(self, definition: Reduction) -> bool:
+    def _sums_updates(self, definition: Reduction, region: Region, operand: Value) -> bool:
         """Whether the reference's own terms are what some update left."""
         statements = self.aligner.reference.model.statements
         updates = {statement.definition for statement in statements if as_update(statement)}
-        cases = self.aligner.expected(poly.EVERYWHERE, Value(definition.operand))
+        name = tuple(dim.value for dim in fresh(definition.dims))
+        expected = applied(definition.operand, definition.dims, name)
         return any(
             isinstance(head, Total) or isinstance(head, Named) and head.definition in updates
-            for head in (value.term for _, value in cases)
+            for head in (met.old.term for met in self.aligner.meetings(region, operand, expected))
         )
 
 
@@ -269,11 +263,3 @@ def _inside(statement: Statement, definition: Plain | Reduction, name: Point) ->
 def _keyed(statement: Statement, definition: Reduction, key: Point) -> list[Region]:
     dims, keys = definition.key_dims, definition.keys
     return [part for region in statement.domain for part in within(region, dims, key, keys)]
-
-
-def _counter(statement: Statement, used: frozenset[poly.Dim], dim: poly.Dim) -> Affine:
-    """An iterator, or else a loop, that has no other use and runs over the range of `dim`."""
-    values = (cases[0][1] for cases in statement.scope.env.values() if len(cases) == 1)
-    free = [v for v in values if v.dims.isdisjoint(used) and not v.dims.isdisjoint(statement.dims)]
-    covering = [v for v in free if v.bounds[0] == dim.low and v.bounds[1] >= dim.high]
-    return min(covering or free or [poly.ZERO], key=lambda value: value.bounds[1])

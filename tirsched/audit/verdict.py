@@ -7,15 +7,16 @@ from typing import Any, NoReturn
 
 from tirsched import ir
 from tirsched.analysis import model_of
+from tirsched.audit.allocations import moved, risky_moves
 from tirsched.audit.evidence import Search
-from tirsched.audit.hazards import hazards
+from tirsched.audit.hazards import check_placement, hazards
 from tirsched.audit.pairing import paired_claims
 from tirsched.audit.signature import with_signature_of
 from tirsched.audit.stores import bare, claiming
 from tirsched.audit.tracing import traced_claims
 from tirsched.checker import Fault, with_reference
 from tirsched.checker.explain import dataflow_fault
-from tirsched.errors import IllegalSchedule, Undecided
+from tirsched.errors import IllegalSchedule, Undecided, Witness
 from tirsched.ir.recursion import deep_recursion
 
 _PLACED = ir.Launch | ir.Barrier | ir.ThreadReduce | ir.IntrinsicCall
@@ -27,10 +28,17 @@ def verify(before: Any, after: Any) -> None:
 
     Each is a Program, or TVM's PrimFunc or IRModule. Parameters pair by position. Raises
     `IllegalSchedule` with a witness if they differ, `Undecided` if neither can be shown, and a
-    plain `ScheduleError` if their signatures differ.
+    plain `ScheduleError` if their signatures differ. If `after` is TVM's, it must also stay right
+    with its scratch allocated where TVM's build puts it.
     """
-    before, after = bare(_program(before, "before")), bare(_program(after, "after"))
-    after = with_signature_of(before, after)
+    original = bare(_program(before, "before"))
+    scheduled = with_signature_of(original, bare(_program(after, "after")))
+    _verify(original, scheduled)
+    if not isinstance(after, ir.Program):
+        _verify_as_tvm_allocates(original, scheduled, after)
+
+
+def _verify(before: ir.Program, after: ir.Program) -> None:
     if before == after:
         return
     if any(isinstance(stmt, _PLACED) for stmt in ir.walk(*before.body, *after.body)):
@@ -44,6 +52,24 @@ def verify(before: Any, after: Any) -> None:
             return
         failures.append(result)
     _refute(before, after, failures)
+
+
+def _verify_as_tvm_allocates(before: ir.Program, after: ir.Program, function: Any) -> None:
+    """A TVM function is there to be built by TVM, which moves the allocations of its blocks."""
+    inherited = {allocation.buffer.name for allocation, _ in risky_moves(before)}
+    for allocation, loop in risky_moves(after):
+        name = allocation.buffer.name
+        if name in inherited or f" {name} = T.alloc_buffer(" in function.script():
+            continue  # TVM leaves that kind where it is
+        try:
+            _verify(before, moved(after, allocation, loop))
+        except (IllegalSchedule, Undecided) as error:
+            headline = (
+                f"right as written, but TVM's build allocates {name} afresh "
+                f"in each iteration of {loop.var.name}, and then"
+            )
+            error.args = (f"{headline} {error.args[0]}",)
+            raise
 
 
 def _program(function: Any, role: str) -> ir.Program:
@@ -85,6 +111,7 @@ def _check_hazards(before: ir.Program, after: ir.Program) -> None:
     faults = list(hazards(before, after, proved=True))
     if faults:
         raise min(faults, key=lambda fault: fault.severity != "error").error()
+    check_placement(before, after)
 
 
 def _refute(before: ir.Program, after: ir.Program, failures: list[Fault]) -> NoReturn:
@@ -107,5 +134,5 @@ def _refute(before: ir.Program, after: ir.Program, failures: list[Fault]) -> NoR
     raise Undecided("\n  ".join(lines))
 
 
-def _differs(lines: tuple[str, ...], witness: Any) -> IllegalSchedule:
+def _differs(lines: tuple[str, ...], witness: Witness | None) -> IllegalSchedule:
     return IllegalSchedule("\n  ".join(("the result differs from the original's", *lines)), witness)
