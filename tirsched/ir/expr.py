@@ -115,6 +115,13 @@ class AxisAlignment:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Buffer:
+    """A shared buffer may have a `swizzle` of 32, 64 or 128 bytes, which only moves its cells.
+
+    Its last dimension is then cut into panels of that width. Within the last two dimensions the
+    panels lie one after another, each row by row. Then each 16-byte chunk's number within its row
+    is XORed with the low bits of its byte offset divided by 128, as tensor maps and wgmma expect.
+    """
+
     name: str
     shape: tuple[Expr, ...]
     dtype: str = "float32"
@@ -122,6 +129,7 @@ class Buffer:
     strides: tuple[Expr, ...] | None = None  # in elements; None is dense and row-major
     axis_alignments: tuple[AxisAlignment, ...] = ()
     alignment: int = 0  # bytes that the first element's address is a multiple of; 0 is one element
+    swizzle: int = 0
 
     @property
     def is_shared(self) -> bool:

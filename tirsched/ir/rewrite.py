@@ -13,16 +13,20 @@ from tirsched.ir.stmt import (
     Block,
     Body,
     BufferRegion,
+    BulkCopy,
     Claim,
     For,
+    Handoff,
     If,
     IntrinsicCall,
     Launch,
     Let,
+    Producer,
     Stmt,
     Store,
     ThreadReduce,
     Tile,
+    Unpack,
 )
 from tirsched.ir.traverse import operands, walk
 
@@ -70,7 +74,7 @@ def map_expr(expr: Expr, function: ExprMap) -> Expr:
 def map_children(stmt: Stmt, function: Callable[[Body], Body]) -> Stmt:
     """Applies `function` to each body directly inside a statement."""
     match stmt:
-        case For() | Launch():
+        case For() | Launch() | Producer():
             return updated(stmt, body=function(stmt.body))
         case Block():
             return updated(stmt, init=function(stmt.init), body=function(stmt.body))
@@ -99,6 +103,9 @@ def map_own_exprs(stmt: Stmt, function: ExprMap) -> Stmt:
         starts, extents = _each(function, old.starts), _each(function, old.extents)
         return updated(old, starts=starts, extents=extents)
 
+    def tile(old: Tile) -> Tile:
+        return updated(old, origin=_each(function, old.origin))
+
     def fields(node: T, *names: str) -> T:
         return updated(node, **{name: function(getattr(node, name)) for name in names})
 
@@ -125,8 +132,11 @@ def map_own_exprs(stmt: Stmt, function: ExprMap) -> Stmt:
         case ThreadReduce():
             return updated(stmt, claim=claim(stmt.claim))
         case IntrinsicCall():
-            tiles = _each(lambda t: updated(t, origin=_each(function, t.origin)), stmt.tiles)
-            return updated(stmt, tiles=tiles, claims=_each(claim, stmt.claims))
+            return updated(stmt, tiles=_each(tile, stmt.tiles), claims=_each(claim, stmt.claims))
+        case BulkCopy():
+            return updated(stmt, tiles=_each(tile, stmt.tiles), number=function(stmt.number))
+        case Handoff():
+            return fields(stmt, "number")
     return stmt
 
 
@@ -192,8 +202,12 @@ def replace_buffer(
                 return replace(stmt, buffer=new)
             case Block():
                 return updated(stmt, reads=declared(stmt.reads), writes=declared(stmt.writes))
-            case IntrinsicCall():
+            case IntrinsicCall() | BulkCopy():
                 return updated(stmt, tiles=_each(tile, stmt.tiles))
+            case Unpack() if stmt.target is old:
+                return replace(stmt, target=new)
+            case Unpack() if stmt.source is old:
+                return replace(stmt, source=new)
         return stmt
 
     return map_stmts(body, visit)

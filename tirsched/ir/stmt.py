@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from tirsched.ir.expr import TRUE, Buffer, Expr, Var
+from tirsched.ir.expr import TRUE, Buffer, Const, Expr, Var
 
 LoopKind: TypeAlias = Literal["serial", "parallel", "vectorized", "unrolled", "bound"]
 AxisKind: TypeAlias = Literal["spatial", "reduce", "opaque"]
@@ -46,6 +46,7 @@ class Store:
     value: Expr  # of the buffer's type
     location: Location | None = None
     claim: Claim | None = None
+    is_async: bool = False  # placed copies from global to shared memory: in the queue "copy"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -150,6 +151,7 @@ class Launch:
     axes: tuple[LaunchAxis, ...]
     body: Body
     warp_size: int = 32
+    specialized: bool = False  # whether the `Producer` has a warp of its own, beyond the axes
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -200,7 +202,97 @@ class IntrinsicCall:
     claims: tuple[Claim | None, ...] = ()
 
 
-Stmt: TypeAlias = (
-    Store | Let | Allocate | For | If | Block | Launch | Barrier | ThreadReduce | IntrinsicCall
-)
+@dataclass(frozen=True, slots=True, eq=False)
+class Unpack:
+    """Each thread copies its own registers of a fragment buffer into a local one.
+
+    The layout is that of an operand of an intrinsic. `target` is indexed by the fragment's number
+    along each dimension of `source`, and then by the element.
+    """
+
+    target: Buffer
+    source: Buffer
+    intrinsic: str
+    operand: int
+    dims: tuple[int | None, ...]  # as in a `Tile` of `source`
+
+
+# An asynchronous operation is issued where it stands, and makes its accesses at any time until it
+# is known to be complete. Each thread has three queues of them: "copy" for stores that are
+# `is_async`, "mma" for asynchronous intrinsics, and "store" for a `BulkCopy` to global memory.
+Queue: TypeAlias = Literal["copy", "mma", "store"]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Commit:
+    """Closes a group, perhaps empty, of the operations issued since the last one.
+
+    The whole thread block must reach it together, but it waits for nobody.
+    """
+
+    queue: Queue
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Wait:
+    """Each thread waits until all but its latest `pending` groups are complete.
+
+    The whole thread block must reach it. For "store", only the reads are then complete.
+    """
+
+    queue: Queue
+    pending: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Ring:
+    """Slots that a kernel's producer fills, and its other threads empty, in turn."""
+
+    name: str
+    slots: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Handoff:
+    """One step with item `number` of a ring. Each action takes the items 0, 1, 2, ... in order.
+
+    The producer will "acquire" an item, which waits until all the other threads have released item
+    `number - slots`, and then "publish" it. They all "receive" it, which waits until it is
+    published and its bulk copies are complete, and then "release" it.
+    """
+
+    ring: Ring
+    action: Literal["acquire", "publish", "receive", "release"]
+    number: Expr
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Producer:
+    """Run by one agent for the thread block, which has no thread index and meets no barrier.
+
+    It holds only loops, conditions, hand-offs and bulk copies to shared memory. Unless the launch
+    is specialized, the block's first thread does its work.
+    """
+
+    body: Body
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class BulkCopy:
+    """One thread has the copy engine (TMA) move a box between global and shared memory.
+
+    Cells outside the global buffer read as zero and are not written. A copy to shared memory is
+    part of item `number` of `ring`, and stands between its "acquire" and its "publish".
+    """
+
+    tiles: tuple[Tile, ...]  # the source and the target
+    extents: tuple[int, ...]
+    ring: Ring | None = None
+    number: Expr = Const(0)
+    location: Location | None = None
+
+
+Placed: TypeAlias = Launch | Barrier | ThreadReduce | IntrinsicCall | Unpack
+Asynchronous: TypeAlias = Commit | Wait | Handoff | Producer | BulkCopy
+Stmt: TypeAlias = Store | Let | Allocate | For | If | Block | Placed | Asynchronous
 Body: TypeAlias = tuple[Stmt, ...]

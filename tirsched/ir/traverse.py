@@ -5,7 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tirsched.ir.expr import Binary, Call, Cast, Expr, Load, Select, Var
-from tirsched.ir.stmt import Block, Body, For, If, IntrinsicCall, Launch, Let, Stmt, Store
+from tirsched.ir.stmt import (
+    Block,
+    Body,
+    BulkCopy,
+    For,
+    Handoff,
+    If,
+    IntrinsicCall,
+    Launch,
+    Let,
+    Producer,
+    Stmt,
+    Store,
+)
 
 
 def operands(expr: Expr) -> tuple[Expr, ...]:
@@ -44,7 +57,7 @@ def loads(*exprs: Expr) -> list[Load]:
 def children(stmt: Stmt) -> Body:
     """The statements directly inside one, in the order written."""
     match stmt:
-        case For() | Launch():
+        case For() | Launch() | Producer():
             return stmt.body
         case Block():
             return stmt.init + stmt.body
@@ -88,6 +101,10 @@ def expressions(stmt: Stmt) -> tuple[Expr, ...]:
             return tuple(axis.extent for axis in stmt.axes)
         case IntrinsicCall():
             return tuple(index for tile in stmt.tiles for index in tile.origin)
+        case BulkCopy():
+            return stmt.number, *(index for tile in stmt.tiles for index in tile.origin)
+        case Handoff():
+            return (stmt.number,)
     return ()
 
 
