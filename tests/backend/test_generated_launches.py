@@ -266,6 +266,18 @@ def test_nvcc_keeps_wide_accesses_wide_and_in_registers():
         assert all(re.search(r"\.v[24]\.", access) for access in accesses), accesses
 
 
+def test_16_bit_integers_are_not_unpacked_from_wide_loads():
+    """ptxas miscompiles that, which only a GPU would show."""
+    text = """
+@T.prim_func
+def less(A: T.Buffer((4,), "int16"), B: T.Buffer((4,), "int16"), C: T.Buffer((4,), "bool")):
+    for v in T.vectorized(4):
+        C[v] = A[v] < B[v]
+"""
+    source = build(with_alignment(placed(text, on_gpu=True), 16), "cuda").source
+    assert re.findall(r"tirsched_copy<(\w+)>", source) == ["unsigned"]  # the store
+
+
 def test_only_the_source_needs_no_compiler(monkeypatch, tmp_path):
     monkeypatch.setenv("TIRSCHED_NVCC", str(tmp_path / "absent"))
     kernel = build(exchange("shared"), "cuda")

@@ -156,8 +156,9 @@ A = T.match_buffer(a, (m, n), "int8")
 for i in T.parallel(m - 2, m):
     for v in T.vectorized(4):
         A[i, n - 4 + v] = T.int8(7)
-for i in range(m * n - 8, m * n - 4):
-    A[i // n, i % n] = T.int8(5)"""
+for i in range(m * n - 8, m * n + 8):
+    if i + 4 < m * n:
+        A[i // n, i % n] = T.int8(5)"""
     array = np.zeros((2**16 + 1, 2**16), "int8")  # untouched pages cost nothing
     build(function("a: T.handle", body))(array)
     assert array[-2:, -8:].tolist() == [[0] * 4 + [7] * 4, [5] * 4 + [7] * 4]

@@ -8,7 +8,6 @@ import textwrap
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 from support.launches import EVERYWHERE, build, placed, with_alignment
 
 from tirsched.backend import compile_placed
@@ -45,6 +44,11 @@ def read_only(array):
     return array
 
 
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")  # CI installs it, and fails on this skip
+
+
 @pytest.fixture(scope="module")
 def stencil():
     return build(STENCIL)
@@ -62,19 +66,22 @@ def test_one_kernel_serves_every_size(any_stencil):
         np.testing.assert_array_equal(b, stencil_of(a, 0.5))
 
 
-def test_torch_tensors_are_used_in_place(stencil):
+def test_torch_tensors_are_used_in_place(stencil, torch):
     a, b = torch.rand(6, 3, requires_grad=True), torch.zeros(4, 6)
     stencil(a, b, np.float32(2))
     np.testing.assert_array_equal(b, stencil_of(a.detach().numpy(), 2))
 
 
 def test_any_dlpack_tensor_will_do(stencil):
-    class Tensor:
+    class Wrapper:
         def __init__(self, array):
-            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+            self.array = array
 
-    class Wrapper(Tensor):
-        __dlpack__ = __dlpack_device__ = None  # protocols are looked up on the class
+        def __dlpack__(self, **options):
+            return self.array.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return self.array.__dlpack_device__()
 
     b = zeros(1, 2)
     stencil(Wrapper(np.ones((3, 1), "float32")), Wrapper(b), 1)
@@ -121,13 +128,13 @@ def test_a_refusal_names_the_argument_and_the_cause(any_stencil, args, error, me
         any_stencil(*args)
 
 
-def test_tensors_without_plain_memory_are_refused(stencil):
+def test_tensors_without_plain_memory_are_refused(stencil, torch):
     for tensor in (torch.zeros(5, 4, device="meta"), torch.zeros(5, 4).to_sparse()):
         with pytest.raises(ValueError, match=r"argument 1 \(A\)"):
             stencil(tensor, zeros(3, 8), 1)
 
 
-def test_a_gpu_kernel_copies_no_torch_tensor():
+def test_a_gpu_kernel_copies_no_torch_tensor(torch):
     kernel = build(STENCIL, "cuda on the host")
     for b in (zeros(3, 8), torch.zeros(3, 8)):
         with pytest.raises(ValueError, match=r"\(A\) must be on a cuda device"):
@@ -140,7 +147,7 @@ def test_neighbouring_arrays_do_not_overlap(stencil):
     assert memory.tolist() == [1] * 20 + [2] * 24
 
 
-def test_inputs_may_be_one_array_and_alignment_is_demanded():
+def test_inputs_may_be_one_array_and_alignment_is_demanded(torch):
     text = """
 @T.prim_func
 def add(A: T.Buffer((4,)), B: T.Buffer((4,)), C: T.Buffer((4,))):

@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from tvm import tirx
 
 from tirsched import ir
-from tirsched.backend import layout, nodes
+from tirsched.backend import nodes
 from tirsched.backend.emitter import Emitter
 from tirsched.backend.nodes import Node
 from tirsched.backend.signature import inferences, label, printable, written_buffers
 from tirsched.backend.values import Value, constant, unknown
-from tirsched.ir import dtypes
+from tirsched.ir import dtypes, layout
 from tirsched.ir.printer import print_expr
 
 # The fields that `tvm_struct_get` knows.

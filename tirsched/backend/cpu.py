@@ -15,13 +15,13 @@ from tvm import tirx
 from tvm.target import codegen
 
 from tirsched import ir
-from tirsched.backend import layout, nodes, toolchain
+from tirsched.backend import nodes, toolchain
 from tirsched.backend.arguments import Arguments
 from tirsched.backend.host import HostEmitter
 from tirsched.backend.integers import widened
 from tirsched.backend.nodes import Node
 from tirsched.backend.values import Value, constant
-from tirsched.ir import dtypes
+from tirsched.ir import dtypes, layout
 from tirsched.target import Target
 
 _LARGEST_ON_STACK = 64 * 1024  # bytes

@@ -10,13 +10,13 @@ import tvm
 from tvm import tirx
 
 from tirsched import ir
-from tirsched.backend import layout, nodes, reduction
+from tirsched.backend import nodes, reduction
 from tirsched.backend.emitter import Emitter
 from tirsched.backend.integers import from_bool
 from tirsched.backend.nodes import Node
 from tirsched.backend.values import Value, constant
 from tirsched.errors import ScheduleError
-from tirsched.ir import dtypes
+from tirsched.ir import dtypes, layout
 
 _DYNAMIC_POOL_ALIGNMENT = 1024
 _KERNEL_CALLING_CONVENTION = 2
@@ -36,7 +36,7 @@ class DeviceEmitter(Emitter):
     """What the kernel uses of the host's variables and buffers becomes its parameters."""
 
     def __init__(self, host: Emitter, launch: ir.Launch) -> None:
-        super().__init__(host.target, host.helpers)
+        super().__init__(host.target, host.sizes, host.helpers)
         self.host, self.launch = host, launch
         self.parameters: list[Parameter] = []
         self._prologue: list[Node] = []

@@ -10,12 +10,13 @@ from typing import Any
 from tvm import tirx
 
 from tirsched import ir
-from tirsched.backend import layout, nodes
+from tirsched.backend import nodes
 from tirsched.backend.expressions import Translator
 from tirsched.backend.integers import narrowed, widened
 from tirsched.backend.nodes import Node
 from tirsched.backend.values import NotVectorizable, Value, constant, spread
 from tirsched.errors import ScheduleError
+from tirsched.ir import layout
 from tirsched.target import Target
 
 MAX_UNROLLED_STATEMENTS = 16384
@@ -30,8 +31,9 @@ class Emitter(Translator):
     do arithmetic in IR, and pass it to `index` or `value`.
     """
 
-    def __init__(self, target: Target, helpers: dict[str, None]) -> None:
+    def __init__(self, target: Target, sizes: frozenset[ir.Var], helpers: dict[str, None]) -> None:
         super().__init__(target)
+        self.sizes = sizes
         self.state: dict[Any, Any] = {}  # for `instructions`; each launch starts with an empty one
         self.helpers = helpers  # source texts, in order, for the whole program
 
@@ -157,7 +159,9 @@ class Emitter(Translator):
         self.code.add(tirx.BufferStore(self.buffer(store.buffer), stored, [index]))
 
     def _branch(self, branch: ir.If) -> None:
-        condition = self._uniform(branch.condition, exact=False)
+        # A test against a symbolic size is what is left of a `T.where`, and was proved as exact.
+        is_guard = not self.sizes.isdisjoint(ir.variables(branch.condition))
+        condition = self._uniform(branch.condition, exact=is_guard)
         if condition.constant is not None:
             self.code.add(self.body(branch.body if condition.constant else branch.otherwise))
             return

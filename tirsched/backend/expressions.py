@@ -13,12 +13,12 @@ from tirsched.backend import nodes
 from tirsched.backend.code import Cell, Code
 from tirsched.backend.floats import Floats
 from tirsched.backend.integers import Integers, common_type, from_bool, narrowed
-from tirsched.backend.layout import constant_cells, strides
 from tirsched.backend.nodes import Node
 from tirsched.backend.values import NotVectorizable, Value, constant, spread, unknown
 from tirsched.errors import ScheduleError
 from tirsched.ir import dtypes
 from tirsched.ir.expr import COMPARISONS, LOGICAL
+from tirsched.ir.layout import constant_cells, strides
 from tirsched.ir.printer import print_expr
 from tirsched.target import Target
 
@@ -74,6 +74,8 @@ class Translator:
 
     def _check_overflow(self, expr: ir.Binary, args: list[Value]) -> None:
         """Sizes are small enough for memory, whatever their bounds say. Constants may not be."""
+        if expr.op not in ("+", "-", "*", "<<"):
+            return
         has_huge_factor = expr.op == "*" and any(abs(arg.constant or 0) >= 2**32 for arg in args)
         if has_huge_factor or self.bounded.issuperset(ir.variables(expr)):
             raise ScheduleError(f"the index {print_expr(expr)} may not fit in 64 bits")

@@ -8,13 +8,13 @@ import tvm
 from tvm import tirx
 
 from tirsched import ir
-from tirsched.backend import layout, nodes
+from tirsched.backend import nodes
 from tirsched.backend.arguments import Arguments
 from tirsched.backend.emitter import Emitter
 from tirsched.backend.kernel import WITH_HOST_ARRAYS
 from tirsched.backend.names import is_exportable
 from tirsched.backend.nodes import Node
-from tirsched.ir import dtypes
+from tirsched.ir import dtypes, layout
 from tirsched.target import Target
 
 _ENTRY = "tirsched_entry"
@@ -24,7 +24,7 @@ _IMPOSSIBLE_BYTES = 2**62
 
 class HostEmitter(Emitter):
     def __init__(self, program: ir.Program, target: Target) -> None:
-        super().__init__(target, helpers={})
+        super().__init__(target, frozenset(program.sizes), helpers={})
         self.program = program
 
     def run(self, arguments: Arguments) -> None:

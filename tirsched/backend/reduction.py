@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tirsched import ir
-from tirsched.backend.layout import round_up
 from tirsched.ir import dtypes, index_op
+from tirsched.ir.layout import round_up
 
 # A Call that only a GPU emitter knows. Its arguments are a value and a lane, and it gives the value
 # that this lane passed. A lane that does not exist gives an unspecified one.

@@ -14,16 +14,18 @@ from dataclasses import replace
 from tvm import tirx
 
 from tirsched import ir
-from tirsched.backend import layout, nodes
+from tirsched.backend import nodes
 from tirsched.backend.emitter import Emitter
 from tirsched.backend.values import NotVectorizable, Value, constant
-from tirsched.ir import dtypes
+from tirsched.ir import dtypes, layout
 from tirsched.ir.expr import LOGICAL
 
 MOST_LANES = 64
 _WIDEST = 16  # bytes
 _WORDS = {2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 _FLOAT_WORDS = {8: "float2", 16: "float4"}
+# For sm_90, CUDA 13.0's ptxas can take the upper half of a wide load from the wrong register.
+_NEVER_UNPACKED = ("int16", "uint16")
 _COPY = """\
 template <typename Word>
 __device__ __forceinline__ void tirsched_copy(void* to, const void* from) {
@@ -138,7 +140,7 @@ class WideLoop:
         code, staged = self._emitter.code, {}
         for load, conditions in guards.items():
             width, guard = self._width(load), ir.any_of(conditions)
-            if width == 1 or self._varies(guard):
+            if width == 1 or self._varies(guard) or load.dtype in _NEVER_UNPACKED:
                 continue
             staged[load], needed = self._stage(load, width), self._emitter.evaluate(guard)
             with code.scope() as copies:
