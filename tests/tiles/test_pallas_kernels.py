@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from tile_cases import matmul, program, tiled, tiles_at
+from tile_cases import matmul, program, run_manual, tiled, tiles_at
 
 from tirsched.errors import ScheduleError
 from tirsched.tiles.pallas import TPU
@@ -50,9 +50,11 @@ def test_leading_grid_indices_get_blocks_of_one():
     call = tiles_at(program(buffers, loops, *body, update), "b1").pallas()
     assert repr(call).splitlines() == [
         "PallasCall over (b0=3, b1=4), 14,336 bytes on chip:",
-        "  in  x: block (1, 1, 64, 32) number (b0, b1, 0, 0) of float32 (3, 4, 64, 32), whole (2, 3)",
+        "  in  x: block (1, 1, 64, 32) number (b0, b1, 0, 0) "
+        "of float32 (3, 4, 64, 32), whole (2, 3)",
         "  in  y: block (32, 16) number (0, 0) of float32 (32, 16), whole (0, 1)",
-        "  out out: block (1, 1, 64, 16) number (b0, b1, 0, 0) of float32 (3, 4, 64, 16), whole (2, 3)",
+        "  out out: block (1, 1, 64, 16) number (b0, b1, 0, 0) "
+        "of float32 (3, 4, 64, 16), whole (2, 3)",
     ]
     assert isinstance(call["x"].spec, pl.BlockSpec) and call["x"].spec.block_shape == (1, 1, 64, 32)
 
@@ -179,3 +181,7 @@ def test_refusals():
         sch.tiles(k).pallas(m=2**30)
     with pytest.raises(ScheduleError, match="the bounds of loop j vary"):
         tiles_at(program({"A": (4, 4)}, {"i": 4, "j": "i"}, "A[i, j] = 0"), "j").pallas()
+
+
+def test_the_manual(tmp_path, capsys):
+    run_manual("Pallas", tmp_path, capsys)

@@ -4,7 +4,7 @@ import ctypes
 import random
 
 import pytest
-from tile_cases import matmul, text, tiled
+from tile_cases import matmul, run_manual, text, tiled
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
@@ -89,6 +89,9 @@ def test_triton_takes_a_descriptor_by_default_only_if_it_is_sure():
     assert forms == ["pointers", "descriptor", "pointers"]
     with pytest.raises(ScheduleError, match=r"needs a constant block.*call at\(p=...\)"):
         sch.tiles(j)["A"].triton()
+    odd = tiled({"A": (8, 64), "B": (8, 64)}, (8, 64), "B[i, j] = A[i, j]", (3, 8))["A"]
+    assert odd.triton().using == "pointers"
+    assert text(odd.triton("descriptor").shape) == ("min(8, x_0 * 3 + 3)", 64)
     with pytest.raises(ScheduleError, match="using must be one of"):
         a.triton("tma")
 
@@ -137,3 +140,7 @@ def test_the_limits_are_those_of_the_driver():
     driver.cuMemFree_v2(address)
     assert [(x, ok) for x, ok in zip(requests, verdicts) if we_accept(*x) != ok] == []
     assert 2000 < sum(verdicts) < 18_000
+
+
+def test_the_manual(tmp_path, capsys):
+    run_manual("CUDA", tmp_path, capsys)

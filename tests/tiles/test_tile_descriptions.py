@@ -19,8 +19,9 @@ from tile_cases import (
 )
 
 from tirsched import ir
-from tirsched.errors import ScheduleError
+from tirsched.errors import ScheduleError, Undecided
 from tirsched.tiles import describe
+from tirsched.tiles.windows import Footprint
 
 
 def checked(program, name, /, **sizes):
@@ -202,6 +203,15 @@ def test_a_cyclic_distribution_moves_its_base():
     sch.reorder(*reversed(sch.split(x, [None, 4])))
     a = checked(sch.program, "x_1", n=10)["A"]
     assert (str(a.base), a.strides, a.irregular) == ("x_1", (4,), ())
+
+
+def test_a_question_that_is_too_hard_spoils_one_tile_only(monkeypatch):
+    def give_up(self, forms):
+        raise Undecided("out of budget")
+
+    monkeypatch.setattr(Footprint, "obstacle", give_up)
+    a, b = grid({"A": "(8, 16)", "B": "(8, 16)"}, 8, 16, "B[i, j] = A[i, (j + 3) % 16]")
+    assert (faults(a), a.block_shape, faults(b)) == ([(None, "undecided")], (8, 16), [])
 
 
 def test_bad_arguments():

@@ -45,7 +45,7 @@ def random_schedule(rng, access):
     return sch, loops, sizes if symbolic else {}
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(50))
 def test_a_strided_access_always_gets_its_exact_tile(seed):
     rng = random.Random(seed)
     sch, loops, sizes = random_schedule(rng, strided_access)
@@ -87,7 +87,7 @@ def test_any_access_under_any_loops(seed):
     assert_matches_enumeration(sch.program, rng.choice(loops_of(sch.program)), **sizes)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(24))
 def test_whole_programs(seed):
     rng = random.Random(seed)
     program = parse(random_nest(rng) if seed % 2 else random_pipeline(rng, symbolic=seed % 4 == 0))

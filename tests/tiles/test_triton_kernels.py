@@ -5,7 +5,7 @@ import runpy
 
 import numpy as np
 import pytest
-from tile_cases import elementwise, matmul, program, tiled, tiles_at
+from tile_cases import elementwise, matmul, program, run_manual, tiled, tiles_at
 
 from tirsched.errors import ScheduleError
 from tirsched.target import present_cuda_arch
@@ -65,7 +65,7 @@ def test_matmul(launch, using, shape, factors, transposed, symbolic):
     *grid, steps = (-(-size // factor) for size, factor in zip(shape, factors))
     body = [
         f"total = tl.zeros({c.block_shape}, tl.float32)",
-        f"for k_0 in range({steps}):",
+        f"for k_0 in tl.range({steps}, num_stages=1):",  # 3.6 cannot pipeline a moving descriptor
         f"    total += tl.dot({a.load()}, {b.load()}{'.T' * transposed})",
         c.store("total"),
     ]
@@ -155,3 +155,7 @@ def test_a_gather_uses_plain_pointers_beside_descriptors(launch):
     body = [tiles["B"].triton("descriptor").store(gathered)]
     result = launch(tiles.loops, (2, 2), body, I=rows, A=x, B=numbers(8, 16))
     np.testing.assert_array_equal(result, x[rows])
+
+
+def test_the_manual(tmp_path, capsys):
+    run_manual("Triton", tmp_path, capsys)

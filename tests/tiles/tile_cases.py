@@ -3,7 +3,9 @@
 import itertools
 import math
 import operator
+import pathlib
 import re
+import runpy
 from collections import defaultdict
 
 from tirsched import ir
@@ -67,10 +69,23 @@ def matmul(m, n, k, factors, transposed=False):
 
 
 _OPERATORS = {
-    **{"+": operator.add, "-": operator.sub, "*": operator.mul, "min": min, "max": max},
-    **{"//": operator.floordiv, "%": operator.mod, "and": operator.and_, "or": operator.or_},
-    **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
-    **{"==": operator.eq, "!=": operator.ne, "&": operator.and_, "^": operator.xor},
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "min": min,
+    "max": max,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "and": operator.and_,
+    "or": operator.or_,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "&": operator.and_,
+    "^": operator.xor,
 }
 
 
@@ -168,6 +183,19 @@ def assert_matches_enumeration(program, loop, /, **sizes):
         for key in {*touched, *enclosing}:
             assert exact[key] <= touched[key] <= enclosing[key], (key, values, tiles, program)
     return tiles
+
+
+def run_manual(heading, folder, capsys):
+    """Runs the manual's first example and that of one section, and checks what they print."""
+    first, *sections = (
+        (pathlib.Path(__file__).parents[2] / "docs/tiles.md").read_text("utf-8").split("\n## ")
+    )
+    page = first + next(section for section in sections if section.startswith(heading))
+    code, shown = (re.findall(f"```{kind}\n(.*?)```", page, re.S) for kind in ("python", "text"))
+    assert len(code) == 2
+    (folder / "example.py").write_text("\n".join(code))
+    runpy.run_path(str(folder / "example.py"))
+    assert capsys.readouterr().out == "".join(shown)
 
 
 def text(numbers):

@@ -124,7 +124,7 @@ class Tile:
     def triton(self, using: str | None = None) -> TritonAccess:
         """How to load and store it with a "descriptor", a "block_ptr" or "pointers".
 
-        The default is a descriptor where one is sure to be legal, and otherwise pointers.
+        The default is a descriptor if one is sure to serve every iteration, and else pointers.
         """
         from tirsched.tiles.triton import access
 

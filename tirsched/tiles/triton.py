@@ -106,7 +106,9 @@ def access(tile: Tile, using: str | None) -> TritonAccess:
         tests += [f"({index} >= 0)"] * (d in tile._source.starts_outside)
         tests.append(f"({index} < {_text(shape[d])})")
 
-    for form in [using] if using else ["descriptor", "pointers"]:
+    # A descriptor that changes with a loop is built again in each iteration.
+    moves = tile._source.nest.varies(tile.base, *shape)
+    for form in [using] if using else ["pointers"] if moves else ["descriptor", "pointers"]:
         dims, placed = tuple(range(len(block))), layout
         if form == "descriptor":
             dims = contiguous_last(tile.shape, tile.strides)
