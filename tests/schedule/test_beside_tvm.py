@@ -70,7 +70,7 @@ def rolled(sch):
 def normalised(sch):
     for buffer in (("read", 0), ("read", 1), ("write", 0)):
         sch.reindex("C", buffer)
-    index_map = tvm.tirx.IndexMap.from_func(lambda i, j: (3 - i, j), index_dtype="int32")
+    index_map = tvm.tirx.IndexMap.from_func(lambda i, j: (j, i), index_dtype="int32")
     sch.transform_layout("C", ("write", 0), index_map)
     sch.transform_block_layout("C", lambda i, j, k: (0, i * 5 + j, k // 2, k % 2))
 

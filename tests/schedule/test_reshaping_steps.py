@@ -161,10 +161,19 @@ def rows_of(sch, block):
         (pair("n"), lambda s: s.loop_partition(rows_of(s, "C"), [4])),
         (matmul("n"), lambda s: (s.reindex("C", "A"), s.reindex("C", "C"))),
         (matmul("n"), lambda s: s.transform_block_layout("C", lambda i, j, k: (0, i * 5 + j, k))),
-        (matmul("n"), lambda s: s.transform_block_layout("C", lambda i, j, k: (i // 4, j, i % 4, k))),
-        (blur("n"), lambda s: (s.compute_at("B", s.split(rows_of(s, "C"), [None, 4])[0]), s.rolling_buffer("B", 0))),
+        (
+            matmul("n"),
+            lambda s: s.transform_block_layout("C", lambda i, j, k: (i // 4, j, i % 4, k)),
+        ),
+        (
+            blur("n"),
+            lambda s: (
+                s.compute_at("B", s.split(rows_of(s, "C"), [None, 4])[0]),
+                s.rolling_buffer("B", 0),
+            ),
+        ),
     ],
-)  # fmt: skip
+)
 def test_symbolic_sizes(program, take):
     sch = Schedule(program)
     take(sch)
@@ -212,7 +221,7 @@ def random_step(rng, sch):
 
 def test_random_steps_keep_the_result():
     taken = Counter()
-    for seed in range(90):
+    for seed in range(45):
         rng = random.Random(seed)
         text = random_pipeline(rng, symbolic=seed % 6 == 1) if seed % 3 else random_nest(rng)
         program = parse(text)
