@@ -90,6 +90,7 @@ def test_what_a_program_carries_is_not_believed():
     verify(replace(before, reference=other.program.reference, unchecked=True), disguised(before))
 
 
+@pytest.mark.filterwarnings("ignore:.*is not checked")
 def test_an_unchecked_step_is_judged_like_any_other():
     sch = Schedule(matmul())
     i, _, k = sch.get_loops("C")
@@ -168,6 +169,22 @@ def test_bounds_and_races_count_unless_the_original_has_them(n):
         assert refutation(loop(shift, "range(N - 1)", n=n), loop(shift, mark, n=n)).kind == "race"
     racy = "T.parallel(N - 1)"
     verify(loop(shift, racy, n=n), loop("B[i] = A[i] + B[i + 1]", racy, n=n))
+
+
+def test_a_blockized_recurrence_is_proved():
+    body = """
+        for i in range(4):
+            for j, k in T.grid(i + 1, 4):
+                with T.block("update"):
+                    vi = T.axis.opaque(4, i)
+                    vj = T.axis.opaque(4, j)
+                    vk = T.axis.opaque(4, k)
+                    B[vi * 2 + vj] = B[vi * 2 + vj + 2] * 3 + B[vi * 2 + vj] * 5 + A[vk]
+    """
+    sch = Schedule(program(body, 12))
+    for _ in range(2):
+        sch.blockize(sch.get_loops("update")[0])
+    assert verify(program(body, 12), reparsed(sch.program)) is None
 
 
 def test_a_gather_is_proved_through_a_cache():

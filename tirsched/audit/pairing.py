@@ -54,8 +54,8 @@ def _places(program: ir.Program) -> list[_Place]:
 
 def _carried_over(original: _Place, place: _Place) -> ir.Claim | None:
     """The original's claim, if each of its variables has a namesake or needs none."""
-    namesakes: dict[str, ir.Expr] = {loop.var.name: loop.var for loop in place.loops}
-    namesakes |= {axis.var.name: axis.var for axis in place.axes}
+    present: tuple[ir.For | ir.Axis, ...] = (*place.loops, *place.axes)
+    namesakes = {item.var.name: item for item in present}
     used = ir.variables(*original.claim.name)
     values: dict[ir.Var, ir.Expr] = {}
     ranges: tuple[ir.For | ir.Axis, ...] = (*original.loops, *original.axes)
@@ -63,9 +63,24 @@ def _carried_over(original: _Place, place: _Place) -> ir.Claim | None:
         is_fixed = ir.constant_value(item.extent) == 1 or original.is_init and item.kind == "reduce"
         if is_fixed and isinstance(item.start, ir.Const):
             values[item.var] = item.start
-        elif item.var.name in namesakes:
-            values[item.var] = namesakes[item.var.name]
+        elif found := _reassembled(item.var.name, namesakes):
+            values[item.var] = found[0]
         else:
             return None
     name = tuple(ir.substitute_expr(entry, values) for entry in original.claim.name)
     return ir.Claim(original.claim.definition, name)
+
+
+def _reassembled(
+    name: str, namesakes: dict[str, ir.For | ir.Axis]
+) -> tuple[ir.Expr, ir.Expr] | None:
+    """An iterator's value and extent. `blockize` cuts `v` into `v_o` and `v_i`."""
+    if name in namesakes:
+        return namesakes[name].var, namesakes[name].extent
+    if not any(other.startswith(f"{name}_") for other in namesakes):
+        return None
+    outer, inner = (_reassembled(f"{name}_{half}", namesakes) for half in "oi")
+    if not outer or not inner:
+        return outer or inner
+    value = ir.index_op("+", ir.index_op("*", outer[0], inner[1]), inner[0])
+    return value, ir.index_op("*", outer[1], inner[1])
