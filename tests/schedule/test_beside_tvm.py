@@ -72,7 +72,7 @@ def normalised(sch):
         sch.reindex("C", buffer)
     index_map = tvm.tirx.IndexMap.from_func(lambda i, j: (j, i), index_dtype="int32")
     sch.transform_layout("C", ("write", 0), index_map)
-    sch.transform_block_layout("C", lambda i, j, k: (0, i * 5 + j, k // 2, k % 2))
+    sch.transform_block_layout("C", lambda i, j, k: (i * 5 + j, k // 2, k % 2))
 
 
 def sampled(sch):

@@ -184,7 +184,8 @@ def test_symbolic_sizes(program, take):
 def random_step(rng, sch):
     """Takes a step, or is refused. Returns its name."""
     blocks = sch.get_child_blocks("root")
-    block, other = rng.choice(blocks), rng.choice(blocks)
+    block = rng.choice(blocks)
+    other = rng.choice(sch.get_consumers(block) or blocks)
     loops, others, rank = sch.get_loops(block), sch.get_loops(other), len(sch.get(block).iter_vars)
     if not loops or not others:
         raise ScheduleError("no loop to work on")
@@ -203,7 +204,7 @@ def random_step(rng, sch):
     )
     name, *args = rng.choice(
         [
-            ("merge", loops[depth], others[min(depth, len(others) - 1)]),
+            *[("merge", loops[depth], others[min(depth, len(others) - 1)])] * 2,
             ("loop_partition", loops[depth], rng.sample([1, None, 2], 2)),
             ("reindex", block, (rng.choice(["read", "write"]), 0)),
             ("transform_block_layout", block, index_map),
@@ -221,7 +222,7 @@ def random_step(rng, sch):
 
 def test_random_steps_keep_the_result():
     taken = Counter()
-    for seed in range(45):
+    for seed in range(60):
         rng = random.Random(seed)
         text = random_pipeline(rng, symbolic=seed % 6 == 1) if seed % 3 else random_nest(rng)
         program = parse(text)
