@@ -81,6 +81,16 @@ def test_a_base_or_an_offset_must_be_aligned():
     assert [tile.triton().using for tile in shifted] == ["pointers", "descriptor"]
 
 
+def test_a_store_may_not_end_inside_sixteen_bytes():
+    a, b = tiled({"A": (8, 32), "B": (8, 32)}, (8, 21), "B[i, j] = A[i, j]", (4, 16))
+    assert (a.triton().using, b.triton().using) == ("descriptor", "pointers")
+    request = (8, 21), (32, 1), "float32", (4, 16)
+    assert a.tensor_map().global_dim == tensor_map(*request).global_dim == (21, 8)
+    for store in (b.tensor_map, lambda: tensor_map(*request, for_stores=True)):
+        with pytest.raises(ScheduleError, match="row that is stored to is 84"):
+            store()
+
+
 def test_triton_takes_a_descriptor_by_default_only_if_it_is_sure():
     sch, (_, j, k) = matmul("m", "n", "p", (16, 16, 16))
     a = sch.tiles(k)["A"]

@@ -19,6 +19,7 @@ class Layout(NamedTuple):
     strides: tuple[Number, ...]
     block: tuple[int, ...]
     offsets: tuple[Number, ...] = ()
+    clipped_stores: tuple[int, ...] = ()  # the dimensions in which a store may pass the edge
 
 
 class Rule(NamedTuple):
@@ -35,6 +36,11 @@ def in_bytes(layout: Layout, numbers: Iterable[Number]) -> list[Number]:
     return [apply("*", number, layout.itemsize) for number in numbers]
 
 
+def _stored_row(layout: Layout) -> list[Number]:
+    is_clipped = len(layout.shape) - 1 in layout.clipped_stores
+    return in_bytes(layout, layout.shape[-1:]) if is_clipped else []
+
+
 # Triton's descriptors become tensor maps, so these hold for both.
 COPY_ENGINE = (
     Rule("the rank", lambda x: [len(x.shape)], least=1, most=5),
@@ -45,6 +51,8 @@ COPY_ENGINE = (
         "the innermost offset in bytes", lambda x: in_bytes(x, x.offsets[-1:]), multiple=ALIGNMENT
     ),
     Rule("the block's row in bytes", lambda x: in_bytes(x, x.block[-1:]), multiple=ALIGNMENT),
+    # A store writes whole units, even where the row ends inside one.
+    Rule("the length in bytes of a row that is stored to", _stored_row, multiple=ALIGNMENT),
 )
 
 
@@ -95,4 +103,5 @@ def arranged(layout: Layout, dims: Sequence[int]) -> Layout:
         ),
         block=tuple(layout.block[d] for d in dims),
         offsets=tuple(layout.offsets[d] for d in dims if layout.offsets),
+        clipped_stores=tuple(dims.index(d) for d in layout.clipped_stores),
     )

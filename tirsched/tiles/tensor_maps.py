@@ -78,11 +78,13 @@ def tensor_map(
     dtype: str,
     box: Sequence[int],
     swizzle: int = 0,
+    *,
+    for_stores: bool = False,
 ) -> TensorMap:
     """Describes boxes of an array, or raises a ScheduleError that names each limit they break.
 
     Arguments are in elements, outermost dimension first, and `strides` is None for a dense array.
-    `swizzle` is 0, 32, 64 or 128 bytes.
+    `swizzle` is 0, 32, 64 or 128 bytes. `for_stores` also refuses rows that a store would overrun.
     """
     if dtype not in DATA_TYPES:
         raise ScheduleError(f"a tensor map holds one of {', '.join(DATA_TYPES)}, not {dtype!r}")
@@ -90,7 +92,8 @@ def tensor_map(
     steps = dense_strides(extents) if strides is None else _numbers(strides, "strides")
     if not len(extents) == len(steps) == len(sides):
         raise ScheduleError(f"shape {extents}, strides {steps} and box {sides} differ in rank")
-    layout = Layout(ir.dtypes.itemsize(dtype), 0, extents, steps, sides)
+    clipped = tuple(range(len(sides))) if for_stores else ()
+    layout = Layout(ir.dtypes.itemsize(dtype), 0, extents, steps, sides, (), clipped)
     return _encode(layout, dtype, swizzle, "no tensor map fits")
 
 
@@ -106,7 +109,10 @@ def for_tile(tile: Tile, swizzle: int) -> TensorMap:
     box = [_divisor(side, MAX_BOX, 1) for side in block]
     for d in contiguous_last(tile.shape, tile.strides)[-1:]:
         box[d] = _divisor(block[d], swizzle // itemsize or MAX_BOX, ALIGNMENT // itemsize)
-    layout = Layout(itemsize, tile.base, tile.shape, tile.strides, tuple(box), tile.offsets)
+    clipped = tile.boundary_check if tile.writes else ()
+    layout = Layout(
+        itemsize, tile.base, tile.shape, tile.strides, tuple(box), tile.offsets, clipped
+    )
     encoded = _encode(layout, tile.dtype, swizzle, refusal, tile._source.nest.loops)
     starts = (
         [apply("+", tile.offsets[d], step) for step in range(0, block[d], box[d])]

@@ -100,6 +100,7 @@ def access(tile: Tile, using: str | None) -> TritonAccess:
         ir.dtypes.itemsize(tile.dtype), tile.base, tuple(shape), tile.strides, block, tile.offsets
     )
     checked = sorted({*tile.boundary_check, *rounded})
+    layout = layout._replace(clipped_stores=tuple(checked) if tile.writes else ())
     tests = []
     for d in checked:
         index = _index(tile.offsets, block, d)
