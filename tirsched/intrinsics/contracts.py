@@ -11,6 +11,7 @@ from functools import reduce
 from tirsched import ir
 from tirsched.intrinsics.record import Intrinsic, per_dimension, shape_of
 from tirsched.intrinsics.registry import lookup
+from tirsched.ir import layout
 from tirsched.ir.printer import print_expr
 from tirsched.target import Target
 
@@ -35,6 +36,7 @@ def clauses(call: ir.IntrinsicCall, target: Target | None) -> list[Clause]:
     result = list(_target_clauses(intrinsic, target)) if target else []
     for operand, tile in zip(intrinsic.meaning.buffers, call.tiles, strict=True):
         result += _tile_clauses(intrinsic, operand, tile)
+        result += _swizzle_clauses(intrinsic, operand, tile, target)
     if intrinsic.implementation or intrinsic.lanes > 1:  # the meaning itself may run in place
         result += _overlap_clauses(intrinsic, call)
     return [clause for clause in result if clause.condition != ir.TRUE]
@@ -46,8 +48,12 @@ def alignments(call: ir.IntrinsicCall) -> dict[ir.Buffer, int]:
     for operand, tile in zip(lookup(call.intrinsic).operands.values(), call.tiles, strict=True):
         if not tile.buffer.is_fragment:
             least = needs.get(tile.buffer, ir.dtypes.itemsize(tile.buffer.dtype))
-            needs[tile.buffer] = max(least, operand.alignment)
+            needs[tile.buffer] = max(least, operand.alignment, swizzled_alignment(tile.buffer))
     return needs
+
+
+def swizzled_alignment(buffer: ir.Buffer) -> int:
+    return layout.SWIZZLE_ALIGNMENT if buffer.swizzle else 1
 
 
 def fragment_conflicts(calls: Iterable[ir.IntrinsicCall]) -> list[str]:
@@ -60,13 +66,13 @@ def fragment_conflicts(calls: Iterable[ir.IntrinsicCall]) -> list[str]:
             if not tile.buffer.is_fragment:
                 continue
             extents = tile_extents(operand, tile)
-            layout = (tile.dims, intrinsic.operands[operand.name].layout)
-            use = (call.intrinsic, extents, layout)
-            other, other_extents, other_layout = first_uses.setdefault(tile.buffer, use)
+            holders = (tile.dims, intrinsic.operands[operand.name].layout)
+            use = (call.intrinsic, extents, holders)
+            other, other_extents, other_holders = first_uses.setdefault(tile.buffer, use)
             if other_extents != extents:
                 shapes = (" × ".join(map(str, shape)) for shape in (other_extents, extents))
                 reason = "cut it into fragments of {} and of {} cells".format(*shapes)
-            elif other_layout != layout:
+            elif other_holders != holders:
                 reason = "keep its cells in different lanes and registers"
             else:
                 continue
@@ -111,7 +117,7 @@ def _target_clauses(intrinsic: Intrinsic, target: Target) -> Iterator[Clause]:
         yield Clause("target", text, ir.FALSE)
     elif intrinsic.lanes > 1 and needed not in intrinsic.implementation:
         text = f"an implementation for {needed}, since its lanes must exchange values"
-        yield Clause("implementation", text, _truth(intrinsic.lane_cells is not None))
+        yield Clause("implementation", text, truth(intrinsic.lane_cells is not None))
 
 
 def _tile_clauses(intrinsic: Intrinsic, operand: ir.Buffer, tile: ir.Tile) -> Iterator[Clause]:
@@ -120,7 +126,7 @@ def _tile_clauses(intrinsic: Intrinsic, operand: ir.Buffer, tile: ir.Tile) -> It
     yield Clause(
         "scope",
         f"{buffer.name} in scope {scopes}, not {buffer.scope!r}",
-        _truth(buffer.scope in intrinsic.scopes(operand)),
+        truth(buffer.scope in intrinsic.scopes(operand)),
     )
     multiples = (per_dimension(m, operand) for m in (needs.origin_multiple, needs.shape_multiple))
     for dim, of_origin, of_shape in zip(tile.dims, *multiples):
@@ -128,17 +134,73 @@ def _tile_clauses(intrinsic: Intrinsic, operand: ir.Buffer, tile: ir.Tile) -> It
             where = f"in dimension {dim} of {buffer.name}"
             origin, extent = tile.origin[dim], buffer.shape[dim]
             text = f"the origin {where}, {print_expr(origin)}, to be a multiple of {of_origin}"
-            yield Clause("origin", text, _divides(of_origin, origin))
+            yield Clause("origin", text, divides(of_origin, origin))
             text = f"the extent {where}, {print_expr(extent)}, to be a multiple of {of_shape}"
-            yield Clause("shape", text, _divides(of_shape, extent))
+            yield Clause("shape", text, divides(of_shape, extent))
     if not buffer.is_fragment:
         yield from _stride_clauses(operand, tile, needs.stride_alignment)
         yield Clause(
             "address",
             f"the address of {print_expr(ir.Load(buffer, tile.origin))} to be a multiple of "
             f"{needs.alignment} bytes",
-            _aligned(tile, _in_elements(needs.alignment, buffer)),
+            aligned(tile, _in_elements(needs.alignment, buffer)),
         )
+
+
+def _swizzle_clauses(
+    intrinsic: Intrinsic, operand: ir.Buffer, tile: ir.Tile, target: Target | None
+) -> Iterator[Clause]:
+    """Code that is made from the meaning follows any swizzle. Source has to say that it does."""
+    needs, buffer = intrinsic.operands[operand.name], tile.buffer
+    if needs.descriptor:
+        yield from _descriptor_clauses(operand, tile, needs.descriptor)
+    elif buffer.swizzle and (target.kind if target else "cuda") in intrinsic.implementation:
+        yield Clause("swizzle", f"{buffer.name} not to be swizzled", truth(needs.within_chunk))
+
+
+def _descriptor_clauses(operand: ir.Buffer, tile: ir.Tile, major: str) -> Iterator[Clause]:
+    buffer = tile.buffer
+    if not buffer.swizzle:
+        yield Clause("swizzle", f"{buffer.name} to have a swizzle of 32, 64 or 128 bytes", ir.FALSE)
+        return
+    if not layout.fits_swizzle(buffer):
+        yield swizzled_shape(buffer)
+        return
+    rank, panel, columns = len(tile.origin), layout.panel_cells(buffer), shape_of(operand)[1]
+    text = f"the tile to lie along the last two dimensions of {buffer.name}, in their order"
+    yield Clause("swizzle", text, truth(tile.dims == (rank - 2, rank - 1)))
+    row, column = tile.origin[-2:]
+    for noun, origin, multiple in (
+        ("row", row, layout.SWIZZLE_ROWS),
+        ("column", column, 16 if major == "k-major" else 8),
+    ):
+        subject = f"the first {noun} in {buffer.name}, {print_expr(origin)},"
+        text = f"{subject} to be a multiple of {multiple}"
+        yield Clause("origin", text, divides(multiple, origin))
+    if major == "mn-major":
+        text = (
+            f"{columns} columns of {buffer.name} from {print_expr(column)} to start a panel of "
+            f"{panel}, or to lie within one"
+        )
+        yield Clause("origin", text, starts_or_stays_in_panel(column, columns, panel))
+
+
+def swizzled_shape(buffer: ir.Buffer) -> Clause:
+    text = (
+        f"{buffer.name}, which is swizzled, to be dense, with a multiple of {layout.SWIZZLE_ROWS} "
+        f"rows that are each a multiple of {buffer.swizzle} bytes"
+    )
+    return Clause("swizzle", text, truth(layout.fits_swizzle(buffer)))
+
+
+def starts_or_stays_in_panel(column: ir.Expr, columns: int, panel: int) -> ir.Expr:
+    starts = divides(panel, column)
+    if columns >= panel or starts == ir.TRUE:
+        return starts
+    within = ir.index_op("%", column, panel)
+    if (known := ir.constant_value(within)) is not None:
+        return truth(known + columns <= panel)
+    return ir.index_op("<=", within, panel - columns)
 
 
 def _stride_clauses(operand: ir.Buffer, tile: ir.Tile, alignment: int) -> Iterator[Clause]:
@@ -152,13 +214,13 @@ def _stride_clauses(operand: ir.Buffer, tile: ir.Tile, alignment: int) -> Iterat
         subject = f"the stride of {tile.buffer.name} in dimension {dim}, {print_expr(actual)},"
         if wanted := declared.get(position):
             value = wanted if isinstance(wanted, ir.Const) else named.setdefault(wanted, actual)
-            yield Clause("stride", f"{subject} to be {print_expr(value)}", _equal(actual, value))
+            yield Clause("stride", f"{subject} to be {print_expr(value)}", equal(actual, value))
         if position < last:
             multiple = _in_elements(alignment, tile.buffer)
             text = (
                 f"{subject} to be a multiple of {multiple} ({alignment} bytes); see storage_align"
             )
-            yield Clause("stride alignment", text, _divides(multiple, actual))
+            yield Clause("stride alignment", text, divides(multiple, actual))
 
 
 def _overlap_clauses(intrinsic: Intrinsic, call: ir.IntrinsicCall) -> Iterator[Clause]:
@@ -178,41 +240,41 @@ def _overlap_clauses(intrinsic: Intrinsic, call: ir.IntrinsicCall) -> Iterator[C
     written = {tiles[operand].buffer for operand in intrinsic.outputs}
     for load in ir.loads(*ir.expressions(call)):
         text = f"origins that do not read {load.buffer.name}, which it writes"
-        yield Clause("overlap", text, _truth(load.buffer not in written))
+        yield Clause("overlap", text, truth(load.buffer not in written))
 
 
-def _aligned(tile: ir.Tile, multiple: int) -> ir.Expr:
+def aligned(tile: ir.Tile, multiple: int) -> ir.Expr:
     """Whether the origin's offset is a multiple, in a form free of products of variables."""
     offset: ir.Expr = ir.integer(0)
     conditions = []
     for dim, origin in enumerate(tile.origin):
         step = stride(tile.buffer, dim)
         if (value := ir.constant_value(step)) is None:
-            conditions.append(_divides(multiple, ir.index_op("*", origin, step)))
+            conditions.append(divides(multiple, ir.index_op("*", origin, step)))
         elif value % multiple:
             offset = ir.index_op("+", offset, ir.index_op("*", origin, value))
-    return ir.all_of((*conditions, _divides(multiple, offset)))
+    return ir.all_of((*conditions, divides(multiple, offset)))
 
 
-def _divides(divisor: int, expr: ir.Expr) -> ir.Expr:
+def divides(divisor: int, expr: ir.Expr) -> ir.Expr:
     value = ir.constant_value(expr)
     if divisor == 1 or value is not None:
-        return _truth((value or 0) % divisor == 0)
+        return truth((value or 0) % divisor == 0)
     if isinstance(expr, ir.Binary) and expr.op == "*":
         for factor, other in ((expr.a, expr.b), (expr.b, expr.a)):
             if (known := ir.constant_value(factor)) is not None:
-                return _divides(divisor // math.gcd(divisor, known), other)
+                return divides(divisor // math.gcd(divisor, known), other)
         return ir.any_of(
-            ir.all_of((_divides(part, expr.a), _divides(divisor // part, expr.b)))
+            ir.all_of((divides(part, expr.a), divides(divisor // part, expr.b)))
             for part in range(1, divisor + 1)
             if divisor % part == 0
         )
     return ir.index_op("==", ir.index_op("%", expr, divisor), 0)
 
 
-def _equal(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+def equal(a: ir.Expr, b: ir.Expr) -> ir.Expr:
     if isinstance(a, ir.Const) and isinstance(b, ir.Const):
-        return _truth(a.value == b.value)
+        return truth(a.value == b.value)
     return ir.TRUE if a == b else ir.index_op("==", a, b)
 
 
@@ -220,5 +282,5 @@ def _in_elements(size: int, buffer: ir.Buffer) -> int:
     return max(1, size // ir.dtypes.itemsize(buffer.dtype))
 
 
-def _truth(holds: bool) -> ir.Expr:
+def truth(holds: bool) -> ir.Expr:
     return ir.TRUE if holds else ir.FALSE

@@ -12,7 +12,7 @@ class Family:
     """Names for `tensorize`, and the scopes in which they keep their fragments."""
 
     fill: str  # zeroes the accumulator
-    load_a: str
+    load_a: str  # empty if the operands stay in shared memory
     load_b: str
     compute: str
     store: str
@@ -58,20 +58,24 @@ def family(
     store_dtype: str | None = None,
     arch: str | None = None,
 ) -> Family:
-    """The intrinsics for `C[i, j] += A[i, k] * B[k, j]` on "wmma", "mma" or "mfma".
+    """The intrinsics for `C[i, j] += A[i, k] * B[k, j]` on "wmma", "mma", "wgmma" or "mfma".
 
     The transposed operands are `A[k, i]` and `B[j, k]`. By default floats accumulate in float32
     and integers in int32, and the store keeps that type. `arch` chooses among mfma instructions.
     """
-    from tirsched.intrinsics.builtin import mfma, mma, wmma
+    from tirsched.intrinsics.builtin import mfma, mma, wgmma, wmma
 
-    modules = {"wmma": wmma, "mma": mma, "mfma": mfma}
+    modules = {"wmma": wmma, "mma": mma, "mfma": mfma, "wgmma": wgmma}
     _choose("tirsched", "tensor cores", using, list(modules))
     variants: list[Variant] = list(modules[using].VARIANTS)
     if using == "mfma":
         arch = arch or "gfx942"
         _choose(using, "arch", arch, [name for variant in variants for name in variant.targets])
         variants = [variant for variant in variants if arch in variant.targets]
+    if using == "wgmma" and shape and tuple(shape) not in [v.shape for v in variants]:
+        raise ScheduleError(
+            f"wgmma has no shape {shape!r}: choose (64, n, 16), with n a multiple of 8 up to 256"
+        )
     wishes = {"dtype": dtype, "accumulator": accumulator, "shape": shape and tuple(shape)}
     for option, wish in wishes.items():
         if wish is not None:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tirsched import ir
 from tirsched.intrinsics import radix
+from tirsched.intrinsics.registry import lookup
 
 if TYPE_CHECKING:
     from tirsched.intrinsics.record import Intrinsic
@@ -41,6 +43,52 @@ class LaneTable:
     def of_element(self, element: int) -> radix.Table:
         """A row for each lane."""
         return np.array([cells[element] for cells in self.cells], np.int64)
+
+    @functools.cached_property
+    def as_digits(self) -> LaneLayout | None:
+        cells = np.array(self.cells, np.int64)
+        by_lane, by_element = radix.digits_of(cells[:, 0]), radix.digits_of(cells[0])
+        if by_lane is None or by_element is None or (cells != cells[:, :1] + cells[:1]).any():
+            return None
+        shape = tuple((cells.max(axis=(0, 1)) + 1).tolist())
+        digits = map(_layout_digits, (by_lane, by_element))
+        return LaneLayout(shape, len(cells), self.elements, *digits)
+
+
+class LayoutDigit(NamedTuple):
+    """A cell's index along `dimension` includes `x // divisor % radix * weight`."""
+
+    divisor: int
+    radix: int
+    dimension: int
+    weight: int
+
+
+class LaneLayout(NamedTuple):
+    """The cell that a lane holds in an element: the digits of both, summed by dimension."""
+
+    shape: Cell
+    lanes: int
+    elements: int
+    lane_digits: tuple[LayoutDigit, ...]
+    element_digits: tuple[LayoutDigit, ...]
+
+
+def lane_layout(name: str, position: int) -> LaneLayout | None:
+    """The layout of an intrinsic's operand, if it is a fragment whose layout is such a sum."""
+    intrinsic = lookup(name)
+    operand = intrinsic.meaning.buffers[position]
+    table = intrinsic.operands[operand.name].layout
+    return table.as_digits if isinstance(table, LaneTable) else None
+
+
+def _layout_digits(digits: list[radix.Digit]) -> tuple[LayoutDigit, ...]:
+    return tuple(
+        LayoutDigit(digit.step, digit.extent, dimension, weight)
+        for digit in digits
+        for dimension, weight in enumerate(digit.effect)
+        if weight
+    )
 
 
 def tabulate_layout(layout: Callable[..., Sequence[int]], shape: Cell, lanes: int) -> LaneTable:

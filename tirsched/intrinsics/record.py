@@ -33,6 +33,9 @@ class Operand:
     layout: for a fragment, a function from (lane, element) to the cell held there. If the vendor
         does not publish it, a string: fragments are compatible when their strings are equal.
     lane_address: for memory, a function from a lane to the cell whose address that lane passes.
+    within_chunk: whether only the aligned 16 bytes around that address are touched, so that the
+        buffer may be swizzled.
+    descriptor: "k-major" or "mn-major", to pass a swizzled tile as wgmma's matrix descriptor.
     """
 
     scope: str | Sequence[str] = ()
@@ -42,6 +45,8 @@ class Operand:
     shape_multiple: int | Sequence[int] = ()
     layout: Callable[[int, int], Sequence[int]] | str | None = None
     lane_address: Callable[[int], Sequence[int]] | None = None
+    within_chunk: bool = False
+    descriptor: str | None = None
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -56,6 +61,7 @@ class Intrinsic:
     implementation: by kind of target, what to emit instead of the meaning. For "cpu" and "cuda"
         it is source that defines a function called `name`; for "rocm", the name of one of LLVM's
         mfma intrinsics. That it computes the meaning is taken on trust.
+    asynchronous: whether it only starts the work, in wgmma's queue.
     """
 
     name: str
@@ -64,6 +70,7 @@ class Intrinsic:
     targets: tuple[str, ...]
     operands: Mapping[str, Operand]
     implementation: Mapping[str, str]
+    asynchronous: bool
 
     def __init__(
         self,
@@ -74,6 +81,7 @@ class Intrinsic:
         targets: str | Sequence[str] = (),
         operands: Mapping[str, Operand] | None = None,
         implementation: Mapping[str, str] | None = None,
+        asynchronous: bool = False,
     ) -> None:
         if not isinstance(name, str) or not name or not name.isprintable():
             raise TypeError(f"an intrinsic's name is a line of text, not {name!r}")
@@ -87,6 +95,7 @@ class Intrinsic:
         meaning = ir.Program(meaning.name, meaning.params, ir.fresh_copy(meaning.body))
         vars(self).update(name=name, meaning=meaning, lanes=lanes, targets=_strings(targets))
         vars(self).update(implementation=_frozen("implementation", implementation, str))
+        vars(self).update(asynchronous=bool(asynchronous))
         try:
             _check_options(self)
             _check_meaning(self)
@@ -112,6 +121,7 @@ class Intrinsic:
             targets=self.targets,
             operands=dict(self.operands),
             implementation=dict(self.implementation),
+            asynchronous=self.asynchronous,
         )
         return make, (self.name, self.meaning)
 
@@ -164,6 +174,9 @@ def _check_options(intrinsic: Intrinsic) -> None:
     for target in intrinsic.targets:
         if not isinstance(target, str) or not _TARGET.fullmatch(target):
             raise ValueError(f"{target!r} is not a target such as 'cpu', 'sm_80' or 'gfx942'")
+    is_like_wgmma = (intrinsic.lanes, intrinsic.targets) == (128, ("sm_90a",))
+    if intrinsic.asynchronous and not (is_like_wgmma and "cuda" in intrinsic.implementation):
+        raise ValueError("only CUDA source for 128 lanes and the target 'sm_90a' is asynchronous")
     for kind in intrinsic.implementation:
         if kind not in _KINDS:
             raise ValueError(f"an implementation is for 'cpu', 'cuda' or 'rocm', not {kind!r}")
@@ -234,6 +247,15 @@ def _resolve_operands(intrinsic: Intrinsic, given: Mapping[str, Operand]) -> dic
     return resolved
 
 
+def _check_descriptor(operand: Operand, buffer: ir.Buffer) -> None:
+    if operand.descriptor not in ("k-major", "mn-major"):
+        raise ValueError(f"a descriptor is 'k-major' or 'mn-major', not {operand.descriptor!r}")
+    shape = shape_of(buffer)
+    is_matrix = len(shape) == 2 and min(shape) > 1 and not operand.layout
+    if not is_matrix or operand.lane_address or ir.dtypes.itemsize(buffer.dtype) != 2:
+        raise ValueError("a descriptor is for a matrix of 16-bit cells, with no lane_address")
+
+
 def _resolve(operand: Operand, buffer: ir.Buffer, lanes: int) -> Operand:
     """The same requirements with the defaults filled in, in a form that compares by value."""
     shape = shape_of(buffer)
@@ -246,6 +268,10 @@ def _resolve(operand: Operand, buffer: ir.Buffer, lanes: int) -> Operand:
         raise ValueError(f"scope {scopes[0]!r} needs several lanes, a layout and no lane_address")
     if not is_fragment and operand.layout is not None:
         raise ValueError("only a fragment, in scope 'warp' or 'wmma.*', has a layout")
+    if operand.within_chunk and not operand.lane_address:
+        raise ValueError("within_chunk needs a lane_address")
+    if operand.descriptor is not None:
+        _check_descriptor(operand, buffer)
     for size in (operand.alignment, operand.stride_alignment):
         if type(size) is not int or not 0 < size <= _MAX_ALIGNMENT or size & (size - 1):
             raise ValueError(f"an alignment is a power of two up to {_MAX_ALIGNMENT}, not {size!r}")

@@ -18,9 +18,10 @@ _records: dict[str, Intrinsic] = {}
 @functools.cache
 def builtins() -> dict[str, Callable[[str], Intrinsic]]:
     """For each built-in name, what makes the record of that name."""
-    from tirsched.intrinsics.builtin import cpu, mfma, mma, wmma
+    from tirsched.intrinsics.builtin import cpu, mfma, mma, wgmma, wmma
 
-    return {name: make for module in (cpu, wmma, mma, mfma) for name, make in module.makers()}
+    modules = cpu, wmma, mma, wgmma, mfma
+    return {name: make for module in modules for name, make in module.makers()}
 
 
 def lookup(name: str) -> Intrinsic:

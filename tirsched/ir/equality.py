@@ -12,10 +12,10 @@ from tirsched.ir.expr import Buffer, Const, Var
 from tirsched.ir.program import Program
 from tirsched.ir.recursion import deep_recursion
 from tirsched.ir.spelling import plain_index, rounded
-from tirsched.ir.stmt import Allocate, Attributes, For
+from tirsched.ir.stmt import Allocate, Attributes, BulkCopy, For, Ring
 
 _IGNORED = {"location", "claim", "claims", "identity"}
-_INDEX_FIELDS = {"start", "extent", "binding"}
+_INDEX_FIELDS = {"start", "extent", "binding", "number"}
 _INDEX_LISTS = {"indices", "shape", "strides", "starts", "extents", "origin"}
 _END = object()
 
@@ -32,7 +32,7 @@ def equal_programs(a: Program, b: Program) -> bool:
 
 def _tokens(program: Program) -> Iterator[object]:
     """The program in prefix order, with variables and buffers numbered as they are defined."""
-    numbers: dict[Var | Buffer, int] = {}
+    numbers: dict[Var | Buffer | Ring, int] = {}
     defined = 0
     pending: list[Any] = [program.body, program.params, _sorted(program.attributes), program.name]
     while pending:
@@ -40,7 +40,7 @@ def _tokens(program: Program) -> Iterator[object]:
         if isinstance(node, _Definition):
             node = node.symbol
             numbers.pop(node, None)
-        if isinstance(node, Var | Buffer):
+        if isinstance(node, Var | Buffer | Ring):
             if node not in numbers:
                 numbers[node] = defined = defined + 1
                 pending.extend(reversed(_parts(node)))
@@ -67,11 +67,11 @@ def _parts(node: Any) -> list[object]:
     parts: list[object] = []
     for field in node.__dataclass_fields__:
         value = getattr(node, field)
-        if field in _IGNORED or (field == "name" and isinstance(node, Var | Buffer)):
+        if field in _IGNORED or (field == "name" and isinstance(node, Var | Buffer | Ring)):
             continue
         if field in _INDEX_FIELDS:
             value = plain_index(value)
-        elif field in _INDEX_LISTS and value:
+        elif field in _INDEX_LISTS and value and (field, type(node)) != ("extents", BulkCopy):
             value = tuple([plain_index(index) for index in value])
         elif field == "annotations":
             value = _sorted(value)

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tirsched.ir import dtypes
 from tirsched.ir.build import constant_value, index_op, integer
 from tirsched.ir.expr import Buffer, Expr
+
+SWIZZLES = (32, 64, 128)
+SWIZZLE_ALIGNMENT = 1024  # bytes: every pattern repeats this often
+SWIZZLE_ROWS = 8  # in one repeat of a pattern
 
 
 def strides(buffer: Buffer) -> tuple[Expr, ...]:
@@ -37,7 +43,26 @@ def size_in_bytes(buffer: Buffer) -> int | None:
 
 
 def alignment(buffer: Buffer) -> int:
-    return max(buffer.alignment, dtypes.itemsize(buffer.dtype))
+    least = SWIZZLE_ALIGNMENT if buffer.swizzle else dtypes.itemsize(buffer.dtype)
+    return max(buffer.alignment, least)
+
+
+def panel_cells(buffer: Buffer) -> int:
+    """The width of a swizzled buffer's panels."""
+    return buffer.swizzle // dtypes.itemsize(buffer.dtype)
+
+
+def fits_swizzle(buffer: Buffer) -> bool:
+    """Whether a swizzled buffer is dense, and made of whole panels and whole repeats."""
+    shape = [constant_value(extent) or 0 for extent in buffer.shape]
+    if buffer.swizzle not in SWIZZLES or len(shape) < 2 or min(shape) < 1:
+        return False
+    dense = strides(replace(buffer, strides=None))
+    return (
+        list(map(constant_value, strides(buffer))) == list(map(constant_value, dense))
+        and shape[-1] % panel_cells(buffer) == 0
+        and shape[-2] % SWIZZLE_ROWS == 0
+    )
 
 
 def round_up(number: int, multiple: int) -> int:

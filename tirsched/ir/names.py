@@ -12,14 +12,17 @@ from tirsched.ir.stmt import (
     Allocate,
     Block,
     Body,
+    BulkCopy,
     For,
     If,
     IntrinsicCall,
     Launch,
     Let,
+    Producer,
     Stmt,
     Store,
     ThreadReduce,
+    Unpack,
 )
 from tirsched.ir.traverse import children, expressions, subexpressions, walk
 
@@ -81,7 +84,7 @@ def choose_names(body: Body, outer: Iterable[Buffer | Expr] = ()) -> Names:
             elif isinstance(stmt, If):
                 name_scope((), stmt.body)
                 name_scope((), stmt.otherwise)
-            elif isinstance(stmt, For | Block | Launch):
+            elif isinstance(stmt, For | Block | Launch | Producer):
                 name_scope(_defined(stmt), children(stmt))
         for var in local:
             pool.release(names[var])
@@ -103,7 +106,9 @@ def _mentioned(stmt: Stmt) -> list[Buffer | Expr]:
             found.append(stmt.buffer)
         case ThreadReduce():
             found += stmt.result, stmt.partial
-        case IntrinsicCall():
+        case Unpack():
+            found += stmt.target, stmt.source
+        case IntrinsicCall() | BulkCopy():
             found += (tile.buffer for tile in stmt.tiles)
         case Block():
             for region in (*(stmt.reads or ()), *(stmt.writes or ())):

@@ -33,15 +33,22 @@ from tirsched.ir.stmt import (
     Block,
     Body,
     BufferRegion,
+    BulkCopy,
+    Commit,
     For,
+    Handoff,
     If,
     IntrinsicCall,
     Launch,
     Let,
+    Producer,
+    Ring,
     Stmt,
     Store,
     ThreadReduce,
     Tile,
+    Unpack,
+    Wait,
 )
 from tirsched.ir.traverse import variables
 
@@ -161,6 +168,8 @@ class _Printer:
             parts.append(f"scope={quoted(buffer.scope)}")
         if buffer.alignment:
             parts.append(f"align={buffer.alignment}")
+        if buffer.swizzle:
+            parts.append(f"swizzle={buffer.swizzle}")
         if buffer.axis_alignments:
             triples = [(a.axis, a.factor, a.offset) for a in buffer.axis_alignments]
             parts.append(f"axis_alignments={triples}")
@@ -180,6 +189,7 @@ class _Printer:
                 value = stmt.value
                 bare = isinstance(value, Const) and dtypes.is_integer(value.dtype)
                 text = str(constant_value(value)) if bare else exprs.text(value)
+                text = f"T.copy_async({text})" if stmt.is_async else text
                 self._line(f"{exprs.element(stmt.buffer, stmt.indices)} = {text}")
             case Let():
                 self._line(f"{exprs.name(stmt.var)}: T.{stmt.var.dtype} = {exprs.text(stmt.value)}")
@@ -193,8 +203,16 @@ class _Printer:
                 self._branches(stmt)
             case Block():
                 self._block(stmt)
+            case _:
+                self._placed(stmt)
+
+    def _placed(self, stmt: Stmt) -> None:
+        """These are for reading, and do not parse back."""
+        exprs = self._exprs
+        match stmt:
             case Launch():
-                with self._suite(f"with T.launch(warp_size={stmt.warp_size})"):
+                roles = ", specialized=True" * stmt.specialized
+                with self._suite(f"with T.launch(warp_size={stmt.warp_size}{roles})"):
                     for axis in stmt.axes:
                         launch = (
                             f"T.launch_thread({quoted(axis.thread)}, {exprs.index(axis.extent)})"
@@ -210,8 +228,28 @@ class _Printer:
             case IntrinsicCall():
                 arguments = [quoted(stmt.intrinsic), *map(self._tile, stmt.tiles)]
                 self._line(f"T.intrinsic({', '.join(arguments)})")
+            case Unpack():
+                how = f"{quoted(stmt.intrinsic)}, operand={stmt.operand}, dims={stmt.dims}"
+                self._line(f"T.unpack({exprs.name(stmt.source)}, {exprs.name(stmt.target)}, {how})")
+            case Commit():
+                self._line(f"T.commit({quoted(stmt.queue)})")
+            case Wait():
+                self._line(f"T.wait({quoted(stmt.queue)}, pending={stmt.pending})")
+            case Handoff():
+                self._line(f"T.{stmt.action}({self._item(stmt.ring, stmt.number)})")
+            case Producer():
+                with self._suite("with T.producer()"):
+                    self.body(stmt.body)
+            case BulkCopy():
+                arguments = [*map(self._tile, stmt.tiles), f"extents={stmt.extents}"]
+                if stmt.ring:
+                    arguments.append(f"item={self._item(stmt.ring, stmt.number)}")
+                self._line(f"T.bulk_copy({', '.join(arguments)})")
             case _:
                 raise TypeError(f"cannot print a {type(stmt).__name__} as a statement")
+
+    def _item(self, ring: Ring, number: Expr) -> str:
+        return f"T.ring({quoted(ring.name)}, slots={ring.slots})[{self._exprs.index(number)}]"
 
     def _tile(self, tile: Tile) -> str:
         return f"T.tile({self._exprs.element(tile.buffer, tile.origin)}, dims={tile.dims})"

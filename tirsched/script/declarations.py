@@ -25,6 +25,7 @@ from tirsched.ir import (
     dtypes,
     index_op,
 )
+from tirsched.ir.layout import SWIZZLES
 from tirsched.ir.spelling import converted, index_dtype, range_extent
 from tirsched.script.values import (
     BufferType,
@@ -170,6 +171,7 @@ def _buffer(
     scope: Any = "global",
     align: Any = 0,
     axis_alignments: Any = (),
+    swizzle: Any = 0,
     elem_offset: Any = None,
     layout: Any = None,
     **others: Any,
@@ -189,8 +191,12 @@ def _buffer(
     alignment = max(as_int(align, "an alignment"), 0)
     if alignment & (alignment - 1):
         raise ParseError(f"an alignment must be a power of two, not {alignment}")
+    swizzle = as_int(swizzle, "a swizzle")
+    if swizzle and (swizzle not in SWIZZLES or not scope.startswith("shared")):
+        raise ParseError("a swizzle is 32, 64 or 128 bytes, and only a shared buffer has one")
     options = {
         "scope": scope,
+        "swizzle": swizzle,
         "alignment": alignment,
         "axis_alignments": tuple(map(_axis_alignment, as_tuple(axis_alignments))),
     }

@@ -104,7 +104,13 @@ def _load(variant: Variant, role: str, transposed: bool, name: str) -> Intrinsic
       : "memory");
 }}
 """
-    memory = Operand(scope=LOAD_SCOPES, alignment=16, stride_alignment=16, lane_address=row_start)
+    memory = Operand(
+        scope=LOAD_SCOPES,
+        alignment=16,
+        stride_alignment=16,
+        lane_address=row_start,
+        within_chunk=True,
+    )
     return Intrinsic(
         name,
         matrices.copy(x, x, x.shape),

@@ -1,0 +1,104 @@
+"""Hopper's wgmma.mma_async: a warpgroup multiplies two swizzled tiles in shared memory.
+
+The accumulator's layout is that of the PTX ISA's "Register Fragment for wgmma.mma_async.m64nNk16".
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from tirsched.intrinsics.builtin import lanewise, matrices
+from tirsched.intrinsics.builtin.matrices import ORDERS, SHORT, Maker, matrix
+from tirsched.intrinsics.families import Arrangement, Family, Variant
+from tirsched.intrinsics.record import Intrinsic, Operand
+
+VARIANTS = [
+    Variant(dtype, "float32", (64, n, 16), ("sm_90a",))
+    for dtype in ("float16", "bfloat16")
+    for n in (64, *range(8, 64, 8), *range(72, 257, 8))
+]
+LOAD_SCOPES = ("shared", "shared.dyn")
+_LANES = 128
+
+
+def _accumulator(lane: int, element: int) -> tuple[int, int]:
+    """Each warp holds sixteen rows, as a row of mma.sync's accumulators."""
+    row = lane // 32 * 16 + lane % 32 // 4 + element // 2 % 2 * 8
+    return row, lane % 4 * 2 + element % 2 + element // 4 * 8
+
+
+def store_types(variant: Variant) -> list[str]:
+    return lanewise.store_types(variant.accumulator)
+
+
+def names(variant: Variant, arrangement: Arrangement) -> Family:
+    return Family(
+        _fill_name(variant),
+        "",
+        "",
+        _compute_name(variant, arrangement.transpose_a, arrangement.transpose_b),
+        _store_name(variant, arrangement.store_dtype),
+        variant.shape,
+        _LANES,
+        variant.accumulator,
+        arrangement.load_scope,
+        arrangement.load_scope,
+        "warp",
+    )
+
+
+def makers() -> Iterator[Maker]:
+    for variant in VARIANTS:
+        c, lanes = matrix(variant, "c"), (_accumulator, _LANES, variant.targets)
+        yield _fill_name(variant), partial(lanewise.fill, c, *lanes)
+        for order in ORDERS:
+            yield _compute_name(variant, *order), partial(_compute, variant, *order)
+        for dtype in store_types(variant):
+            yield _store_name(variant, dtype), partial(lanewise.store, c, dtype, *lanes)
+
+
+def _fill_name(variant: Variant) -> str:
+    return f"wgmma_fill_{matrices.dimensions(variant)}_{SHORT[variant.accumulator]}"
+
+
+def _compute_name(variant: Variant, transpose_a: bool, transpose_b: bool) -> str:
+    suffix = matrices.order_suffix(transpose_a, transpose_b)
+    return f"wgmma_async_{matrices.dimensions(variant)}_{matrices.types(variant)}{suffix}"
+
+
+def _store_name(variant: Variant, dtype: str) -> str:
+    suffix = lanewise.store_suffix(variant.accumulator, dtype)
+    return f"wgmma_store_{matrices.dimensions(variant)}_{suffix}"
+
+
+def _compute(variant: Variant, transpose_a: bool, transpose_b: bool, name: str) -> Intrinsic:
+    roles = {"a": transpose_a, "b": transpose_b, "c": False}
+    a, b, c = (matrix(variant, *role) for role in roles.items())
+    # To the hardware, an operand is transposed unless k runs along its rows.
+    flips = {"A": transpose_a, "B": not transpose_b}
+    n, short = variant.shape[1], SHORT[variant.dtype]
+    held = range(n // 2)
+    source = f"""__device__ __forceinline__ void {name}(
+    unsigned long long a, unsigned long long b, float* c) {{
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{short}.{short} "
+      "{{{", ".join(f"%{e}" for e in held)}}}, "
+      "%{len(held)}, %{len(held) + 1}, 1, 1, 1, {flips["A"]:d}, {flips["B"]:d};"
+      : {", ".join(f'"+f"(c[{e}])' for e in held)}
+      : "l"(a), "l"(b)
+      : "memory");
+}}
+"""
+    operands = {
+        label: Operand(scope=LOAD_SCOPES, descriptor="mn-major" if flipped else "k-major")
+        for label, flipped in flips.items()
+    }
+    return Intrinsic(
+        name,
+        matrices.multiply(variant, a, b, c, transpose_a, transpose_b),
+        lanes=_LANES,
+        targets=variant.targets,
+        operands=operands | {"C": lanewise.fragment(_accumulator)},
+        implementation={"cuda": source},
+        asynchronous=True,
+    )
