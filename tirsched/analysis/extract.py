@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple, TypeAlias, cast
 
 from tirsched import ir
-from tirsched import polyhedra as poly
+from tirsched.analysis import instructions
 from tirsched.analysis import scope as scopes
 from tirsched.analysis.scope import CACHE_SIZE, Scope
 from tirsched.analysis.statement import Statement
@@ -51,7 +51,8 @@ def _visit(scope: Scope, stmt: ir.Stmt) -> Found:
 def _describe(scope: Scope, stmt: ir.Stmt) -> Found:
     match stmt:
         case ir.Store():
-            return (Site(stmt, scope, scope), *_store(scope, stmt)), scope
+            inside = replace(scope, queue="copy") if stmt.is_async else scope
+            return (Site(stmt, scope, inside), *_store(inside, stmt)), scope
         case ir.Let():
             items, inside = _let(scope, stmt.var, stmt.value, stmt.location, exact=False)
             return (Site(stmt, scope, inside), *items), inside
@@ -67,13 +68,17 @@ def _describe(scope: Scope, stmt: ir.Stmt) -> Found:
         case ir.Launch():
             inside = scopes.enter_launch(scope, stmt.axes, stmt.warp_size)
             return (Site(stmt, scope, inside), *extract(inside, stmt.body)[0]), scope
-        case ir.Barrier():
+        case ir.Barrier() | ir.Commit() | ir.Wait() | ir.Handoff():
             moment = Statement(stmt, scope, scope.loops, scope.domain)
             return (Site(stmt, scope, scope), moment), scope
-        case ir.ThreadReduce():
-            return (Site(stmt, scope, scope), *_thread_reduce(scope, stmt)), scope
-        case ir.IntrinsicCall():
-            return _intrinsic(scope, stmt), scope
+        case ir.Producer():
+            gone = {loop.var for loop in scope.threads}
+            env = {var: value for var, value in scope.env.items() if var not in gone}
+            inside = replace(scope, env=env, threads=(), is_producer=True)
+            return (Site(stmt, scope, inside), *extract(inside, stmt.body)[0]), scope
+    parts = instructions.meaning(scope, stmt)
+    found = (item for inside, body in parts for item in extract(inside, body)[0])
+    return (Site(stmt, scope, parts[-1][0]), *found), scope
 
 
 def _store(scope: Scope, store: ir.Store) -> tuple[Item, ...]:
@@ -195,34 +200,3 @@ def block_body(block: ir.Block) -> ir.Body:
     while count < len(block.body) and isinstance(block.body[count], ir.Allocate):
         count += 1
     return *block.body[:count], init, *block.body[count:]
-
-
-def _thread_reduce(scope: Scope, stmt: ir.ThreadReduce) -> tuple[Item, ...]:
-    """Each thread folds in the others' partial results one by one."""
-    cell = (ir.integer(0),)
-    identity = ir.reduction_identity(stmt.op, stmt.result.dtype)
-    start = describe_store(scope, ir.Store(stmt.result, cell, identity, stmt.location))
-    others, peers = [], {}
-    for loop in scope.threads:
-        if loop.thread in stmt.threads:
-            others.append(ir.Var("peer"))
-            scope = scopes.enter_loop(scope, others[-1], cell[0], ir.integer(loop.dim.high + 1))
-            peers[loop.dim] = scope.loops[-1].dim.value
-    storage = scope.storage[stmt.partial]
-    theirs = replace(storage, owner=tuple(part.substitute(peers) for part in storage.owner))
-    scope = replace(scope, storage={**scope.storage, stmt.partial: theirs})
-    value = ir.Binary(stmt.op, ir.Load(stmt.result, cell), ir.Load(stmt.partial, cell))
-    claim = stmt.claim and ir.Claim(stmt.claim.definition, (*stmt.claim.name, *others))
-    return start, describe_store(scope, ir.Store(stmt.result, cell, value, stmt.location, claim))
-
-
-def _intrinsic(scope: Scope, call: ir.IntrinsicCall) -> tuple[Item, ...]:
-    from tirsched import intrinsics
-
-    inside = scope
-    lanes = intrinsics.lookup(call.intrinsic).lanes
-    if scope.launch and lanes > 1:
-        first = poly.EVERYWHERE.where(scope.thread_index % lanes, 0, 0)
-        collective = scopes.Collective(lanes, len(scope.loops))
-        inside = replace(scopes.restrict(scope, [first]), collective=collective)
-    return Site(call, scope, inside), *extract(inside, intrinsics.expand(call))[0]

@@ -48,7 +48,7 @@ class Storage:
 
 @dataclass(frozen=True, eq=False)
 class Collective:
-    """A call that several threads make together. The first lane stands for them all."""
+    """One instruction with many accesses. If several threads run it, the first stands for all."""
 
     lanes: int
     depth: int  # the number of loops around it
@@ -68,7 +68,11 @@ class Scope:
     block: str | None = None
     launch: ir.Launch | None = None  # without its body
     threads: tuple[Loop, ...] = ()  # the threadIdx axes, x last
+    launch_depth: int = 0  # the loops around a thread block's work, the grid's included
     collective: Collective | None = None
+    is_producer: bool = False
+    queue: ir.Queue | ir.Ring | None = None  # what must be waited on for accesses to be complete
+    may_unpack: bool = False
 
     @property
     def dims(self) -> tuple[Dim, ...]:
@@ -285,4 +289,10 @@ def enter_launch(scope: Scope, axes: tuple[ir.LaunchAxis, ...], warp_size: int) 
             assert ir.constant_value(axis.extent), "a thread block has a fixed size"
             scope = enter_loop(scope, axis.var, ir.integer(0), axis.extent, axis.thread)
     launch = ir.Launch(axes, (), warp_size)
-    return replace(scope, loops=loops, threads=scope.loops[len(loops) :], launch=launch)
+    return replace(
+        scope,
+        loops=loops,
+        threads=scope.loops[len(loops) :],
+        launch=launch,
+        launch_depth=len(loops),
+    )

@@ -1,8 +1,4 @@
-"""Accesses by different threads that meet at a cell, with nothing between them.
-
-An access *happens before* another if it completes before some point of synchronisation that both
-threads pass, and the other is issued after it.
-"""
+"""Accesses in a kernel that meet at a cell, though neither happens before the other."""
 
 from __future__ import annotations
 
@@ -16,23 +12,18 @@ from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import (
     Access,
-    Candidate,
     Model,
     Site,
     Statement,
     before,
     before_by_level,
-    latest,
 )
-from tirsched.analysis.flow import Latest
 from tirsched.analysis.scope import CACHE_SIZE
 from tirsched.checker.conflicts import Pair, by_buffer, rivals, unequal
 from tirsched.checker.faults import Fault, cell_text, details, doubt, who
+from tirsched.checker.ordering import Frontier, Reach, Timeline, frontiers
 from tirsched.ir import layout
 from tirsched.polyhedra import Region
-
-Reach = Literal["warp", "block", "grid"]  # the smallest group that holds both threads
-Syncs = tuple[tuple[Statement, bool, bool], ...]  # and whether each is above the two accesses
 
 
 @dataclass(frozen=True)
@@ -48,6 +39,10 @@ class Hazard:
         cause = "and no barrier can come between them"
         if self.reach == "grid":
             cause = "and thread blocks cannot wait for each other; they need separate kernels"
+        elif self.reach == "thread" and _queue(self.pair.first):
+            cause = f"while that {first.action[:-1]} may still be in flight: no wait covers it"
+        elif self.reach == "thread":
+            cause = "though the slot has not been released"
         elif self.level is not None:
             cause = "with no barrier between them"
         said = (
@@ -57,7 +52,8 @@ class Hazard:
         accesses = self.pair.first, self.pair.second
         unknown = (a.statement for a in accesses if a.unknowns or a.statement.is_scatter)
         reason = doubt(example, *unknown)
-        summary = reason or f"threads race on {witness.buffer}"
+        actors = "an asynchronous operation races" if self.reach == "thread" else "threads race"
+        summary = reason or f"{actors} on {witness.buffer}"
         severity: Literal["undecided", "error"] = "undecided" if reason else "error"
         return Fault("race", summary, details(witness, *said), witness, first.location, severity)
 
@@ -82,66 +78,75 @@ def grid_hazards(launch: Site) -> Iterator[Hazard]:
                 yield Hazard(pair, tuple(found), "grid", None)
 
 
+def synchronisation(launch: Site) -> tuple[Statement, ...]:
+    return tuple(statement for statement in launch.statements if not statement.write)
+
+
+def timeline(model: Model, syncs: tuple[Statement, ...], statement: Statement) -> Timeline:
+    return Timeline(statement, syncs, sum(model.is_earlier(sync, statement) for sync in syncs))
+
+
 def block_hazards(model: Model, launch: Site) -> Iterator[Hazard]:
-    """Between the threads of one block."""
+    """Between the threads of one block, and between a thread and what it has in flight."""
     accesses = _common_accesses(launch)
     pairs = [pair for found in accesses.values() for pair in rivals(found)]
     for a, b in overlapping_buffers(launch):
         both = rivals(accesses.get(a, []) + accesses.get(b, []))
         pairs += [(first, second) for first, second in both if first.buffer is not second.buffer]
-    barriers = [s for s in launch.statements if isinstance(s.node, ir.Barrier)]
+    for buffer, found in by_buffer(launch.statements).items():
+        if buffer not in accesses:  # instructions in one queue take an accumulator in turn
+            pairs += [(x, y) for x, y in rivals(found) if _queue(x) and _queue(x) != _queue(y)]
+    syncs = synchronisation(launch)
     for first, second in pairs:
-        one, other = first.statement, second.statement
-        syncs = tuple((s, model.is_earlier(s, one), model.is_earlier(s, other)) for s in barriers)
+        one, other = (timeline(model, syncs, access.statement) for access in (first, second))
         pair = Pair(first, second, len(launch.inside.loops))
-        yield from _unordered(pair, model.is_earlier(one, other), syncs)
+        is_earlier = model.is_earlier(first.statement, second.statement)
+        yield from _unordered(pair, is_earlier, one.position, other)
+
+
+def _queue(access: Access) -> str | ir.Ring | None:
+    queue = access.statement.scope.queue
+    return "never" if queue == "store" and access.is_write else queue  # nobody waits for those
 
 
 @lru_cache(maxsize=CACHE_SIZE)
-def _unordered(pair: Pair, is_earlier: bool, syncs: Syncs) -> tuple[Hazard, ...]:
+def _unordered(pair: Pair, is_earlier: bool, above: int, line: Timeline) -> tuple[Hazard, ...]:
+    """`above` is the number of points of synchronisation written above the first access."""
     first, second = pair.first.statement, pair.second.statement
     depth, hazards = min(first.common_depth(second), len(first.scope.loops)), []
-    collective = first.scope.collective
+    collective, queue = first.scope.collective, _queue(pair.first)
     together = first is second  # whether one instruction may make both accesses
     if collective and collective is second.scope.collective:
         depth, together = collective.depth, True
+    reaches: list[Reach] = ["thread"] if queue or second.scope.is_producer else []
+    if not (first.scope.is_producer or second.scope.is_producer or pair.first.storage.owner):
+        reaches += ["block", "warp"]
     a, b = (point[:depth] for point in pair.points)
     for level, order in before_by_level(poly.EVERYWHERE, a, b, is_earlier or together):
         is_simultaneous = together and level == depth
-        for reach in ("block", "warp"):
-            strong = tuple(s for s in syncs if reach == "warp" or _is_block_wide(s[0]))
-            open_ = [order] if is_simultaneous else _without_sync(pair, order, strong)
-            found = _apart(pair, poly.intersect(open_, _meetings(pair)), reach, is_simultaneous)
-            if found:
-                hazards.append(
-                    Hazard(pair, tuple(found), reach, None if is_simultaneous else level)
-                )
+        for reach in (reach for reach in reaches if reach != "thread" or not is_simultaneous):
+            regions = [order]
+            for frontier in () if is_simultaneous else frontiers(line, queue, reach):
+                regions = _not_before(pair, regions, frontier, line.syncs[:above])
+            regions = poly.intersect(regions, _meetings(pair)) if regions else []
+            if regions and (found := _apart(pair, regions, reach, is_simultaneous)):
+                is_hopeless = is_simultaneous or reach == "thread"
+                hazards.append(Hazard(pair, tuple(found), reach, None if is_hopeless else level))
                 break
     return tuple(hazards)
 
 
-def _is_block_wide(sync: Statement) -> bool:
-    return isinstance(sync.node, ir.Barrier) and sync.node.scope == "block"
-
-
-def _without_sync(pair: Pair, order: Region, syncs: Syncs) -> list[Region]:
-    """Where the last synchronisation before the second access is also before the first."""
-    first, second = pair.first.statement, pair.second.statement
-    above_first = {sync: flag for sync, flag, _ in syncs}
-    answers, unanswered = _last_sync(second, tuple((sync, flag) for sync, _, flag in syncs))
-    found = poly.intersect([order], [pair.their_region(region) for region in unanswered])
-    for answer in answers:
-        sync, region = answer.statement, order & pair.their_region(answer.region)
-        found += before(
-            region, sync, pair.theirs(answer.point), first, first.point, above_first[sync]
-        )
+def _not_before(
+    pair: Pair, regions: list[Region], frontier: Frontier, above: tuple[Statement, ...]
+) -> list[Region]:
+    """Where the first access, which precedes the second, does not precede its frontier."""
+    first = pair.first.statement
+    found = poly.intersect(regions, [pair.their_region(region) for region in frontier.absent])
+    for where, sync, point in frontier.moments:
+        for region in regions if sync is not pair.second.statement else ():
+            region &= pair.their_region(where)
+            found += before(region, sync, pair.theirs(point), first, first.point, sync in above)
     return found
-
-
-@lru_cache(maxsize=CACHE_SIZE)
-def _last_sync(statement: Statement, syncs: tuple[tuple[Statement, bool], ...]) -> Latest:
-    candidates = [Candidate(s, r, (), (), is_above) for s, is_above in syncs for r in s.domain]
-    return latest(statement, statement.point, statement.domain, candidates)
 
 
 def _meetings(pair: Pair) -> list[Region]:
@@ -153,13 +158,16 @@ def _meetings(pair: Pair) -> list[Region]:
 
 def _apart(pair: Pair, regions: list[Region], reach: Reach, is_simultaneous: bool) -> list[Region]:
     """Where the two threads are in different warps, or for "warp", are different at all."""
+    if reach == "thread":
+        return regions
     one, other = pair.first.statement.scope, pair.second.statement.scope
     assert one.launch
     mine, (theirs,) = one.thread_index, pair.theirs([other.thread_index])
     lanes = max(scope.collective.lanes if scope.collective else 1 for scope in (one, other))
     size = one.launch.warp_size
-    # Any of a collective's lanes may be the one that makes an access.
-    if not is_simultaneous and lanes > (size if reach == "block" else 1):
+    # Any of a collective's lanes may make an access, and the copy engine is in no warp at all.
+    is_anyone = lanes > (size if reach == "block" else 1) or "store" in (one.queue, other.queue)
+    if is_anyone and not is_simultaneous:
         return regions
     if reach == "block":
         return unequal(regions, (mine // size,), (theirs // size,))

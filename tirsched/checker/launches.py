@@ -3,19 +3,34 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Model, Scope, Site, Statement
 from tirsched.checker import hazards
+from tirsched.checker.asynchrony import asynchrony_faults
 from tirsched.checker.faults import Example, Fault, cell_text, details, who
 from tirsched.checker.vectors import misaligned
 from tirsched.errors import Witness
 from tirsched.ir import layout
 from tirsched.polyhedra import Dim, NotAffine, Region
 from tirsched.target import Target
+
+if TYPE_CHECKING:
+    from tirsched.intrinsics import Clause
+
+
+_BLOCK_WIDE = {
+    ir.Barrier: "a barrier",
+    ir.ThreadReduce: "a cross-thread reduction",
+    ir.Commit: "a commit",
+    ir.Wait: "a wait",
+    ir.Handoff: "a hand-off",
+    ir.Producer: "a producer",
+}
 
 
 def placement_faults(model: Model, target: Target | None) -> Iterator[Fault]:
@@ -26,11 +41,18 @@ def placement_faults(model: Model, target: Target | None) -> Iterator[Fault]:
                 if target:
                     yield from _limit_faults(site, site.node, target)
                 yield from _pool_faults(site)
+                if fault := next(asynchrony_faults(model, site), None):
+                    yield fault  # the order of accesses is worked out on the strength of these
+                    continue
                 found = hazards.grid_hazards(site), hazards.block_hazards(model, site)
                 yield from (first.fault() for kind in found if (first := next(kind, None)))
-            case ir.Barrier() | ir.ThreadReduce():
-                what = "barrier" if isinstance(site.node, ir.Barrier) else "cross-thread reduction"
-                yield from _divergence(site, f"a {what}", None)
+            case node if type(node) in _BLOCK_WIDE:
+                yield from _divergence(site, _BLOCK_WIDE[type(node)], None)
+            case ir.BulkCopy():
+                from tirsched.backend import bulk_copies
+
+                needs = bulk_copies.alignments(site.node), bulk_copies.clauses(site.node, target)
+                yield from _contract_faults(site, site.node, "a TMA copy", *needs)
             case ir.IntrinsicCall():
                 yield from _call_faults(site, site.node, target)
             case ir.For(kind="vectorized") if site.inside.launch:
@@ -76,9 +98,21 @@ def _first_location(site: Site) -> ir.Location | None:
 
 
 def _pool_faults(launch: Site) -> Iterator[Fault]:
+    for buffer, span in hazards.pool_spans(launch).items():
+        if span.start % layout.alignment(buffer):
+            yield Fault("pool", f"{buffer.name} is misaligned in shared memory")
+        if buffer.swizzle and not _fits_swizzle(buffer):
+            summary = f"{buffer.name} is swizzled, so needs whole panels of {buffer.swizzle} bytes"
+            yield Fault("pool", f"{summary} and eight rows, without padding")
     for a, b in hazards.overlapping_buffers(launch):
         if hazards.overlap(hazards.live_span(launch, a), hazards.live_span(launch, b)):
             yield Fault("pool", f"{a.name} and {b.name} share memory while both are in use")
+
+
+def _fits_swizzle(buffer: ir.Buffer) -> bool:
+    rows, columns = [0, 0, *(ir.constant_value(extent) or 0 for extent in buffer.shape)][-2:]
+    width = columns * ir.dtypes.itemsize(buffer.dtype)
+    return rows > 0 and not (rows % 8 or width % buffer.swizzle or buffer.strides)
 
 
 def _fragment_faults(launch: Site) -> Iterator[Fault]:
@@ -87,13 +121,18 @@ def _fragment_faults(launch: Site) -> Iterator[Fault]:
         from tirsched import intrinsics
 
         yield from (Fault("contract", text) for text in intrinsics.fragment_conflicts(calls))
+    uses = {(c.intrinsic, n, t.buffer, t.dims) for c in calls for n, t in enumerate(c.tiles)}
+    for stmt in (stmt for stmt in ir.walk(launch.node) if isinstance(stmt, ir.Unpack)):
+        if (stmt.intrinsic, stmt.operand, stmt.source, stmt.dims) not in uses:
+            yield Fault("contract", f"{stmt.source.name} is unpacked in a layout that it lacks")
     for statement in launch.statements:
         for access in statement.accesses:
             buffer, is_collective = access.buffer, bool(statement.scope.collective)
-            if buffer.is_fragment and not is_collective:
+            if buffer.is_fragment and not is_collective and not statement.scope.may_unpack:
                 summary = (
                     f'{buffer.name} is in scope "{buffer.scope}", which only intrinsics can '
-                    "touch; tensorize every block that uses it"
+                    "touch; tensorize the block, or if the lane layout is published, read whole "
+                    "fragments in plain loops"
                 )
                 yield Fault("contract", summary, location=statement.location)
                 return
@@ -154,11 +193,23 @@ def _call_faults(site: Site, call: ir.IntrinsicCall, target: Target | None) -> I
             return
         yield from _divergence(site, call.intrinsic, lanes)
         yield from _operand_faults(site, call, lanes)
-    for buffer, alignment in intrinsics.alignments(call).items():
+    contract = intrinsics.alignments(call), intrinsics.clauses(call, target)
+    yield from _contract_faults(site, call, call.intrinsic, *contract)
+
+
+def _contract_faults(
+    site: Site,
+    call: ir.IntrinsicCall | ir.BulkCopy,
+    name: str,
+    alignments: Mapping[ir.Buffer, int],
+    clauses: Iterable[Clause],
+) -> Iterator[Fault]:
+    scope, needs = site.outside, f"{name} needs"
+    for buffer, alignment in alignments.items():
         if layout.alignment(buffer) % alignment:
             summary = f"{needs} {buffer.name} aligned to {alignment} bytes (clause: address)"
             yield Fault("contract", summary, location=call.location)
-    for clause in intrinsics.clauses(call, target):
+    for clause in clauses:
         summary = f"{needs} {clause.text} (clause: {clause.name})"
         try:
             failing = poly.intersect(scope.domain, scope.truth(clause.condition)[1])
@@ -172,7 +223,7 @@ def _call_faults(site: Site, call: ir.IntrinsicCall, target: Target | None) -> I
 
 
 def _violation(
-    site: Site, call: ir.IntrinsicCall, summary: str, text: str, failing: list[Region]
+    site: Site, call: ir.IntrinsicCall | ir.BulkCopy, summary: str, text: str, failing: list[Region]
 ) -> Fault:
     moment = _moment(site)
     example = Example(failing, moment)

@@ -33,7 +33,9 @@ def _used_by(stmt: ir.Stmt) -> frozenset[ir.Buffer]:
     match stmt:
         case ir.Store():
             used.add(stmt.buffer)
-        case ir.IntrinsicCall():
+        case ir.Unpack():
+            used |= {stmt.target, stmt.source}
+        case ir.IntrinsicCall() | ir.BulkCopy():
             used.update(tile.buffer for tile in stmt.tiles)
         case ir.If():
             used |= _free_buffers(stmt.body) | _free_buffers(stmt.otherwise)

@@ -53,6 +53,10 @@ def as_type(expr: Expr | int, dtype: str) -> Expr:
     return expr if expr.dtype == dtype else Cast(dtype, expr)
 
 
+def digit(value: Expr, divisor: int, radix: int, weight: int) -> Expr:
+    return index_op("*", index_op("%", index_op("//", value, divisor), radix), weight)
+
+
 def all_of(conditions: Iterable[Expr]) -> Expr:
     return _chain("and", conditions, TRUE, FALSE)
 

@@ -1,5 +1,7 @@
 """Short schedules made of public primitives, to use as they are or to continue from."""
 
+from tirsched.library.convolution import conv2d
 from tirsched.library.matmul import matmul
+from tirsched.library.rows import layernorm, softmax
 
-__all__ = ["matmul"]
+__all__ = ["conv2d", "layernorm", "matmul", "softmax"]

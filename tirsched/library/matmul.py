@@ -2,25 +2,40 @@
 
 from __future__ import annotations
 
-from tirsched.library import cpu, programs, tensor_cores
+from tirsched.library import cpu, programs, tensor_cores, tilings
 from tirsched.schedule import Schedule
-
-_USING = ("cpu", "wmma", "mma", "mfma")
 
 
 def matmul(
-    m: int, n: int, k: int, dtype: str = "float16", using: str = "wmma", *, arch: str | None = None
+    m: int,
+    n: int,
+    k: int,
+    dtype: str = "float16",
+    using: str = "wmma",
+    *,
+    batch: int | None = None,
+    epilogue: str | None = None,
+    arch: str | None = None,
 ) -> Schedule:
     """A schedule for `C = A @ B.T`, with A of shape (m, k) and B of shape (n, k).
 
-    Floats accumulate in float32 and C has the operands' type; int8 gives int32. `arch` matters
-    only to "mfma", whose instructions differ between "gfx90a" and "gfx942".
+    Floats accumulate in float32 and C has the operands' type; int8 gives int32.
+
+    using: "cpu", "wmma", "mma", "wgmma" (for sm_90a) or "mfma".
+    batch: gives A, B and C a leading dimension.
+    epilogue: an expression in the sum `x` of row `i` and column `j`, such as
+        "T.max(x + bias[j], 0)". Its inputs have C's type, and become parameters before C.
+    arch: for "mfma", whose instructions differ between "gfx90a" and "gfx942".
     """
-    if using not in _USING:
-        raise ValueError(f"using must be one of {', '.join(map(repr, _USING))}, not {using!r}")
-    sch = Schedule(programs.matmul(m, n, k, dtype))
+    if using not in (choices := ("cpu", *tilings.USING)):
+        raise ValueError(f"using must be one of {', '.join(map(repr, choices))}, not {using!r}")
+    sch = Schedule(programs.matmul(m, n, k, dtype, batch, epilogue))
+    m, n, k = programs.sizes(m=m, n=n, k=k)
     if using == "cpu":
         cpu.schedule_matmul(sch, m, n, k, dtype)
     else:
-        tensor_cores.schedule_matmul(sch, m, n, k, dtype, using, arch)
+        problem = tilings.Problem(m, n, k, dtype, using, arch, int(batch or 1))
+        tensor_cores.schedule_product(
+            sch, sch.get_block("matmul"), problem, tilings.choose(problem)
+        )
     return sch

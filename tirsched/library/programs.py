@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import operator
+from collections.abc import Mapping, Sequence
 
 from tirsched.ir import Program
 from tirsched.script import parse
@@ -14,46 +16,182 @@ _ACCUMULATORS = {
     "float64": "float64",
     "int8": "int32",
 }
+Shapes = Mapping[str, tuple[Sequence[int], str]]
 
 
 def accumulator_type(dtype: str) -> str:
-    if dtype not in _ACCUMULATORS:
+    if not isinstance(dtype, str) or dtype not in _ACCUMULATORS:
         raise ValueError(f"unsupported dtype {dtype!r}: choose from {', '.join(_ACCUMULATORS)}")
     return _ACCUMULATORS[dtype]
 
 
-def sizes(**named: int) -> list[int]:
+def sizes(least: int = 1, /, **named: int) -> list[int]:
     for name, size in named.items():
-        if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
-            raise ValueError(f"{name} must be a positive integer, not {size!r}")
+        if isinstance(size, bool) or not hasattr(size, "__index__") or size < least:
+            raise ValueError(f"{name} must be an integer of at least {least}, not {size!r}")
     return [operator.index(size) for size in named.values()]
 
 
-def matmul(m: int, n: int, k: int, dtype: str) -> Program:
-    """C = A @ B.T. Block "matmul" accumulates, and block "round", if any, gives C its type."""
+def _function(name: str, params: Shapes, scratch: Shapes, *stages: str) -> Program:
+    def kind(shape: Sequence[int], dtype: str) -> str:
+        return f'({tuple(shape)}, "{dtype}")'
+
+    signature = ", ".join(f"{buffer}: T.Buffer{kind(*spec)}" for buffer, spec in params.items())
+    lines = [f"{buffer} = T.alloc_buffer{kind(*spec)}" for buffer, spec in scratch.items()]
+    body = "\n    ".join((*lines, *"\n".join(stages).splitlines()))
+    return parse(f"@T.prim_func\ndef {name}({signature}):\n    {body}\n", filename=name)
+
+
+def _stage(name: str, axes: Mapping[str, int], store: str, init: str = "", reduced: int = 0) -> str:
+    """A loop for each axis, of which the last `reduced` are summed over, around one block."""
+    kinds, loops = "S" * (len(axes) - reduced) + "R" * reduced, ", ".join(axes)
+    iterators = ", ".join(f"v{axis}" for axis in axes)
+    return "\n".join(
+        (
+            f"for {loops} in T.grid({', '.join(map(str, axes.values()))}):",
+            f'    with T.block("{name}"):',
+            f'        {iterators} = T.axis.remap("{kinds}", [{loops}])',
+            *(("        with T.init():", f"            {init}") if init else ()),
+            f"        {store}",
+        )
+    )
+
+
+def _cast(value: str, given: str, wanted: str) -> str:
+    return value if given == wanted else f'T.Cast("{wanted}", {value})'
+
+
+def matmul(m: int, n: int, k: int, dtype: str, batch: int | None, epilogue: str | None) -> Program:
+    """Block "matmul" accumulates, and block "round", if there is need, finishes C."""
     (m, n, k), wide = sizes(m=m, n=n, k=k), accumulator_type(dtype)
     result = wide if dtype == "int8" else dtype
-    total = "C" if result == wide else "Sum"
-    a, b = (x if dtype == wide else f'T.Cast("{wide}", {x})' for x in ("A[vi, vk]", "B[vj, vk]"))
-    scratch = f'Sum = T.alloc_buffer(({m}, {n}), "{wide}")'
-    rounding = f"""
-    for i, j in T.grid({m}, {n}):
-        with T.block("round"):
-            vi, vj = T.axis.remap("SS", [i, j])
-            C[vi, vj] = T.Cast("{result}", Sum[vi, vj])"""
-    text = f"""
-@T.prim_func
-def matmul(
-    A: T.Buffer(({m}, {k}), "{dtype}"),
-    B: T.Buffer(({n}, {k}), "{dtype}"),
-    C: T.Buffer(({m}, {n}), "{result}"),
-):
-    {scratch if total == "Sum" else ""}
-    for i, j, k in T.grid({m}, {n}, {k}):
-        with T.block("matmul"):
-            vi, vj, vk = T.axis.remap("SSR", [i, j, k])
-            with T.init():
-                {total}[vi, vj] = T.{wide}(0)
-            {total}[vi, vj] = {total}[vi, vj] + {a} * {b}{rounding if total == "Sum" else ""}
-"""
-    return parse(text, filename="matmul")
+    lead = {} if batch is None else {"b": sizes(batch=batch)[0]}
+    outer, b = tuple(lead.values()), "vb, " * len(lead)
+    total = "C" if result == wide and epilogue is None else "Sum"
+    cell = f"{total}[{b}vi, vj]"
+    left, right = (_cast(x, dtype, wide) for x in (f"A[{b}vi, vk]", f"B[{b}vj, vk]"))
+    update = f"{cell} = {cell} + {left} * {right}"
+    stages = [_stage("matmul", {**lead, "i": m, "j": n, "k": k}, update, f"{cell} = 0", 1)]
+    params = {"A": ((*outer, m, k), dtype), "B": ((*outer, n, k), dtype)}
+    scratch = {}
+    if total == "Sum":
+        finish = _Epilogue({"i": m, "j": n}, cell, result, wide)
+        value = finish.expression("x" if epilogue is None else epilogue)
+        store = f'C[{b}vi, vj] = T.Cast("{result}", {value})'
+        stages.append(_stage("round", {**lead, "i": m, "j": n}, store))
+        params |= finish.inputs
+        scratch["Sum"] = (*outer, m, n), wide
+    return _function("matmul", {**params, "C": ((*outer, m, n), result)}, scratch, *stages)
+
+
+class _Epilogue(ast.NodeTransformer):
+    """Reads an expression in `x`, `i`, `j` and inputs such as `bias[j]`. It never runs it."""
+
+    def __init__(self, extents: Mapping[str, int], cell: str, dtype: str, wide: str) -> None:
+        self.extents, self.dtype, self.wide = extents, dtype, wide
+        self.names = {"x": cell, "i": "vi", "j": "vj", "T": "T"}
+        self.inputs: dict[str, tuple[tuple[int, ...], str]] = {}
+
+    def expression(self, text: str) -> str:
+        try:
+            return ast.unparse(self.visit(ast.parse(text.strip(), mode="eval")))
+        except (SyntaxError, AttributeError, RecursionError):
+            raise ValueError(f"an epilogue is the text of one expression, not {text!r}") from None
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        if node.id not in self.names:
+            raise ValueError(f"the epilogue uses {node.id}; an input is written as {node.id}[j]")
+        return ast.parse(self.names[node.id], mode="eval").body
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        name, axes = ast.unparse(node.value), ast.unparse(node.slice).strip("()").split(", ")
+        is_taken = name in (*self.names, "A", "B", "C", "Sum", "b", "k", "vb", "vi", "vj", "vk")
+        if not name.isidentifier() or is_taken or not set(axes) <= set(self.extents):
+            raise ValueError(
+                f"{ast.unparse(node)} cannot be an input: give it a name of its own, "
+                "and index it by i, j or both"
+            )
+        spec = tuple(self.extents[axis] for axis in axes), self.dtype
+        if self.inputs.setdefault(name, spec) != spec:
+            raise ValueError(f"the epilogue gives {name} two shapes")
+        load = f"{name}[{', '.join('v' + axis for axis in axes)}]"
+        return ast.parse(_cast(load, self.dtype, self.wide), mode="eval").body
+
+
+def conv2d(
+    shape: Sequence[int], filters: int, size: int, stride: int, padding: int, dtype: str
+) -> Program:
+    """NHWC, with weights of shape (filters, size, size, channels)."""
+    n, h, w, c = shape
+    p, q = ((extent + 2 * padding - size) // stride + 1 for extent in (h, w))
+    if min(p, q) < 1:
+        raise ValueError(f"a {size} × {size} filter does not fit in the padded image")
+    wide, padded = accumulator_type(dtype), (n, h + 2 * padding, w + 2 * padding, c)
+    result = wide if dtype == "int8" else dtype
+    inside = f"{padding} <= vh and vh < {h + padding} and {padding} <= vw and vw < {w + padding}"
+    pixel = f"X[vn, vh - {padding}, vw - {padding}, vc]"
+    pad = f"Padded[vn, vh, vw, vc] = T.if_then_else({inside}, {pixel}, T.{dtype}(0))"
+    image = _cast(f"Padded[vn, vp * {stride} + vr, vq * {stride} + vs, vc]", dtype, wide)
+    cell, outputs = "Sum[vn, vp, vq, vf]", {"n": n, "p": p, "q": q, "f": filters}
+    update = f"{cell} = {cell} + {image} * {_cast('W[vf, vr, vs, vc]', dtype, wide)}"
+    return _function(
+        "conv2d",
+        {
+            "X": (shape, dtype),
+            "W": ((filters, size, size, c), dtype),
+            "Y": ((n, p, q, filters), result),
+        },
+        {"Padded": (padded, dtype), "Sum": ((n, p, q, filters), wide)},
+        _stage("pad", dict(zip("nhwc", padded)), pad),
+        _stage("conv2d", {**outputs, "r": size, "s": size, "c": c}, update, f"{cell} = 0", 3),
+        _stage("round", outputs, f"Y[vn, vp, vq, vf] = {_cast(cell, wide, result)}"),
+    )
+
+
+def _float_accumulator(dtype: str) -> str:
+    if dtype == "int8":
+        raise ValueError("this needs a floating-point dtype, not 'int8'")
+    return accumulator_type(dtype)
+
+
+def softmax(rows: int, columns: int, dtype: str) -> Program:
+    wide, cells = _float_accumulator(dtype), {"i": rows, "j": columns}
+    matrix, vector = ((rows, columns), wide), ((rows,), wide)
+    lowest = f'Top[vi] = T.{wide}("-inf")'
+    return _function(
+        "softmax",
+        dict.fromkeys("XY", ((rows, columns), dtype)),
+        {"Row": matrix, "Top": vector, "Exp": matrix, "Sum": vector, "Scale": vector},
+        _stage("load", cells, f"Row[vi, vj] = {_cast('X[vi, vj]', dtype, wide)}"),
+        _stage("max", cells, "Top[vi] = T.max(Top[vi], Row[vi, vj])", lowest, 1),
+        _stage("exp", cells, "Exp[vi, vj] = T.exp(Row[vi, vj] - Top[vi])"),
+        _stage("sum", cells, "Sum[vi] = Sum[vi] + Exp[vi, vj]", "Sum[vi] = 0", 1),
+        _stage("scale", {"i": rows}, f"Scale[vi] = T.{wide}(1) / Sum[vi]"),
+        _stage("store", cells, f"Y[vi, vj] = {_cast('Exp[vi, vj] * Scale[vi]', wide, dtype)}"),
+    )
+
+
+def layernorm(rows: int, columns: int, dtype: str, epsilon: float) -> Program:
+    """The variance is taken about the mean, in a second pass, so a large mean loses nothing."""
+    wide, cells = _float_accumulator(dtype), {"i": rows, "j": columns}
+    matrix, vector = ((rows, columns), wide), ((rows,), wide)
+    share = f"T.{wide}({1 / columns!r})"
+    centred = f"(Row[vi, vj] - Sum[vi] * {share})"
+    gamma, beta = (_cast(f"{name}[vj]", dtype, wide) for name in ("Gamma", "Beta"))
+    square = f"Squares[vi] = Squares[vi] + {centred} * {centred}"
+    scale = f'Scale[vi] = T.rsqrt(Squares[vi] * {share} + T.{wide}("{float(epsilon)!r}"))'
+    value = _cast(f"{centred} * Scale[vi] * {gamma} + {beta}", wide, dtype)
+    return _function(
+        "layernorm",
+        {
+            "X": ((rows, columns), dtype),
+            **dict.fromkeys(("Gamma", "Beta"), ((columns,), dtype)),
+            "Y": ((rows, columns), dtype),
+        },
+        {"Row": matrix, "Sum": vector, "Squares": vector, "Scale": vector},
+        _stage("load", cells, f"Row[vi, vj] = {_cast('X[vi, vj]', dtype, wide)}"),
+        _stage("sum", cells, "Sum[vi] = Sum[vi] + Row[vi, vj]", "Sum[vi] = 0", 1),
+        _stage("squares", cells, square, "Squares[vi] = 0", 1),
+        _stage("scale", {"i": rows}, scale),
+        _stage("store", cells, f"Y[vi, vj] = {value}"),
+    )

@@ -92,6 +92,12 @@ def _place(model: Model, launch: ir.Launch, hazard: Hazard) -> ir.Stmt:
     """The statement that the barrier goes before: the outermost that parts the two accesses."""
     first, second = hazard.pair.first.statement, hazard.pair.second.statement
     above, below = _path(model, launch, first), _path(model, launch, second)
+    if queue := first.scope.queue:  # a barrier passes on only what has been waited for
+        for holder, node in reversed(list(zip([launch, *below], below))):
+            siblings = ir.children(holder)
+            waits = (s for s in siblings[: siblings.index(node)] if isinstance(s, ir.Wait))
+            if any(wait.queue == queue for wait in waits):
+                return node
     if _is_carried(hazard):
         var = second.loops[hazard.level or 0].var
         loops = (n for n, node in enumerate(below[:-1]) if getattr(node, "var", None) is var)

@@ -11,6 +11,10 @@ def written_by(stmt: ir.Stmt) -> list[ir.Buffer]:
             return [stmt.buffer]
         case ir.ThreadReduce():
             return [stmt.result]
+        case ir.Unpack():
+            return [stmt.target]
+        case ir.BulkCopy():
+            return [stmt.tiles[1].buffer]
         case ir.IntrinsicCall():
             from tirsched import intrinsics
 
@@ -22,11 +26,17 @@ def written_by(stmt: ir.Stmt) -> list[ir.Buffer]:
 
 def _touched_by(stmt: ir.Stmt) -> list[ir.Buffer]:
     loaded = [load.buffer for load in ir.loads(*ir.expressions(stmt))]
-    if isinstance(stmt, ir.IntrinsicCall):
+    if isinstance(stmt, ir.IntrinsicCall | ir.BulkCopy):
         loaded += [tile.buffer for tile in stmt.tiles]
     elif isinstance(stmt, ir.ThreadReduce):
         loaded.append(stmt.partial)
+    elif isinstance(stmt, ir.Unpack):
+        loaded.append(stmt.source)
     return loaded + written_by(stmt)
+
+
+def written_in(*body: ir.Stmt) -> set[ir.Buffer]:
+    return {buffer for stmt in ir.walk(*body) for buffer in written_by(stmt)}
 
 
 def buffers_in(*body: ir.Stmt) -> list[ir.Buffer]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tirsched import ir
 
-_SYNCS = ir.Barrier | ir.ThreadReduce
+_SYNCS = ir.Barrier | ir.ThreadReduce | ir.Commit | ir.Wait | ir.Handoff | ir.Producer
 
 
 def starts_a_reduction(stmt: ir.Stmt, partials: Collection[ir.Buffer]) -> bool:
@@ -20,7 +20,7 @@ def has_sync(*body: ir.Stmt) -> bool:
 
 
 def with_uniform_syncs(launch: ir.Launch) -> ir.Launch:
-    """Takes barriers and cross-thread reductions out of the conditions that differ by thread."""
+    """Takes what the whole block must reach out of the conditions that differ by thread."""
     stmts = list(ir.walk(launch))
     varying = {axis.var for axis in launch.axes if axis.thread in ir.THREAD_AXES}
     varying |= {stmt.var for stmt in stmts if isinstance(stmt, ir.Let)}

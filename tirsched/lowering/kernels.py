@@ -9,6 +9,7 @@ from functools import reduce
 from tirsched import ir
 from tirsched.errors import ScheduleError
 from tirsched.lowering import guards
+from tirsched.lowering.copies import is_bulk_load
 from tirsched.lowering.dependence import Dependence, buffers_in, written_by
 from tirsched.polyhedra import INFINITY, Simplifier
 
@@ -163,7 +164,7 @@ class _Kernel:
                 outer = {held[stmt.thread].var: ir.integer(0)} if stmt.thread in held else {}
                 inner = ir.substitute(stmt.body, outer)  # cooperation: it does not depend on that
                 result += self._body(inner, {**held, stmt.thread: stmt}, tested)
-            elif isinstance(stmt, ir.Store | ir.IntrinsicCall):
+            elif isinstance(stmt, ir.Store | ir.IntrinsicCall | ir.BulkCopy):
                 result += self._leaf(stmt, held, untested)
             elif untested and ir.loads(*ir.expressions(stmt)):
                 rest = body[n:] if isinstance(stmt, ir.Let) else (stmt,)
@@ -191,14 +192,12 @@ class _Kernel:
             self.host.private[buffer] = set(varying).intersection(ir.THREAD_AXES)
         return ()
 
-    def _leaf(
-        self, stmt: ir.Store | ir.IntrinsicCall, held: Mapping[str, ir.For], untested: list[ir.For]
-    ) -> ir.Body:
+    def _leaf(self, stmt: ir.Stmt, held: Mapping[str, ir.For], untested: list[ir.For]) -> ir.Body:
         """What all the threads along an axis would do alike in memory, the first does alone."""
-        if guards.starts_a_reduction(stmt, self.partials):
+        if guards.starts_a_reduction(stmt, self.partials) or is_bulk_load(stmt):
             return (stmt,)
         written, alone = written_by(stmt), []
-        is_collective = lanes_of(stmt) > 1
+        is_collective = lanes_of(stmt) > 1 or any(b.is_fragment for b in buffers_in(stmt))
         for axis in self.axes:
             seen = [
                 b for b in written if b.scope == "global" or b.is_shared and axis in ir.THREAD_AXES

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from tirsched import ir
 from tirsched.checker import Fault
+from tirsched.primitives import overlap
 
 _UNROLL = "pragma_auto_unroll_max_step"
 _MOST_STEPS = 2048
-_HONOURED = (_UNROLL, "pragma_unroll_explicit")
+_HONOURED = (_UNROLL, "pragma_unroll_explicit", *overlap.LOOP_KEYS)
 # These guide TVM's search or describe a block, and change no code.
 _INERT = (
     "schedule_rule",
@@ -35,7 +36,8 @@ def unhonoured(program: ir.Program) -> Iterator[Fault]:
             rest = tuple(item for item in stmt.annotations if item[0] not in _HONOURED)
             holders.append((f"loop {stmt.var.name}", stmt.location, rest))
         elif isinstance(stmt, ir.Block):
-            holders.append((f'block "{stmt.name}"', stmt.location, stmt.annotations))
+            rest = tuple(item for item in stmt.annotations if item[0] not in overlap.BLOCK_KEYS)
+            holders.append((f'block "{stmt.name}"', stmt.location, rest))
     for holder, location, items in holders:
         for key, _ in items:
             if key not in _INERT:

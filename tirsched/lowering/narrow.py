@@ -13,6 +13,7 @@ from tirsched.lowering.kernels import Private
 from tirsched.polyhedra import INFINITY, Affine, Dim, Region
 
 _MOST_BYTES_IN_A_THREAD = 4096
+_SWIZZLE_ALIGNMENT = 1024
 Reindex = Callable[[ir.Expr], ir.Expr]
 
 
@@ -71,7 +72,7 @@ def _applied(body: ir.Body, plans: Mapping[ir.Buffer, _Plan], unused: set[ir.Buf
                 return ()
             case ir.Store() if plan := plans.get(stmt.buffer):
                 return replace(stmt, buffer=plan.buffer, indices=plan.indices(stmt.indices))
-            case ir.IntrinsicCall():
+            case ir.IntrinsicCall() | ir.BulkCopy():
                 return replace(stmt, tiles=tuple(map(tile, stmt.tiles)))
             case ir.For() if stmt.var in homed:
                 return replace(stmt, body=(*homed[stmt.var], *stmt.body))
@@ -147,7 +148,18 @@ def _sized(
     alignments = [replace(a, axis=a.axis + len(axes)) for a in buffer.axis_alignments]
     strides = _padded_strides(shape, alignments)
     new = replace(buffer, shape=shape, strides=strides, axis_alignments=())
+    new = _in_whole_panels(new) if new.swizzle and new.is_shared else replace(new, swizzle=0)
     return _Plan(new, None, tuple(a.var for a in axes), tuple(reindex for _, reindex in dimensions))
+
+
+def _in_whole_panels(buffer: ir.Buffer) -> ir.Buffer:
+    def round_up(extent: ir.Expr, multiple: int) -> ir.Expr:
+        count = ir.index_op("//", ir.index_op("+", extent, multiple - 1), multiple)
+        return ir.index_op("*", count, multiple)
+
+    multiples = 8, buffer.swizzle // ir.dtypes.itemsize(buffer.dtype)
+    shape = *buffer.shape[:-2], *map(round_up, buffer.shape[-2:], multiples)
+    return replace(buffer, shape=shape, strides=None, alignment=_SWIZZLE_ALIGNMENT)
 
 
 def _dimension(
@@ -158,7 +170,9 @@ def _dimension(
     inner = {dim for dim in dims - outer if not isinstance(dim, Product)}
     is_indirect = any(dim.low == -INFINITY for _, form in images for dim in form.dims & inner)
     span = None if is_indirect or not images else poly.enclose(images, inner)
-    whole = ir.constant_value(extent)
+    # The copy engine moves whole boxes, even one that overhangs the buffer.
+    is_boxed = any(a.statement.scope.queue not in (None, "copy", "mma") for a in accesses)
+    whole = None if is_boxed else ir.constant_value(extent)
     if not span:
         return extent, lambda index: index
     length, squeeze = _squeezed([(r, form - span.start) for r, form in images], span)
@@ -218,10 +232,17 @@ def expanded(body: ir.Body, buffer: ir.Buffer, loop: ir.For) -> tuple[ir.Body, i
     if loop.kind == "vectorized":
         wider = replace(buffer, shape=(*buffer.shape, loop.extent), strides=None)
         return ir.replace_buffer(body, buffer, wider, lambda old: (*old, loop.var)), wider
-    strides = buffer.strides and (
-        ir.index_op("*", buffer.strides[0], buffer.shape[0]),
-        *buffer.strides,
-    )
-    wider = replace(buffer, shape=(loop.extent, *buffer.shape), strides=strides)
-    plan = _Plan(wider, None, (loop.var,), tuple(lambda index: index for _ in buffer.shape))
-    return _applied(body, {buffer: plan}, set()), wider
+    wider = with_leading_dimension(buffer, loop.extent)
+    return in_part(body, buffer, wider, loop.var), wider
+
+
+def with_leading_dimension(buffer: ir.Buffer, count: ir.Expr) -> ir.Buffer:
+    strides = buffer.strides
+    strides = strides and (ir.index_op("*", strides[0], buffer.shape[0]), *strides)
+    return replace(buffer, shape=(count, *buffer.shape), strides=strides)
+
+
+def in_part(body: ir.Body, buffer: ir.Buffer, wider: ir.Buffer, part: ir.Expr) -> ir.Body:
+    """Has `body` use `wider[part]` in place of a buffer."""
+    plan = _Plan(wider, None, (part,), tuple(lambda index: index for _ in buffer.shape))
+    return _applied(body, {buffer: plan}, set())

@@ -13,9 +13,12 @@ from tirsched.checker.launches import placement_faults
 from tirsched.errors import ScheduleError
 from tirsched.lowering import flatten, guards, kernels, marks, vectors
 from tirsched.lowering.barriers import with_barriers
+from tirsched.lowering.copies import with_asynchronous_copies
 from tirsched.lowering.narrow import narrowed
 from tirsched.lowering.privatise import privatised, serial_where_reused
+from tirsched.lowering.registers import with_register_reads
 from tirsched.lowering.shared_pool import with_shared_pools
+from tirsched.lowering.stages import pipelined
 from tirsched.lowering.thread_reductions import with_thread_reductions
 from tirsched.lowering.virtual_threads import without_virtual_threads
 from tirsched.polyhedra import Simplifier
@@ -76,6 +79,7 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
     program = then(flatten.from_zero(program.body))
     if is_gpu:
         program = with_thread_reductions(program)
+        program = then(with_asynchronous_copies(program))
     program = then(flatten.without_blocks(flatten.with_calls(program)))
     program = then(marks.with_outer_parallelism(program.body, not is_gpu))
     program = then(
@@ -92,6 +96,9 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
     program = then(narrowed(program, private))
     if any(axes and buffer.scope == "global" for buffer, axes in private.items()):
         program = then(serial_where_reused(program))
+    if is_gpu:
+        program = then(with_register_reads(program))
+    program = then(pipelined(program.body))
     program = tidy(without_virtual_threads(program.body))
     program = tidy(vectors.with_vectors(program, is_gpu))
     alignments: dict[ir.Buffer, int] = {}
@@ -130,8 +137,13 @@ def _with_storage(
 
             for buffer, needed in intrinsics.alignments(stmt).items():
                 alignments[buffer] = max(needed, alignments.get(buffer, 0))
+        elif isinstance(stmt, ir.BulkCopy):
+            from tirsched.backend import bulk_copies
+
+            for buffer, needed in bulk_copies.alignments(stmt).items():
+                alignments[buffer] = max(needed, alignments.get(buffer, 0))
         elif isinstance(stmt, ir.Allocate) and not is_gpu and stmt.buffer.is_shared:
-            changes[stmt.buffer] = replace(stmt.buffer, scope="global")
+            changes[stmt.buffer] = replace(stmt.buffer, scope="global", swizzle=0)
     for buffer, needed in alignments.items():
         if needed > max(buffer.alignment, ir.dtypes.itemsize(buffer.dtype)):
             changes[buffer] = replace(changes.get(buffer, buffer), alignment=needed)

@@ -32,7 +32,11 @@ def _offsets(launch: Site) -> dict[ir.Buffer, int]:
     buffers = [s.buffer for s in ir.walk(launch.node) if isinstance(s, ir.Allocate)]
     sizes = {buffer: layout.size_in_bytes(buffer) or 0 for buffer in buffers if buffer.is_shared}
     reuses = sum(sizes.values()) > _REUSE_ABOVE
-    lives = {buffer: live_span(launch, buffer) if reuses else range(1) for buffer in sizes}
+    # The copy engine may be at work on its buffers at any time.
+    copies = (stmt for stmt in ir.walk(launch.node) if isinstance(stmt, ir.BulkCopy))
+    kept = {tile.buffer for copy in copies for tile in copy.tiles} if reuses else set(sizes)
+    always = range(len(launch.statements))
+    lives = {buffer: always if buffer in kept else live_span(launch, buffer) for buffer in sizes}
     placed: dict[ir.Buffer, range] = {}
     for buffer in sorted(sizes, key=lambda buffer: -sizes[buffer]):
         taken = [span for other, span in placed.items() if overlap(lives[other], lives[buffer])]

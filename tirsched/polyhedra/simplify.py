@@ -138,7 +138,7 @@ class Simplifier:
                 axes = tuple(replace(a, binding=self.index(a.binding)) for a in stmt.axes)
                 axes = stmt.axes if axes == stmt.axes else axes
                 stmt = ir.updated(stmt, axes=axes, guard=self.condition(stmt.guard))
-            case ir.For():
+            case ir.For() | ir.Handoff() | ir.BulkCopy():
                 stmt = ir.map_own_exprs(stmt, self.index)
             case ir.IntrinsicCall():
                 tiles = (replace(t, origin=tuple(map(self.index, t.origin))) for t in stmt.tiles)

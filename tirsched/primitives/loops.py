@@ -81,6 +81,8 @@ def fuse(program: ir.Program, loops: Sequence[ir.For]) -> Proposals:
     sizes = [loop.extent for loop in chain]
     # Two negative extents would multiply to a positive one.
     sizes = [s if simplifier.bounds(s)[0] >= 0 else ir.index_op("max", s, 0) for s in sizes]
+    if sum(ir.constant_value(size) is None for size in sizes) and len(sizes) > 1:
+        sizes = [ir.as_type(size, "int64") for size in sizes]  # their product may be large
     for size in sizes:
         extent = size if extent is None else ir.index_op("*", extent, size)
     assert extent is not None

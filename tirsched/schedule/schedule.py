@@ -13,6 +13,7 @@ from tirsched.errors import ScheduleError
 from tirsched.ir.recursion import deep_recursion
 from tirsched.schedule.block_steps import BlockSteps
 from tirsched.schedule.buffer_steps import BufferSteps
+from tirsched.schedule.gpu_steps import GpuSteps
 from tirsched.schedule.history import State
 from tirsched.schedule.loop_steps import LoopSteps
 from tirsched.schedule.queries import Queries
@@ -20,7 +21,7 @@ from tirsched.schedule.sampling import Sampling
 from tirsched.schedule.steps import INSTEAD_OF_TVM, step
 
 
-class Schedule(Queries, LoopSteps, BlockSteps, BufferSteps, Sampling):
+class Schedule(Queries, LoopSteps, BlockSteps, BufferSteps, GpuSteps, Sampling):
     """Rewrites a program step by step. A step is proved to keep the result, or is refused with a
     `ScheduleError` and changes nothing.
 

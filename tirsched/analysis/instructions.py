@@ -1,0 +1,114 @@
+"""What each placed instruction means, as plain statements and the scopes that they run in."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import scope as scopes
+from tirsched.analysis.scope import Collective, Scope
+
+Parts = list[tuple[Scope, ir.Body]]
+_FIRST = ir.integer(0)
+
+
+def meaning(
+    scope: Scope, stmt: ir.ThreadReduce | ir.IntrinsicCall | ir.BulkCopy | ir.Unpack
+) -> Parts:
+    match stmt:
+        case ir.ThreadReduce():
+            return _thread_reduce(scope, stmt)
+        case ir.IntrinsicCall():
+            return _intrinsic(scope, stmt)
+        case ir.BulkCopy():
+            return _bulk_copy(scope, stmt)
+        case ir.Unpack():
+            return _unpack(scope, stmt)
+
+
+def _thread_reduce(scope: Scope, stmt: ir.ThreadReduce) -> Parts:
+    """Each thread folds in the others' partial results one by one."""
+    identity = ir.reduction_identity(stmt.op, stmt.result.dtype)
+    start = ir.Store(stmt.result, (_FIRST,), identity, stmt.location)
+    inside, others, peers = scope, [], {}
+    for loop in scope.threads:
+        if loop.thread in stmt.threads:
+            others.append(ir.Var("peer"))
+            inside = scopes.enter_loop(inside, others[-1], _FIRST, ir.integer(loop.dim.high + 1))
+            peers[loop.dim] = inside.loops[-1].dim.value
+    owner = tuple(part.substitute(peers) for part in scope.storage[stmt.partial].owner)
+    value = ir.Binary(stmt.op, ir.Load(stmt.result, (_FIRST,)), ir.Load(stmt.partial, (_FIRST,)))
+    claim = stmt.claim and ir.Claim(stmt.claim.definition, (*stmt.claim.name, *others))
+    update = ir.Store(stmt.result, (_FIRST,), value, stmt.location, claim)
+    return [(scope, (start,)), (_owned_by(inside, stmt.partial, owner), (update,))]
+
+
+def _owned_by(scope: Scope, buffer: ir.Buffer, owner: tuple[poly.Affine, ...]) -> Scope:
+    theirs = replace(scope.storage[buffer], owner=owner)
+    return replace(scope, storage={**scope.storage, buffer: theirs})
+
+
+def _intrinsic(scope: Scope, call: ir.IntrinsicCall) -> Parts:
+    from tirsched import intrinsics
+
+    intrinsic = intrinsics.lookup(call.intrinsic)
+    if scope.launch and intrinsic.lanes > 1:
+        first = poly.EVERYWHERE.where(scope.thread_index % intrinsic.lanes, 0, 0)
+        scope = replace(
+            scopes.restrict(scope, [first]),
+            collective=Collective(intrinsic.lanes, len(scope.loops)),
+            queue="mma" if intrinsic.asynchronous else None,
+        )
+    return [(scope, intrinsics.expand(call))]
+
+
+def _bulk_copy(scope: Scope, copy: ir.BulkCopy) -> Parts:
+    offsets = [ir.Var(f"d{n}") for n in range(len(copy.extents))]
+
+    def cell(tile: ir.Tile) -> tuple[ir.Expr, ...]:
+        along = dict(zip(tile.dims, offsets, strict=True))
+        return tuple(ir.index_op("+", x, along.get(d, 0)) for d, x in enumerate(tile.origin))
+
+    def is_inside(tile: ir.Tile) -> ir.Expr:
+        limits = zip(cell(tile), tile.buffer.shape)
+        return ir.all_of(
+            ir.index_op(*test) for x, n in limits for test in (("<=", 0, x), ("<", x, n))
+        )
+
+    source, target = copy.tiles
+    value: ir.Expr = ir.Load(source.buffer, cell(source))
+    if target.buffer.is_shared:
+        value = ir.Select(is_inside(source), value, ir.reduction_identity("+", value.dtype))
+    body: ir.Body = (ir.Store(target.buffer, cell(target), value, copy.location),)
+    if not target.buffer.is_shared:
+        body = (ir.If(is_inside(target), body),)
+    for var, extent in reversed(list(zip(offsets, copy.extents))):
+        body = (ir.For(var, _FIRST, ir.integer(extent), body),)
+    inside = replace(scope, collective=Collective(1, len(scope.loops)), queue=copy.ring or "store")
+    return [(inside, body)]
+
+
+def _unpack(scope: Scope, stmt: ir.Unpack) -> Parts:
+    from tirsched import intrinsics
+
+    layout = intrinsics.lane_layout(stmt.intrinsic, stmt.operand)
+    assert layout and scope.launch
+    *numbers, element = variables = [ir.Var(f"r{n}") for n in range(len(stmt.target.shape))]
+    lane = scope.expression(scope.thread_index % layout.lanes)
+    sizes = dict(zip(stmt.dims, layout.shape))
+    cell: dict[int | None, ir.Expr] = {}
+    for value, digits in ((lane, layout.lane_digits), (element, layout.element_digits)):
+        for divisor, radix, axis, weight in digits:
+            part = ir.digit(value, divisor, radix, weight)
+            cell[stmt.dims[axis]] = ir.index_op("+", cell.get(stmt.dims[axis], 0), part)
+    indices = tuple(
+        ir.index_op("+", ir.index_op("*", number, sizes.get(dim, 1)), cell.get(dim, 0))
+        for dim, number in enumerate(numbers)
+    )
+    body: ir.Body = (ir.Store(stmt.target, tuple(variables), ir.Load(stmt.source, indices)),)
+    for var, extent in reversed(list(zip(variables, stmt.target.shape))):
+        body = (ir.For(var, _FIRST, extent, body),)
+    first_lane = scope.thread_index // layout.lanes * layout.lanes
+    inside = _owned_by(scope, stmt.source, (first_lane // scope.launch.warp_size,))
+    return [(replace(inside, may_unpack=True), body)]

@@ -1,0 +1,131 @@
+"""Happens-before between the threads of a block.
+
+An access happens before another if it is complete at some *frontier* of the other: a moment that
+its thread is known to have passed by the time the other is issued. Barriers and ring hand-offs give
+frontiers. An ordinary access is complete at once; an asynchronous one only when a wait covers it,
+which moves the frontier back to the commit that closed its group.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Literal, NamedTuple
+
+from tirsched import ir
+from tirsched.analysis import Candidate, Point, Statement, latest
+from tirsched.analysis.scope import CACHE_SIZE
+from tirsched.polyhedra import Affine, Region
+
+# The smallest group that holds both threads.
+Reach = Literal["thread", "warp", "block", "grid"]
+
+
+class Moment(NamedTuple):
+    region: Region
+    statement: Statement
+    point: Point
+
+
+class Frontier(NamedTuple):
+    """For each instance of a statement, an earlier moment, or none."""
+
+    moments: Sequence[Moment]
+    absent: Sequence[Region]
+
+
+def number_of(statement: Statement) -> Affine:
+    """The item of a ring that a hand-off is about."""
+    assert isinstance(statement.node, ir.Handoff | ir.BulkCopy)
+    ((_, number),) = statement.scope.cases(statement.node.number)
+    return number
+
+
+def number_at(moment: Moment) -> Affine:
+    return number_of(moment.statement).substitute(dict(zip(moment.statement.dims, moment.point)))
+
+
+def is_handoff(ring: ir.Ring, action: str) -> Callable[[ir.Stmt | None], bool]:
+    return lambda node: isinstance(node, ir.Handoff) and (node.ring, node.action) == (ring, action)
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """A statement among a kernel's points of synchronisation."""
+
+    statement: Statement
+    syncs: tuple[Statement, ...]
+    position: int  # how many of them are written above it
+
+    @property
+    def now(self) -> Frontier:
+        return Frontier(
+            [Moment(r, self.statement, self.statement.point) for r in self.statement.domain], []
+        )
+
+    def last(
+        self,
+        frontier: Frontier,
+        test: Callable[[ir.Stmt | None], bool],
+        number: Callable[[Moment], Affine] | None = None,
+    ) -> Frontier:
+        """The last point of some kind before each moment, in the same thread block."""
+        moments, absent = [], list(frontier.absent)
+        depth = self.statement.scope.launch_depth
+        for moment in frontier.moments:
+            asker = moment.statement
+            above = self.syncs.index(asker) if asker in self.syncs else self.position
+            want = moment.point[:depth] + ((number(moment),) if number else ())
+            candidates = [
+                Candidate(sync, region, have, want, n < above)
+                for n, sync in enumerate(self.syncs)
+                if test(sync.node)
+                for have in [sync.point[:depth] + ((number_of(sync),) if number else ())]
+                for region in sync.domain
+            ]
+            answers, unanswered = latest(asker, moment.point, [moment.region], candidates)
+            moments += [Moment(a.region, a.statement, a.point) for a in answers]
+            absent += unanswered
+        return Frontier(moments, absent)
+
+    def passed_by_threads(self, reach: Reach) -> Iterator[Frontier]:
+        if self.statement.scope.is_producer:
+            rings = (s.node.ring for s in self.syncs if isinstance(s.node, ir.Handoff))
+            yield from map(self._released, dict.fromkeys(rings))
+        elif reach == "thread":
+            yield self.now
+        else:
+            scopes = ("block", reach)
+            yield self.last(self.now, lambda s: isinstance(s, ir.Barrier) and s.scope in scopes)
+
+    def _released(self, ring: ir.Ring) -> Frontier:
+        acquired = self.last(self.now, is_handoff(ring, "acquire"))
+        return self.last(acquired, is_handoff(ring, "release"), lambda m: number_at(m) - ring.slots)
+
+    def completed(self, passed: Frontier, queue: str | ir.Ring) -> Iterator[Frontier]:
+        if isinstance(queue, ir.Ring):
+            received = self.last(passed, is_handoff(queue, "receive"))
+            yield self.last(received, is_handoff(queue, "publish"), number_at)
+            return
+        for wait in (s.node for s in self.syncs if isinstance(s.node, ir.Wait)):
+            if wait.queue == queue:
+                frontier = self.last(passed, partial(operator.is_, wait))
+                for _ in range(wait.pending + 1):
+                    frontier = self.last(
+                        frontier, lambda s: isinstance(s, ir.Commit) and s.queue == queue
+                    )
+                yield frontier
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def frontiers(
+    timeline: Timeline, queue: str | ir.Ring | None, reach: Reach
+) -> tuple[Frontier, ...]:
+    """An access in this queue, by a thread within reach, is over if it precedes any of these."""
+    # Whoever receives an item knows that its copies are complete, without a barrier.
+    passed = timeline.passed_by_threads("thread" if isinstance(queue, ir.Ring) else reach)
+    if queue is None:
+        return tuple(passed)
+    return tuple(done for frontier in passed for done in timeline.completed(frontier, queue))

@@ -1,0 +1,73 @@
+"""Tile sizes for the tensor cores, as measured on an H100."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tirsched.ir import dtypes
+
+USING = ("wmma", "mma", "wgmma", "mfma")
+MULTIPROCESSORS = 132
+
+
+class Problem(NamedTuple):
+    m: int
+    n: int
+    k: int
+    dtype: str
+    using: str
+    arch: str | None = None
+    batch: int = 1
+    is_dense: bool = True  # whether the operands and the result are plain matrices in memory
+
+    def tiles(self, rows: int, columns: int) -> int:
+        return self.batch * -(-self.m // rows) * -(-self.n // columns)
+
+    def has_tensor_maps(self, row: int) -> bool:
+        """Whether TMA can move the matrices whose rows are this long."""
+        is_aligned = row * dtypes.itemsize(self.dtype) % 16 == 0
+        return self.using == "wgmma" and self.is_dense and is_aligned
+
+
+class Tiling(NamedTuple):
+    warps: tuple[int, int]  # or warpgroups, in a thread block, along m and n
+    cells: tuple[int, int]  # of the result, in each of those
+    depth: int  # terms in a stage
+    stages: int
+    band: int = 8  # rows of tiles that go together, so that they meet in the L2 cache
+    blocks: int | None = None  # in a persistent grid
+    chunk: int = 64  # columns of the result that TMA stores at a time
+    chunks: int = 1  # that may be on their way at once
+    ahead: int | None = None
+
+
+def choose(problem: Problem) -> Tiling:
+    if problem.using not in USING:
+        raise ValueError(
+            f"using must be one of {', '.join(map(repr, USING))}, not {problem.using!r}"
+        )
+    depth = 128 // dtypes.itemsize(problem.dtype)  # one swizzled row
+
+    def fills(rows: int, columns: int) -> bool:
+        return problem.n > columns // 2 and problem.tiles(rows, columns) >= MULTIPROCESSORS * 7 // 8
+
+    if problem.using == "wgmma" and not problem.has_tensor_maps(problem.k):
+        return (
+            Tiling((2, 1), (64, 128), depth, 3)
+            if fills(128, 128)
+            else Tiling((1, 1), (64, 64), depth, 3)
+        )
+    if problem.using == "wgmma":
+        if fills(128, 256):
+            return Tiling((2, 1), (64, 256), depth, 4, blocks=MULTIPROCESSORS, chunks=2)
+        if fills(128, 128):
+            return Tiling((2, 1), (64, 128), depth, 6, blocks=MULTIPROCESSORS, chunks=2)
+        columns = 128 if fills(64, 128) else 64
+        return Tiling((1, 1), (64, columns), depth, 8, chunk=columns)
+    stages = 1 if problem.using == "mfma" else 3
+    if problem.using != "mfma" and fills(128, 256):
+        return Tiling((2, 4), (64, 64), depth, stages)
+    if fills(128, 128):
+        return Tiling((2, 2), (64, 64), depth, stages)
+    cells = 32 if min(problem.m, problem.n) > 32 else 16
+    return Tiling((2, 2), (cells, cells), depth // (1 + (problem.k < 2 * depth)), stages)

@@ -1,0 +1,81 @@
+"""Turns the blocks marked by `async_copy` into asynchronous stores and TMA copies."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import Access, Model, Scope, model_of
+from tirsched.errors import ScheduleError
+from tirsched.primitives import edit, overlap
+
+
+def is_bulk_load(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.BulkCopy) and stmt.tiles[1].buffer.is_shared
+
+
+def with_asynchronous_copies(program: ir.Program) -> ir.Body:
+    changes: dict[ir.Stmt, ir.Stmt] = {}
+    for path in ir.walk_paths(program.body):
+        block = path[-1]
+        if isinstance(block, ir.Block) and (engine := overlap.engine_of(block)):
+            if engine == "tma":
+                nest = _own_nest(path)
+                changes[nest] = _bulk_copy(model_of(program), nest, block)
+                continue
+            for store in edit.only(ir.Store, ir.walk(block)):
+                load = overlap.copied(store)
+                if load and load.buffer.scope == "global" and store.buffer.is_shared:
+                    changes[store] = replace(store, is_async=True)
+    return ir.map_stmts(program.body, lambda stmt: changes.get(stmt, stmt))
+
+
+def _own_nest(path: ir.Body) -> ir.Stmt:
+    """The loops that hold a block and nothing else."""
+    depth = len(path) - 1
+    while depth and isinstance(loop := path[depth - 1], ir.For) and len(loop.body) == 1:
+        if loop.thread:
+            break
+        depth -= 1
+    return path[depth]
+
+
+def _bulk_copy(model: Model, nest: ir.Stmt, block: ir.Block) -> ir.BulkCopy:
+    """The box around what a nest copies. If the rest of the box matters, the proof will fail."""
+    statements, scope = model.inside(nest), model.site(nest).outside
+    problem = f'block "{block.name}" does not copy a box, which is all that TMA can do'
+    if len(statements) != 1 or len(statements[0].reads) != 1 or nest is block:
+        raise ScheduleError(f"{problem}; leave its loops unbound")
+    (statement,), inner = statements, set(statements[0].dims) - set(scope.dims)
+    read, write = statement.reads[0], statement.write
+    assert write
+    if not read.indices or read.unknowns or statement.is_scatter:
+        raise ScheduleError(problem)
+    near, far = (write, read) if write.buffer.is_shared else (read, write)
+    cell = _cell(near)
+    spans = [poly.enclose([(r, form) for r in statement.domain], inner) for form in cell]
+    origin, dims = list(_cell(far)), {}
+    for n, (form, span) in enumerate(zip(cell, spans)):
+        if not span or span.stride != 1:
+            raise ScheduleError(problem)
+        for m, other in enumerate(origin if form.dims & inner else ()):
+            if m not in dims.values() and inner.isdisjoint((other - form).dims):
+                origin[m], dims[n] = other - form + span.start, m
+                break
+    if any(form.dims & inner for form in origin) or not dims:
+        raise ScheduleError(problem)
+    starts = [span.start for span in spans if span]
+    tiles = _tile(scope, near, starts, tuple(dims)), _tile(scope, far, origin, tuple(dims.values()))
+    extents = tuple(span.length for n, span in enumerate(spans) if span and n in dims)
+    return ir.BulkCopy(tiles[:: -1 if near is write else 1], extents, location=statement.location)
+
+
+def _cell(access: Access) -> tuple[poly.Affine, ...]:
+    return access.indices[0][1]
+
+
+def _tile(
+    scope: Scope, access: Access, origin: list[poly.Affine], dims: tuple[int, ...]
+) -> ir.Tile:
+    return ir.Tile(access.buffer, tuple(map(scope.expression, origin)), dims)

@@ -1,0 +1,76 @@
+"""The steps that keep a GPU busy. TVM has none of these."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from tirsched import ir, lowering
+from tirsched.errors import ScheduleError
+from tirsched.primitives import grids, overlap
+from tirsched.primitives.edit import Proposals
+from tirsched.schedule.arguments import integer, name_or_position, string
+from tirsched.schedule.base import ScheduleBase
+from tirsched.schedule.handles import Block, LoopHandle
+from tirsched.schedule.steps import step
+
+
+class GpuSteps(ScheduleBase):
+    def pipeline(
+        self, loop: LoopHandle, stages: int, *, ahead: int | None = None, pending: int | None = None
+    ) -> None:
+        """Fills a loop's caches some iterations early, keeping `stages` copies of each.
+
+        Copies start `ahead` iterations early, by default `stages - 1`. An iteration waits until
+        only those of `pending` others are in flight, by default `ahead - 1`.
+        """
+        node, stages = self._loop(loop), integer(stages, "stages")
+        ahead = None if ahead is None else integer(ahead, "ahead")
+        pending = None if pending is None else integer(pending, "pending")
+
+        def rewrite() -> Proposals:
+            for proposal in overlap.pipeline(self.program, node, stages, ahead, pending):
+                if (ahead, pending) != (None, None) and not self._is_unchecked:
+                    _require_no_worse(self.program, proposal.program)
+                yield proposal
+
+        options = {"ahead": (ahead, None), "pending": (pending, None)}
+        self._rewrite(step("pipeline", loop, stages, **options), rewrite)
+
+    def async_copy(self, block: Block, using: str = "cp.async") -> None:
+        """Runs a copy to or from shared memory in the background, by "cp.async" or "tma"."""
+        using = string(using, "using")
+        rewrite = partial(overlap.async_copy, self.program, self._block(block), using)
+        self._rewrite(step("async_copy", block, using), rewrite)
+
+    def specialize(self, loop: LoopHandle) -> None:
+        """Gives the TMA copies of a pipelined loop to a producer warp of their own."""
+        rewrite = partial(overlap.specialize, self.program, self._loop(loop))
+        self._rewrite(step("specialize", loop), rewrite)
+
+    def swizzle(self, block: Block, buffer_index: int | str, width: int = 128) -> None:
+        """Permutes a written shared buffer, in rows of `width` bytes, to avoid bank conflicts."""
+        which, width = name_or_position(buffer_index), integer(width, "width")
+        buffer = self._buffer(self._block(block), "write", which)
+        rewrite = partial(overlap.swizzle, self.program, buffer, width)
+        self._rewrite(step("swizzle", block, which, width), rewrite)
+
+    def group(self, rows: LoopHandle, columns: LoopHandle, size: int) -> LoopHandle:
+        """Fuses two loops over tiles so that bands of `size` rows go column by column."""
+        size = integer(size, "size")
+        rewrite = partial(grids.group, self.program, self._loop(rows), self._loop(columns), size)
+        return self._rewrite(step("group", rows, columns, size), rewrite)
+
+    def persist(self, loop: LoopHandle, blocks: int) -> list[LoopHandle]:
+        """Deals a loop out to a fixed grid. Returns the bound loop and the loop over turns."""
+        blocks = integer(blocks, "blocks")
+        rewrite = partial(grids.persist, self.program, self._loop(loop), blocks)
+        return self._rewrite(step("persist", loop, blocks), rewrite)
+
+
+def _require_no_worse(before: ir.Program, after: ir.Program) -> None:
+    """Stages are judged on the placed program. If there is one already, the user need not wait."""
+    try:
+        lowering.place(before, None)
+    except ScheduleError:
+        return
+    lowering.place(after, None)
