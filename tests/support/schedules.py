@@ -1,11 +1,13 @@
 """Random schedules. Steps are chosen with no regard for whether they are legal."""
 
 from collections import Counter
+from functools import partial
 
 import tirsched
 from support.arrays import assert_same, copy_arguments, random_arguments
 from support.programs import random_pipeline
 from tirsched import ir
+from tirsched.lowering import is_for_gpu
 from tirsched.primitives import edit
 from tirsched.schedule.handles import handle_for
 from tirsched.simulator import execute
@@ -26,6 +28,7 @@ class Scheduler:
 
     def __init__(self, program, rng, gpu=False):
         self.sch, self.rng, self.gpu = tirsched.Schedule(program), rng, gpu
+        self.refusals = 0
 
     def _nodes(self, kind):
         return edit.only(kind, ir.walk(*self.sch.program.body))
@@ -134,6 +137,47 @@ class Scheduler:
     def storage_align(self):
         self.sch.storage_align(self._block(), 0, self.rng.choice([0, -1]), 4, self.rng.randrange(4))
 
+    def merge(self):
+        nests = edit.only(ir.For, self.sch.program.body)
+        pairs = [(a, b) for a, b in zip(nests, nests[1:]) if a.extent == b.extent]
+        self.sch.merge(*map(handle_for, self._pick(pairs)))
+
+    def loop_partition(self):
+        self.sch.loop_partition(self._loop(), self.rng.choice([[1, None], [None, 2], [2], [1, 2]]))
+
+    def reindex(self):
+        self.sch.reindex(self._block(), self.rng.choice([("read", 0), ("read", 1), ("write", 0)]))
+
+    def transform_block_layout(self):
+        size = self.rng.randint(2, 3)
+        maps = [
+            lambda *i: i[::-1],
+            lambda *i: (*(x for first in i[:1] for x in divmod(first, size)), *i[1:]),
+            lambda *i: (*i[1:], *i[:1]),
+        ]
+        self.sch.transform_block_layout(self._block(), self.rng.choice(maps))
+
+    def rolling_buffer(self):
+        """Only overlapping tiles roll, so this makes some first."""
+
+        def has_window(block):
+            loads = set(edit.all_loads(block))
+            return block.name.startswith("conv") or len(loads) > len({x.buffer for x in loads})
+
+        consumer = self._block(has_window)
+        producer = (self.sch.get_producers(consumer) or [None])[-1]
+        producer = producer or self.sch.cache_read(consumer, 0, "global")
+        self.sch.compute_at(producer, self._pick(self.sch.get_loops(consumer)[:2]))
+        self.sch.rolling_buffer(producer, 0)
+
+    def annotate(self):
+        self.sch.annotate(self._loop(), "pragma_auto_unroll_max_step", self.rng.choice([4, 64]))
+
+    def unannotate(self):
+        loop = self._loop()
+        self.sch.annotate(loop, "note", 1)
+        self.sch.unannotate(loop, "note")
+
     def add_unit_loop(self):
         self.sch.add_unit_loop(self.rng.choice([self._block, self._loop])())
 
@@ -150,20 +194,46 @@ class Scheduler:
         axes = ["threadIdx.x"] * 4 + ["blockIdx.x"] * 2 + ["threadIdx.y", "blockIdx.y"]
         self.sch.bind(self._loop(), self.rng.choice([*axes * self.gpu, "vthread.x"]))
 
+    def _attempt(self, action):
+        try:
+            action()
+        except tirsched.ScheduleError:
+            self.refusals += 1
+
+    def _stage_through_shared_memory(self):
+        """The usual recipe, which single steps at random would seldom come to."""
+        block = self._block()
+        outer, *inner = self.sch.get_loops(block) or [self.sch.add_unit_loop(block)]
+        copy = self.sch.cache_read(block, 0, self.rng.choice(["shared", "shared.dyn"]))
+        self.sch.compute_at(copy, self.rng.choice([outer, outer, *inner]), True)
+        _, thread = self.sch.split(self.sch.get_loops(copy)[-1], [None, self.rng.randint(2, 5)])
+        self.sch.bind(thread, "threadIdx.x")
+
+    def _launch(self):
+        """Makes a kernel of each nest that has no bound loop yet, as far as is legal."""
+        for nest in edit.only(ir.For, self.sch.program.body):
+            loops = edit.only(ir.For, ir.walk(nest))
+            if nest.thread or self.rng.random() < 0.1:
+                continue
+            self._attempt(partial(self.sch.bind, handle_for(nest), "blockIdx.x"))
+            for loop in self.rng.sample(loops[1:], min(2, len(loops) - 1)):
+                self._attempt(partial(self.sch.bind, handle_for(loop), "threadIdx.x"))
+
     def run(self, steps):
         """Tries some steps, and counts those that were taken."""
-        names = [name for name in vars(Scheduler) if not name.startswith("_") and name != "run"]
-        names += ["split", "compute_at", "reverse_compute_at"] * 2 + ["reorder", "rfactor"]
-        names += ["bind"] * 10 * self.gpu
-        taken = Counter()
+        names = [name for name in PRIMITIVES for _ in range(_WEIGHTS.get(name, 2))]
+        names += ["bind"] * 8 * self.gpu + ["_stage_through_shared_memory"] * 6 * self.gpu
         for _ in range(steps):
-            name = self.rng.choice(names)
-            try:
-                getattr(self, name)()
-                taken[name] += 1
-            except tirsched.ScheduleError:
-                taken["(refused)"] += 1
-        return taken
+            self._attempt(getattr(self, self.rng.choice(names)))
+        if self.gpu and self.rng.random() < 0.7:
+            self._launch()
+        return Counter(step.name for step in self.sch.trace.steps if step.rewrites)
+
+
+PRIMITIVES = [name for name in vars(Scheduler) if not name.startswith("_") and name != "run"]
+_WEIGHTS = {"split": 5, "compute_at": 6, "reverse_compute_at": 6, "reorder": 4, "rfactor": 4}
+_WEIGHTS |= {"tensorize": 5, "merge": 3, "reverse_compute_inline": 3, "decompose_reduction": 3}
+_WEIGHTS |= dict.fromkeys(["annotate", "unannotate", "unroll", "add_unit_loop", "bind"], 1)
 
 
 def random_schedule(rng, gpu=False, symbolic=False, steps=12):
@@ -173,10 +243,25 @@ def random_schedule(rng, gpu=False, symbolic=False, steps=12):
     return program, scheduler.sch, scheduler.run(steps)
 
 
-def assert_runs_alike(program, placed, seed):
-    """The placed program gives the unscheduled one's result, with no race or bad access."""
+def placed_or_none(program):
+    """None for a GPU schedule that cannot be placed. One for the CPU always can."""
+    if not is_for_gpu(program):
+        return tirsched.lower(program, "cpu")
+    try:
+        return tirsched.lower(program, "cuda")
+    except tirsched.ScheduleError:
+        return None
+
+
+def assert_kernel_agrees(program, kernel, seed):
+    """A compiled kernel gives the simulator's result for the unscheduled program."""
     expected = random_arguments(program, seed)
     actual = copy_arguments(expected)
     execute(program, *expected)
-    execute(placed, *actual)
+    kernel(*actual)
     assert_same(expected, actual)
+
+
+def assert_runs_alike(program, placed, seed):
+    """The placed program gives the unscheduled one's result, with no race or bad access."""
+    assert_kernel_agrees(program, partial(execute, placed), seed)
