@@ -1,8 +1,9 @@
 """Runs programs on NumPy arrays, GPU ones thread by thread.
 
 It shares no logic with the checker, so that each tests the other. A program is translated to Python
-source (`translate`, `expressions`), which calls on the scheduler (`threads`), the race detectors
-(`races`) and the model of shared memory (`shared_memory`).
+source (`translate`, `transfers`, `accesses`, `expressions`), which calls on the scheduler
+(`threads`, `agents`, `rings`), the race detectors (`races`, `clocks`) and the model of shared
+memory (`shared_memory`).
 """
 
 from __future__ import annotations
@@ -24,8 +25,9 @@ __all__ = ["execute"]
 def execute(program: Program, *args: object, check_races: bool = True) -> None:
     """Runs a scheduled or a placed program in place, on an argument for each parameter.
 
-    Raises `SimulationError` on a race, on divergent threads, on an access out of bounds, and when
-    an uninitialised value matters. After any error the arrays are as they were.
+    Raises `SimulationError` on a race, also with an operation in flight, on divergent threads, on a
+    deadlock or a hand-off out of order, on an access out of bounds, and when an uninitialised value
+    matters. After any error the arrays are as they were.
 
     Nothing is placed here. Bound loops run in order, since only the threads of a `Launch` are
     threads, and the iterations of a parallel loop share every buffer allocated outside it.

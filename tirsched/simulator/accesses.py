@@ -21,6 +21,7 @@ class Storage:
     name: str
     shape: Sequence[str]
     strides: Sequence[str]
+    history: str | None = None  # of registers that an asynchronous intrinsic uses
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,11 @@ class Context:
     location: Location | None = None
     watches: tuple[Watch, ...] = ()
     thread: str | None = None
+    rings: str | None = None  # the thread block's
+    in_producer: bool = False
     trips: tuple[str, ...] = ()  # of the loops inside the kernel
     collective_moment: str | None = None
+    in_flight: dict[Buffer, str] = field(default_factory=dict)  # moments of asynchronous accesses
     in_intrinsic: bool = False  # whose own loops and source lines mean nothing to the user
 
 
@@ -58,7 +62,7 @@ class AccessTranslator(ExpressionTranslator):
         yield
         self.context = outer
 
-    def declare(self, buffer: Buffer, kind: Any, text: str) -> None:
+    def declare(self, buffer: Buffer, kind: Any, text: str, watched: bool = False) -> None:
         shape = [self.index(extent) for extent in buffer.shape]
         if buffer.strides is not None and kind != "parameter":
             strides = [self.index(stride) for stride in buffer.strides]
@@ -66,7 +70,9 @@ class AccessTranslator(ExpressionTranslator):
             strides = ["1"] * len(shape)
             for axis in reversed(range(len(shape) - 1)):
                 strides[axis] = self._product(strides[axis + 1], shape[axis + 1])
-        self.storage[buffer] = Storage(kind, self.atom(text), shape, strides)
+        name = self.atom(text)
+        history = self.assign(f"{name}.history") if watched else None
+        self.storage[buffer] = Storage(kind, name, shape, strides, history)
 
     def visit(
         self, action: Literal["reads", "writes"] = "reads", buffer: str = "", *cell: str
@@ -85,7 +91,7 @@ class AccessTranslator(ExpressionTranslator):
         if storage.kind == "parameter":
             return self.assign(f"{storage.name}[{offset}]")
         if storage.kind == "shared":
-            return self.assign(f"{storage.name}.read({offset}, {self._moment}, {visit})")
+            return self.assign(f"{storage.name}.read({offset}, {self._moment(buffer)}, {visit})")
         value = self.assign(f"{storage.name}.get({offset})")
         self.emit(f"{value} = {self.call(faults.Poison, visit)}", f"{value} is None")
         return value
@@ -93,9 +99,13 @@ class AccessTranslator(ExpressionTranslator):
     def write(self, buffer: Buffer, cell: Sequence[str], value: str) -> None:
         storage, offset, visit = self._access("writes", buffer, cell)
         if storage.kind == "shared":
-            self.emit(f"{storage.name}.write({offset}, {value}, {self._moment}, {visit})")
+            self.emit(f"{storage.name}.write({offset}, {value}, {self._moment(buffer)}, {visit})")
         else:
             self.emit(f"{storage.name}[{offset}] = {value}")
+
+    def in_bounds(self, buffer: Buffer, cell: Sequence[str]) -> str:
+        shape = self.storage[buffer].shape
+        return " and ".join(f"0 <= {i} < {extent}" for i, extent in zip(cell, shape)) or "True"
 
     def _access(
         self, action: Literal["reads", "writes"], buffer: Buffer, cell: Sequence[str]
@@ -110,23 +120,25 @@ class AccessTranslator(ExpressionTranslator):
             self.refuse(f"only a collective intrinsic can access the fragment {buffer.name}")
         visit = self.visit(action, buffer.name, *cell)
         if cell:
-            inside = " and ".join(f"0 <= {i} < {extent}" for i, extent in zip(cell, storage.shape))
             error = self.call(faults.out_of_bounds, visit, tuple_of(storage.shape))
-            self.emit(f"raise {error}", f"not ({inside})")
+            self.emit(f"raise {error}", f"not ({self.in_bounds(buffer, cell)})")
         terms = (i if step == "1" else f"{i} * {step}" for i, step in zip(cell, storage.strides))
         offset = " + ".join(terms) or "0"
         watches = [watch for watch in context.watches if watch.buffer is buffer]
+        if storage.history:
+            watches.append(Watch(buffer, storage.history, None))
         if watches:
             offset, visit = self.atom(offset), self.assign(visit)
         for watch in watches:
             method = "read" if action == "reads" else "write"
-            when = watch.iteration or self._moment
+            when = watch.iteration or self._moment(buffer)
             self.emit(f"{watch.history}.{method}({offset}, {when}, {visit})")
         return storage, offset, visit
 
-    @property
-    def _moment(self) -> str:
-        return self.context.collective_moment or f"{self.context.thread}.moment"
+    def _moment(self, buffer: Buffer) -> str:
+        context = self.context
+        now = context.collective_moment or f"{context.thread}.moment"
+        return context.in_flight.get(buffer, now)
 
     def _product(self, a: str, b: str) -> str:
         return str(int(a) * int(b)) if (a + b).isdigit() else self.assign(f"{a} * {b}")

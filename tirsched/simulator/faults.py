@@ -25,9 +25,32 @@ class Site:
     location: Location | None
 
 
-def race(earlier: Visit, later: Visit, reason: str) -> SimulationError:
-    headline = f"race on {_element(later)}: {reason}"
-    return _fault("race", headline, [(visit, _access(visit)) for visit in (earlier, later)])
+def nowhere(thread: object) -> Visit:
+    return Site("reads", "", (), None, None), thread
+
+
+def race(
+    earlier: Visit, later: Visit, reason: str, started: Sequence[str | None] = (None, None)
+) -> SimulationError:
+    """`started` names the asynchronous operation, if any, that makes each access."""
+    doings = [
+        (visit, f"starts {operation} that {_access(visit)}" if operation else _access(visit))
+        for visit, operation in zip((earlier, later), started)
+    ]
+    return _fault("race", f"race on {_element(later)}: {reason}", doings)
+
+
+def outlives_block(visit: Visit, reason: str) -> SimulationError:
+    headline = f"a bulk copy may still be in flight when its shared memory is given up: {reason}"
+    return _fault("race", headline, [(visit, "starts it")])
+
+
+def out_of_turn(headline: str, visit: Visit, doing: str) -> SimulationError:
+    return _fault("handoff", headline, [(visit, doing)])
+
+
+def deadlock(doings: Sequence[tuple[Visit, str]]) -> SimulationError:
+    return _fault("deadlock", "deadlock: a hand-off waits for ever", doings)
 
 
 def out_of_bounds(visit: Visit, shape: tuple[int, ...]) -> SimulationError:
@@ -88,8 +111,12 @@ def _story(doings: Sequence[tuple[Visit, str]]) -> list[str]:
         if event.location and event.location != quoted:
             quoted = event.location
             lines.append(f"  {quoted.file}:{quoted.line}   {quoted.text}")
-        actors = (("thread", event.thread), ("iteration", event.iteration))
+        is_producer = visit[1] and visit[1].is_producer
+        owner = "thread block" if is_producer else "thread"
+        actors = ((owner, event.thread), ("iteration", event.iteration))
         who = " in ".join(f"{noun} ({_assignments(values)})" for noun, values in actors if values)
+        if is_producer:
+            who = f"the producer in {who}" if who else "the producer"
         lines.append(f"  {who or 'the program'} {doing}")
     return lines
 

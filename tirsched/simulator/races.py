@@ -1,95 +1,88 @@
 """Finds conflicting accesses that nothing orders.
 
-Accesses arrive in some order that respects the barriers, one thread block after another. The
-verdict does not depend on which.
+Accesses arrive in some order that respects the barriers and hand-offs, one thread block after
+another, and an asynchronous operation's arrive when it is issued. The verdict does not depend on
+which order.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple, TypeAlias
+from collections.abc import Hashable
+from typing import TypeAlias
 
 from tirsched.simulator import faults
+from tirsched.simulator.clocks import Moment
 from tirsched.simulator.faults import Visit
 
-
-class Moment(NamedTuple):
-    """Who makes an access, and after how many barriers.
-
-    An unknown thread or warp is an object that equals no other.
-    """
-
-    block: int
-    block_barriers: int
-    warp: object
-    warp_barriers: int
-    thread: object
-
-
-# What separates two accesses, from the nearest to the farthest.
-_ORDERED, _THREADS, _WARPS, _BLOCKS = range(4)
-_REASONS = {
-    _THREADS: "no barrier orders these lanes of one warp",
-    _WARPS: "no block barrier orders these warps",
-    _BLOCKS: "nothing orders different thread blocks of one kernel",
-}
-
 _Access: TypeAlias = tuple[Moment, Visit]
-
-
-def _separation(earlier: Moment, later: Moment) -> int:
-    block, block_barriers, warp, warp_barriers, thread = earlier
-    if block != later.block:
-        return _BLOCKS
-    if block_barriers != later.block_barriers:
-        return _ORDERED
-    if warp != later.warp:
-        return _WARPS
-    if warp_barriers != later.warp_barriers or thread == later.thread:
-        return _ORDERED
-    return _THREADS
 
 
 class ThreadHistory:
     """The accesses of one kernel's threads to one piece of memory.
 
-    Of a cell's reads it keeps the two that are farthest apart. A write that is ordered after both
-    has passed a barrier that is wide enough for all the others too.
+    It keeps each cell's last write, and the last read since then by each actor.
     """
 
     def __init__(self) -> None:
         self._writes: dict[int, _Access] = {}
-        self._reads: dict[int, tuple[_Access, _Access, int]] = {}
+        self._reads: dict[int, dict[Hashable, _Access]] = {}
 
     def read(self, address: int, moment: Moment, visit: Visit) -> None:
         if write := self._writes.get(address):
-            _require_order(write, moment, visit)
-        access = (moment, visit)
-        if kept := self._reads.get(address):
-            first, second, apart = kept
-            # Whatever is farther from one of them than they are from each other is so from both.
-            separation = _separation(first[0], moment)
-            if separation > apart:
-                self._reads[address] = (first, access, separation)
-                return
-            if separation or apart and _separation(second[0], moment):
-                return
-        self._reads[address] = (access, access, _ORDERED)
+            self._require_order(write, moment, visit)
+        self._reads.setdefault(address, {})[moment.actor] = (moment, visit)
 
     def write(self, address: int, moment: Moment, visit: Visit) -> None:
         if write := self._writes.get(address):
-            _require_order(write, moment, visit)
-        if kept := self._reads.pop(address, None):
-            _require_order(kept[0], moment, visit)
-            _require_order(kept[1], moment, visit)
+            self._require_order(write, moment, visit)
+        if reads := self._reads.pop(address, None):
+            for read in reads.values():
+                self._require_order(read, moment, visit)
         self._writes[address] = (moment, visit)
 
+    def _require_order(self, earlier: _Access, moment: Moment, visit: Visit) -> None:
+        if earlier[0] not in moment.after:
+            if not moment.follows(earlier[0]):
+                raise _race(earlier, (moment, visit))
+            moment.after.add(earlier[0])
 
-def _require_order(earlier: _Access, moment: Moment, visit: Visit) -> None:
-    if separation := _separation(earlier[0], moment):
-        reason = _REASONS[separation]
-        if not (isinstance(earlier[0].thread, int) and isinstance(moment.thread, int)):
-            reason += " (any lane may make a collective's accesses)"
-        raise faults.race(earlier[1], visit, reason)
+
+class RegisterHistory(ThreadHistory):
+    """Registers need no barrier, since a lane touches only its own. It must still wait for them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._settled: tuple[Moment, Moment] | None = None
+
+    def _require_order(self, earlier: _Access, moment: Moment, visit: Visit) -> None:
+        before = earlier[0]
+        if not before.flight or before is moment or self._settled == (before, moment):
+            return
+        if not (moment.queues_behind(before) or all(n in before.ends for n in moment.lanes)):
+            raise _race(earlier, (moment, visit))
+        self._settled = (before, moment)
+
+
+def _race(earlier: _Access, later: _Access) -> Exception:
+    first, second = earlier[0], later[0]
+    started = [moment.flight.what if moment.flight else None for moment in (first, second)]
+    return faults.race(earlier[1], later[1], _reason(first, second), started)
+
+
+def _reason(earlier: Moment, later: Moment) -> str:
+    if earlier.timeline is not later.timeline:
+        return "nothing orders different thread blocks of one kernel"
+    if flight := earlier.flight:
+        waited_for = earlier.has_ended and earlier.lanes.start in earlier.ends
+        why = "no barrier or hand-off follows the wait for it" if waited_for else flight.lacks
+        return f"{flight.what} may still be in flight: {why}"
+    if later.flight:
+        return f"no barrier or hand-off keeps {later.flight.what} from starting too soon"
+    lanes = [*earlier.lanes, *later.lanes]
+    reason = "no barrier orders these lanes of one warp"
+    if len({lane // earlier.timeline.warp_size for lane in lanes}) > 1:
+        reason = "no block barrier orders these warps"
+    return reason + " (any lane may make a collective's accesses)" * (len(lanes) > 2)
 
 
 class LoopHistory:

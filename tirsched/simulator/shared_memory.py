@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from tirsched.simulator.clocks import Moment
 from tirsched.simulator.faults import Poison, Visit
-from tirsched.simulator.races import Moment, ThreadHistory
+from tirsched.simulator.races import ThreadHistory
 
 
 class Pool:

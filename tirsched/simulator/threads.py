@@ -1,25 +1,25 @@
 """Schedules a kernel's threads.
 
 A thread is a generator. It runs ahead until it has to meet others, and yields an `Arrival`. When
-the last of a group arrives, they all become ready again.
+the last of a group arrives, they all become ready again. At a hand-off it may yield a `Stall`.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
 from tirsched.errors import SimulationError
-from tirsched.ir import BLOCK_AXES, THREAD_AXES, Launch
+from tirsched.ir import BLOCK_AXES, THREAD_AXES, BulkCopy, Handoff, Launch, Ring, walk
 from tirsched.simulator import faults
+from tirsched.simulator.agents import Thread, ThreadBlock, issue, knowledge, together
 from tirsched.simulator.arithmetic import Operation
 from tirsched.simulator.faults import Visit
-from tirsched.simulator.races import Moment
-from tirsched.simulator.shared_memory import Pool
+from tirsched.simulator.rings import RingState, Stall
 
 
 class Arrival(NamedTuple):
@@ -29,17 +29,8 @@ class Arrival(NamedTuple):
     offer: Any
 
 
-Routine: TypeAlias = Generator[Arrival, Any, None]
-
-
-@dataclass(eq=False)
-class Thread:
-    number: int  # within its thread block
-    axes: dict[str, int]
-    moment: Moment
-    pools: dict[object, Pool]  # the thread block's
-    routine: Routine = field(init=False)
-    arrival: Arrival = field(init=False)  # the latest
+Routine: TypeAlias = Generator[Arrival | Stall, Any, None]
+Start: TypeAlias = Callable[[Thread, Mapping[Ring, RingState]], Routine]
 
 
 @dataclass(eq=False)
@@ -54,27 +45,23 @@ class Meeting:
         first = thread.number - thread.number % lanes
         return range(first, first + lanes)
 
-    def hold(self, threads: Sequence[Thread]) -> Sequence[Any]:
+    def hold(self, threads: Sequence[Thread], arrivals: Sequence[Arrival]) -> Sequence[Any]:
         """Takes effect, and gives what each thread resumes with."""
         raise NotImplementedError
 
 
 class BlockBarrier(Meeting):
-    def hold(self, threads: Sequence[Thread]) -> Sequence[Any]:
+    def hold(self, threads: Sequence[Thread], arrivals: Sequence[Arrival]) -> Sequence[Any]:
+        clock = knowledge(threads)
         for thread in threads:
-            thread.moment = thread.moment._replace(block_barriers=thread.moment.block_barriers + 1)
+            thread.advance(clock)
         return [None] * len(threads)
 
 
-class WarpBarrier(Meeting):
+class WarpBarrier(BlockBarrier):
     def group(self, thread: Thread, block_size: int) -> range:
         warp = super().group(thread, block_size)
         return range(warp.start, min(warp.stop, block_size))
-
-    def hold(self, threads: Sequence[Thread]) -> Sequence[Any]:
-        for thread in threads:
-            thread.moment = thread.moment._replace(warp_barriers=thread.moment.warp_barriers + 1)
-        return [None] * len(threads)
 
 
 @dataclass(eq=False)
@@ -84,48 +71,56 @@ class Reduction(Meeting):
     combine: Operation
     along: tuple[str, ...]
 
-    def hold(self, threads: Sequence[Thread]) -> Sequence[Any]:
+    def hold(self, threads: Sequence[Thread], arrivals: Sequence[Arrival]) -> Sequence[Any]:
         rows = [tuple(t.axes[axis] for axis in t.axes if axis not in self.along) for t in threads]
         partials = defaultdict(list)
-        for row, thread in zip(rows, threads):
-            partials[row].append(thread.arrival.offer)
+        for row, arrival in zip(rows, arrivals):
+            partials[row].append(arrival.offer)
         totals = {row: reduce(self.combine, values) for row, values in partials.items()}
         return [totals[row] for row in rows]
 
 
+@dataclass(eq=False)
 class Collective(Meeting):
     """Each lane offers its tiles' origins. The first resumes with the moment at which to do the
     whole group's work, and keeps the group's fragments. The others resume with None.
     """
 
-    def hold(self, threads: Sequence[Thread]) -> Sequence[Any]:
-        first = threads[0]
-        for thread in threads:
-            if thread.arrival.offer != first.arrival.offer:
-                arrivals = (first.arrival, thread.arrival)
+    asynchronous: bool
+
+    def hold(self, threads: Sequence[Thread], arrivals: Sequence[Arrival]) -> Sequence[Any]:
+        for other in arrivals:
+            if other.offer != arrivals[0].offer:
                 raise faults.divergence(
                     f"the lanes of {self.name} give it different tiles",
-                    [(arrival.visit, f"gives the origins {arrival.offer}") for arrival in arrivals],
+                    [(a.visit, f"gives the origins {a.offer}") for a in (arrivals[0], other)],
                 )
-        moment = first.moment._replace(thread=object())
-        if threads[-1].moment.warp != moment.warp:
-            moment = moment._replace(warp=object())
+        moment = issue(threads, "mma") if self.asynchronous else together(threads)
         return [moment, *[None] * (len(threads) - 1)]
 
 
 def run_kernel(
-    launch: Launch, extents: Sequence[int], check_races: bool, start: Callable[[Thread], Routine]
+    launch: Launch, extents: Sequence[int], check_races: bool, start: Start, producer: Start | None
 ) -> None:
     extent_of = {axis.thread: extent for axis, extent in zip(launch.axes, extents)}
     places = _positions(THREAD_AXES, extent_of)
-    for block, block_place in enumerate(_positions(BLOCK_AXES, extent_of)):
-        pools: dict[object, Pool] = defaultdict(lambda: Pool(check_races))
-        threads = []
-        for number, place in enumerate(places):
-            moment = Moment(block, 0, number // launch.warp_size, 0, number)
-            threads.append(Thread(number, block_place | place, moment, pools))
-            threads[-1].routine = start(threads[-1])
-        _run_block(threads)
+    used = {s.ring: None for s in walk(launch) if isinstance(s, Handoff | BulkCopy) and s.ring}
+    for block_place in _positions(BLOCK_AXES, extent_of) if places else ():
+        block = ThreadBlock(len(places), len(used), launch.warp_size, check_races)
+        rings = {ring: RingState(ring, block, position) for position, ring in enumerate(used)}
+        threads = [Thread(block, n, block_place | place) for n, place in enumerate(places)]
+        routines = {thread: start(thread, rings) for thread in threads}
+        if producer:
+            agent = Thread(block, block.size, block_place)
+            routines = {agent: producer(agent, rings)} | routines
+        _run_block(threads, routines)
+        for thread in threads:
+            block.require_all_steps(thread)
+        for ring in rings.values():
+            ring.require_all_received()
+        for moment, visit in block.bulk_stores:
+            if moment.flight and not moment.has_ended:
+                raise faults.outlives_block(visit, moment.flight.lacks)
 
 
 def _positions(axes: Sequence[str], extent_of: dict[str, int]) -> list[dict[str, int]]:
@@ -135,40 +130,71 @@ def _positions(axes: Sequence[str], extent_of: dict[str, int]) -> list[dict[str,
     return [dict(zip(launched, position)) for position in grid]
 
 
-def _run_block(threads: Sequence[Thread]) -> None:
-    ready: deque[tuple[Thread, Any]] = deque((thread, None) for thread in threads)
-    waiting: dict[tuple[Meeting, tuple[int, ...], range], list[Thread]] = defaultdict(list)
+def _run_block(threads: Sequence[Thread], routines: Mapping[Thread, Routine]) -> None:
+    ready: deque[tuple[Thread, Any]] = deque((thread, None) for thread in routines)
+    waiting: dict[tuple[Meeting, tuple[int, ...], range], dict[Thread, Arrival]] = defaultdict(dict)
+    stalled: dict[Thread, Stall] = {}
     while ready:
         thread, reply = ready.popleft()
         try:
-            thread.arrival = arrival = thread.routine.send(reply)
+            stop = routines[thread].send(reply)
         except StopIteration:
-            continue
-        group = arrival.meeting.group(thread, len(threads))
-        key = (arrival.meeting, arrival.trips, group)
-        waiting[key].append(thread)
-        if len(waiting[key]) == len(group):
-            del waiting[key]
-            members = threads[group.start : group.stop]
-            ready.extend(zip(members, arrival.meeting.hold(members)))
+            stop = None
+        if isinstance(stop, Stall):
+            stalled[thread] = stop
+        elif stop:
+            group = stop.meeting.group(thread, len(threads))
+            key = (stop.meeting, stop.trips, group)
+            waiting[key][thread] = stop
+            if len(waiting[key]) == len(group):
+                members, present = threads[group.start : group.stop], waiting.pop(key)
+                replies = stop.meeting.hold(members, [present[member] for member in members])
+                ready.extend(zip(members, replies))
+        if not ready:
+            for freed in [thread for thread, stall in stalled.items() if stall.is_over()]:
+                del stalled[freed]
+                ready.append((freed, None))
+    stuck = {thread: a for present in waiting.values() for thread, a in present.items()}
+    if stalled:
+        raise _deadlock(routines, stalled, stuck)
     if waiting:
         # A wide meeting may be short only of threads that are stuck in a narrow one.
         key = min(waiting, key=lambda key: len(key[2]))
-        stuck = {thread for present in waiting.values() for thread in present}
-        raise _deadlock(waiting[key], key[2], threads, stuck)
+        raise _divergence(waiting[key], key[2], threads, stuck)
 
 
 def _deadlock(
-    present: list[Thread], group: range, threads: Sequence[Thread], stuck: set[Thread]
+    agents: Mapping[Thread, Routine],
+    stalled: Mapping[Thread, Stall],
+    stuck: Mapping[Thread, Arrival],
 ) -> SimulationError:
-    meeting, _, visit, _ = present[0].arrival
+    """Shows one agent for each thing that is being waited for."""
+    doings: dict[tuple[bool, str], Visit] = {}
+    for agent in agents:
+        if agent in stalled:
+            visit, doing = stalled[agent].visit, stalled[agent].doing
+        elif agent in stuck:
+            visit, doing = stuck[agent].visit, f"waits at {stuck[agent].meeting.name}"
+        else:
+            visit, doing = faults.nowhere(agent), "has finished"
+        doings.setdefault((agent.is_producer, doing), visit)
+    return faults.deadlock([(visit, doing) for (_, doing), visit in doings.items()][:6])
+
+
+def _divergence(
+    present: Mapping[Thread, Arrival],
+    group: range,
+    threads: Sequence[Thread],
+    stuck: Mapping[Thread, Arrival],
+) -> SimulationError:
+    meeting, _, visit, _ = next(iter(present.values()))
     headline = f"only {len(present)} of the {len(group)} threads that {meeting.name} needs reach it"
     doings = [(visit, "waits there")]
     absent = next((t for t in threads[group.start : group.stop] if t not in present), None)
     if absent is None:
         headline += f", in a thread block of {len(threads)}"
     elif absent in stuck:
-        doings.append((absent.arrival.visit, f"waits elsewhere, at {absent.arrival.meeting.name}"))
+        doings.append((stuck[absent].visit, f"waits elsewhere, at {stuck[absent].meeting.name}"))
     else:
-        doings.append(((faults.Site("reads", "", (), None, None), absent), "has finished"))
+        doings.append((faults.nowhere(absent), "has finished"))
     return faults.divergence(headline, doings)

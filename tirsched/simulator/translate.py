@@ -4,51 +4,64 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from tirsched.ir import (
+    BLOCK_AXES,
     Allocate,
     Barrier,
     Block,
     Body,
     Buffer,
+    BulkCopy,
+    Commit,
     Const,
     For,
+    Handoff,
     If,
     IntrinsicCall,
     Launch,
+    LaunchAxis,
     Let,
+    Producer,
     Program,
     Stmt,
     Store,
     ThreadReduce,
     Tile,
+    Unpack,
     Var,
+    Wait,
     dtypes,
     walk,
 )
-from tirsched.simulator import faults, threads
-from tirsched.simulator.accesses import AccessTranslator, Watch
+from tirsched.simulator import agents, faults, threads
+from tirsched.simulator.accesses import Watch
 from tirsched.simulator.accumulation import Accumulation, Operand, find_accumulation
 from tirsched.simulator.expressions import Value, binary_function
 from tirsched.simulator.races import LoopHistory, ThreadHistory
 from tirsched.simulator.shared_memory import SharedBuffer
 from tirsched.simulator.source import tuple_of
+from tirsched.simulator.transfers import TransferTranslator, producers_part
 
+_PRODUCERS_STATEMENTS = (For, If, Let, Handoff, BulkCopy)
 _DEEPEST_NESTING = 16  # Python allows 20 nested loops in one function
 
 
-class Translator(AccessTranslator):
+class Translator(TransferTranslator):
     def __init__(self, check_races: bool) -> None:
         super().__init__()
         self._check_races = check_races
         self._meanings: dict[IntrinsicCall, tuple[list[Var], Body]] = {}
-        self._warp_size = 0  # these two describe the kernel that is being translated
+        self._warp_size = 0  # these describe the kernel that is being translated
         self._granule = 0
+        self._unpacked: dict[Buffer, int] = {}  # with how many lanes hold each
+        self._used_in_flight: set[Buffer] = set()
+        self._runs_producers = False
 
     def written(self, body: Body) -> set[Buffer]:
         """The buffers that `body` may write and does not allocate."""
@@ -59,6 +72,10 @@ class Translator(AccessTranslator):
                     stored.add(stmt.buffer)
                 case ThreadReduce():
                     stored.add(stmt.result)
+                case BulkCopy():
+                    stored.add(stmt.tiles[1].buffer)
+                case Unpack():
+                    stored.add(stmt.target)
                 case IntrinsicCall():
                     stored |= self.written(self._meaning(stmt)[1])
                 case Allocate():
@@ -96,6 +113,10 @@ class Translator(AccessTranslator):
         if not outer.in_intrinsic:
             self.context = replace(outer, location=getattr(stmt, "location", None))
         match stmt:
+            case _ if outer.in_producer and not isinstance(stmt, _PRODUCERS_STATEMENTS):
+                raise ValueError(f"a {type(stmt).__name__} cannot stand in a producer")
+            case Store(is_async=True) if outer.thread:
+                self.async_store(stmt)
             case Store():
                 value = self.value(stmt.value).text
                 self.write(stmt.buffer, [self.index(index) for index in stmt.indices], value)
@@ -106,7 +127,7 @@ class Translator(AccessTranslator):
             case For():
                 self._loop(stmt)
             case If():
-                with self.source.suite(f"if {self.value(stmt.condition).text}"):
+                with self.source.suite(f"if {self.value(stmt.condition, exact=True).text}"):
                     self._body(stmt.body)
                 if stmt.otherwise:
                     with self.source.suite("else"):
@@ -123,6 +144,16 @@ class Translator(AccessTranslator):
                 self.emit(self._meet(threads.WarpBarrier("a warp barrier", self._warp_size)))
             case ThreadReduce() if outer.thread:
                 self._thread_reduce(stmt)
+            case Unpack() if outer.thread:
+                self.unpack(stmt)
+            case Commit() | Wait() if outer.thread:
+                self.queue_step(stmt)
+            case Handoff() if outer.thread:
+                self.handoff(stmt)
+            case BulkCopy() if outer.thread:
+                self.bulk_copy(stmt)
+            case Producer() if outer.thread:
+                self._producer(stmt)
             case _:
                 where = "inside" if outer.thread else "outside"
                 raise ValueError(f"a {type(stmt).__name__} cannot stand {where} a kernel")
@@ -130,18 +161,23 @@ class Translator(AccessTranslator):
 
     def _allocate(self, stmt: Allocate) -> None:
         buffer, context = stmt.buffer, self.context
+        identity = self.source.refer(stmt)
+        lifetime = tuple_of([identity, *context.trips])
         if not context.thread:
             self.declare(buffer, "scratch", "{}")
         elif not buffer.is_shared:
-            self.declare(buffer, "thread's scratch", "{}")
+            watched = self._check_races and buffer in self._used_in_flight
+            cells = self.call(agents.Registers) if watched else "{}"
+            if lanes := self._unpacked.get(buffer):
+                group = f"{context.thread}.number // {lanes}"
+                cells = f"{context.thread}.block.fragment({lifetime}, {group})"
+            self.declare(buffer, "thread's scratch", cells, watched)
         else:
-            identity = self.source.refer(object())
             pool, start, width = identity, 0, 1
             if stmt.pool_offset is not None:
                 pool, start = "None", stmt.pool_offset // self._granule
                 width = dtypes.itemsize(buffer.dtype) // self._granule
-            lifetime = tuple_of([identity, *context.trips])
-            args = f"{context.thread}.pools[{pool}]", str(start), str(width), lifetime
+            args = f"{context.thread}.block.pools[{pool}]", str(start), str(width), lifetime
             self.declare(buffer, "shared", self.call(SharedBuffer, *args))
 
     def _loop(self, loop: For) -> None:
@@ -188,26 +224,58 @@ class Translator(AccessTranslator):
                 self._body(block.body[len(leading) :])
 
     def _launch(self, launch: Launch) -> None:
+        from tirsched.intrinsics import lookup
+
+        statements = list(walk(launch))
         self._warp_size = launch.warp_size
+        self._unpacked = {
+            s.source: lookup(s.intrinsic).lanes for s in statements if isinstance(s, Unpack)
+        }
+        self._used_in_flight = {
+            tile.buffer
+            for stmt in statements
+            if isinstance(stmt, IntrinsicCall) and lookup(stmt.intrinsic).asynchronous
+            for tile in stmt.tiles
+        }
         self._granule = math.gcd(
             *(
                 math.gcd(stmt.pool_offset, dtypes.itemsize(stmt.buffer.dtype))
-                for stmt in walk(launch)
+                for stmt in statements
                 if isinstance(stmt, Allocate) and stmt.pool_offset is not None
             )
         )
         extents = tuple_of(self.index(axis.extent) for axis in launch.axes)
         watches = self.context.watches + self._watches(launch.body, self.call(ThreadHistory), None)
-        thread = self.source.fresh()
-        with self.source.function(thread) as routine:
-            with self.within(thread=thread, watches=watches, trips=()):
-                for axis in launch.axes:
+        with self.within(watches=watches, trips=()):
+            producer = "None"
+            if launch.specialized:
+                self._runs_producers = True
+                block_axes = [axis for axis in launch.axes if axis.thread in BLOCK_AXES]
+                producer = self._routine(block_axes, producers_part(launch.body))
+            self._runs_producers = not launch.specialized
+            start = self._routine(launch.axes, launch.body)
+        args = self.source.refer(launch), extents, self.source.refer(self._check_races)
+        self.emit(self.call(threads.run_kernel, *args, start, producer))
+
+    def _routine(self, axes: Sequence[LaunchAxis], body: Body) -> str:
+        """A function that starts an agent."""
+        thread, rings = self.source.fresh(), self.source.fresh()
+        values, storage = dict(self.values), dict(self.storage)
+        with self.source.function(thread, rings) as routine:
+            with self.within(thread=thread, rings=rings):
+                for axis in axes:
                     self.bind(axis.var, Value(f"{thread}.axes[{self.source.refer(axis.thread)}]"))
-                self._body(launch.body)
+                self._body(body)
                 self._make_routine()
-        start = self.call(partial, routine.name, *routine.captured)
-        args = self.source.refer(launch), extents, self.source.refer(self._check_races), start
-        self.emit(self.call(threads.run_kernel, *args))
+        self.values, self.storage = values, storage
+        return self.call(partial, routine.name, *routine.captured)
+
+    def _producer(self, producer: Producer) -> None:
+        if self._runs_producers:
+            thread = self.context.thread
+            with self.source.suite(f"if {thread}.is_producer or {thread}.number == 0"):
+                with self.within(in_producer=True):
+                    self._body(producer.body)
 
     def _meet(self, meeting: threads.Meeting, offer: str = "None") -> str:
         args = self.source.refer(meeting), tuple_of(self.context.trips), self.visit(), offer
@@ -236,9 +304,13 @@ class Translator(AccessTranslator):
         from tirsched.intrinsics import lookup
 
         origins = [[self.index(index) for index in tile.origin] for tile in call.tiles]
-        lanes = lookup(call.intrinsic).lanes
-        if lanes == 1 or not self.context.thread:
-            with self.within(in_intrinsic=True):
+        intrinsic, thread = lookup(call.intrinsic), self.context.thread
+        if intrinsic.lanes == 1 or not thread:
+            in_flight = {}
+            if thread and intrinsic.asynchronous:
+                moment = self.assign(self.call(agents.issue, f"[{thread}]", "'mma'"))
+                in_flight = self._operands_in_flight(call, moment)
+            with self.within(in_intrinsic=True, in_flight=in_flight):
                 self._intrinsic_effect(call, origins)
             return
         for buffer in (tile.buffer for tile in call.tiles):
@@ -247,11 +319,16 @@ class Translator(AccessTranslator):
                 doings = f"[({self.visit()}, {self.source.refer('is one of them')})]"
                 args = self.source.refer(headline), doings
                 self.emit(f"raise {self.call(faults.divergence, *args)}")
-        meeting = threads.Collective(call.intrinsic, lanes)
+        meeting = threads.Collective(call.intrinsic, intrinsic.lanes, intrinsic.asynchronous)
         moment = self.assign(self._meet(meeting, tuple_of(map(tuple_of, origins))))
         with self.source.suite(f"if {moment}"):
-            with self.within(in_intrinsic=True, collective_moment=moment):
+            in_flight = self._operands_in_flight(call, moment) if intrinsic.asynchronous else {}
+            with self.within(in_intrinsic=True, collective_moment=moment, in_flight=in_flight):
                 self._intrinsic_effect(call, origins)
+
+    def _operands_in_flight(self, call: IntrinsicCall, moment: str) -> dict[Buffer, str]:
+        outputs, accumulating = self.written((call,)), self.assign(f"{moment}.accumulating()")
+        return {t.buffer: accumulating if t.buffer in outputs else moment for t in call.tiles}
 
     def _intrinsic_effect(self, call: IntrinsicCall, origins: list[list[str]]) -> None:
         from tirsched.intrinsics import expand

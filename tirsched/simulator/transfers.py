@@ -1,0 +1,167 @@
+"""Translates the statements that move data in the background, and those that wait for it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from tirsched.ir import (
+    Allocate,
+    Body,
+    Buffer,
+    BulkCopy,
+    Commit,
+    Const,
+    Expr,
+    For,
+    Handoff,
+    If,
+    Let,
+    Load,
+    Producer,
+    Ring,
+    Select,
+    Stmt,
+    Store,
+    Tile,
+    Unpack,
+    Var,
+    Wait,
+    expressions,
+    operands,
+    variables,
+    walk,
+)
+from tirsched.simulator import agents
+from tirsched.simulator.accesses import AccessTranslator
+from tirsched.simulator.source import tuple_of
+
+
+class TransferTranslator(AccessTranslator):
+    def async_store(self, store: Store) -> None:
+        if not store.buffer.is_shared:
+            raise ValueError(f"an asynchronous store cannot write the {_scoped(store.buffer)}")
+        moment = self.assign(self.call(agents.issue, f"[{self.context.thread}]", "'copy'"))
+        cell = [self.index(index) for index in store.indices]
+        with self.within(in_flight=dict.fromkeys((store.buffer, *_copied(store.value)), moment)):
+            self.write(store.buffer, cell, self.value(store.value).text)
+
+    def queue_step(self, stmt: Commit | Wait) -> None:
+        queue, thread = self.source.refer(stmt.queue), self.context.thread
+        place = f"{tuple_of([self.source.refer(stmt), *self.context.trips])}, {self.visit()}"
+        if isinstance(stmt, Commit):
+            self.emit(f"{thread}.commit({queue}, {place})")
+        else:
+            self.emit(f"{thread}.wait({queue}, {max(stmt.pending, 0)}, {place})")
+
+    def handoff(self, stmt: Handoff) -> None:
+        if (stmt.action in ("acquire", "publish")) != self.context.in_producer:
+            who = "the producer cannot" if self.context.in_producer else "only the producer can"
+            raise ValueError(f"{who} {stmt.action} an item of the ring {stmt.ring.name}")
+        args = f"{self.context.thread}, {self.source.refer(stmt.action)}, {self.index(stmt.number)}"
+        self.emit(f"yield from {self._ring(stmt.ring)}.take({args}, {self.visit()})")
+
+    def bulk_copy(self, copy: BulkCopy) -> None:
+        source, target = (tile.buffer for tile in copy.tiles)
+        thread, is_load = self.context.thread, target.is_shared
+        outside, inside = (source, target) if is_load else (target, source)
+        if outside.scope != "global" or not inside.is_shared:
+            raise ValueError(f"no bulk copy goes from {_scoped(source)} to {_scoped(target)}")
+        if not is_load == (copy.ring is not None) == self.context.in_producer:
+            raise ValueError("just the bulk copies to shared memory have a ring and a producer")
+        if copy.ring:
+            args = f"{thread}, {self.index(copy.number)}, {self.visit()}"
+            reads = writes = self.assign(f"{self._ring(copy.ring)}.bulk_load({args})")
+        else:
+            both = self.assign(f"{thread}.bulk_store({self.visit()})")
+            reads, writes = self.assign(f"{both}[0]"), self.assign(f"{both}[1]")
+        origins = [[self.index(index) for index in tile.origin] for tile in copy.tiles]
+        with (
+            self.within(in_flight={source: reads, target: writes}),
+            self._each_step([str(extent) for extent in copy.extents]) as steps,
+        ):
+            old, new = (self._cell(t, origin, steps) for t, origin in zip(copy.tiles, origins))
+            with self.source.suite(f"if {self.in_bounds(outside, old if is_load else new)}"):
+                self.write(target, new, self.read(source, old))
+            if is_load:
+                zero = self.value(Const(0, target.dtype)).text
+                with self.source.suite("else"):
+                    self.write(target, new, zero)
+
+    def unpack(self, stmt: Unpack) -> None:
+        from tirsched.intrinsics import lookup
+        from tirsched.intrinsics.layouts import LaneTable
+        from tirsched.intrinsics.record import shape_of
+
+        intrinsic = lookup(stmt.intrinsic)
+        operand = intrinsic.meaning.buffers[stmt.operand]
+        layout = intrinsic.operands[operand.name].layout
+        if not isinstance(layout, LaneTable):
+            raise ValueError(f"{stmt.intrinsic} does not say which lane holds {operand.name}")
+        thread, shape = self.context.thread, self.storage[stmt.source].shape
+        extent_along = dict(zip(stmt.dims, shape_of(operand)))
+        extents = [extent_along.get(dim, 1) for dim in range(len(shape))]
+        counts = [f"{size} // {extent}" for size, extent in zip(shape, extents)]
+        held = self.assign(
+            f"{self.source.refer(layout.cells)}[{thread}.number % {intrinsic.lanes}]"
+        )
+        with (
+            self.within(collective_moment=f"{thread}.moment"),
+            self._each_step([*counts, str(layout.elements)]) as steps,
+        ):
+            origin = [f"{number} * {extent}" for number, extent in zip(steps, extents)]
+            offsets = [f"{held}[{steps[-1]}][{dim}]" for dim in range(len(stmt.dims))]
+            cell = self._cell(Tile(stmt.source, (), stmt.dims), origin, offsets)
+            self.write(stmt.target, steps, self.read(stmt.source, cell))
+
+    def _ring(self, ring: Ring) -> str:
+        return f"{self.context.rings}[{self.source.refer(ring)}]"
+
+    @contextmanager
+    def _each_step(self, extents: Sequence[str]) -> Iterator[list[str]]:
+        steps = [self.source.fresh() for _ in extents]
+        box = self.call(itertools.product, *(f"range({extent})" for extent in extents))
+        with self.source.suite(f"for {tuple_of(steps)} in {box}"):
+            yield steps
+
+    def _cell(self, tile: Tile, origin: Sequence[str], steps: Sequence[str]) -> list[str]:
+        along = dict(zip(tile.dims, steps, strict=True))
+        return [self.assign(f"{start} + {along.get(dim, 0)}") for dim, start in enumerate(origin)]
+
+
+def producers_part(body: Body) -> Body:
+    """What a specialized producer runs: its own statements, and the control flow around them."""
+    kept: list[Stmt] = []
+    used: set[Var] = set()
+    for stmt in reversed(body):
+        match stmt:
+            case For() if inner := producers_part(stmt.body):
+                stmt = replace(stmt, body=inner)
+            case If() if any(isinstance(inside, Producer) for inside in walk(stmt)):
+                branches = producers_part(stmt.body), producers_part(stmt.otherwise)
+                stmt = replace(stmt, body=branches[0], otherwise=branches[1])
+            case Let() if stmt.var in used:
+                pass
+            case Allocate() if kept and stmt.buffer.is_shared:
+                used.update(variables(*stmt.buffer.shape, *stmt.buffer.strides or ()))
+            case Producer():
+                pass
+            case _:
+                continue
+        kept.append(stmt)
+        used.update(variables(*(expr for inside in walk(stmt) for expr in expressions(inside))))
+    return tuple(reversed(kept))
+
+
+def _copied(value: Expr) -> list[Buffer]:
+    """The buffers that the value comes from. Its indices and conditions are read at once."""
+    if isinstance(value, Load):
+        return [value.buffer] if value.buffer.scope == "global" else []
+    parts = operands(value)[1:] if isinstance(value, Select) else operands(value)
+    return [buffer for part in parts for buffer in _copied(part)]
+
+
+def _scoped(buffer: Buffer) -> str:
+    return f"{buffer.scope} buffer {buffer.name}"
