@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import pytest
 import tvm
-from design_space import WORKLOADS, scheduled, workload
+from support.topi import WORKLOADS, sketches, workload
 from tvm import te
 
 from tirsched.audit import verify
@@ -101,10 +101,10 @@ def test_tiles_of_whole_rows_are_right_in_tvm_too():
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(WORKLOADS)))
 def test_metaschedule_design_space_is_proved(seed, name):
     function = workload(name, realistic=seed % 2)
-    before, candidates = from_tvm(function), list(scheduled(function, seed % 5))
+    before, candidates = from_tvm(function), list(sketches(function, seed % 5))
     assert candidates
     for candidate in candidates[1::2][:3]:
-        assert verify(before, candidate) is None
+        assert verify(before, candidate.mod) is None
 
 
 def _relabel_iterators(sch):
