@@ -117,6 +117,7 @@ SUCCEEDS(cuDevicePrimaryCtxRetain) SUCCEEDS(cuThreadExchangeStreamCaptureMode)
 SUCCEEDS(cuModuleLoadData) SUCCEEDS(cuFuncSetAttribute) SUCCEEDS(cuDeviceGetMemPool)
 SUCCEEDS(cuMemPoolGetAttribute) SUCCEEDS(cuMemPoolSetAttribute) SUCCEEDS(cuStreamSynchronize)
 
+int cuCtxGetCurrent(void **context) { return !(*context = context); }
 int cuCtxGetDevice(int *device) { return *device = 0; }
 int cuGetErrorString(int status, const char **text) {
   *text = status == on_host::FAULT ? on_host::fault : "out of memory";

@@ -14,6 +14,7 @@ from tirsched.backend import nodes, reduction
 from tirsched.backend.emitter import Emitter
 from tirsched.backend.integers import from_bool
 from tirsched.backend.nodes import Node
+from tirsched.backend.shared_memory import Pool
 from tirsched.backend.values import Value, constant
 from tirsched.errors import ScheduleError
 from tirsched.ir import dtypes, layout
@@ -30,18 +31,20 @@ class Parameter:
     argument: Node
     dtype: str | None
     buffer: ir.Buffer | None = None
+    is_tensor_map: bool = False  # passed by value, from where the argument points
 
 
 class DeviceEmitter(Emitter):
     """What the kernel uses of the host's variables and buffers becomes its parameters."""
 
     def __init__(self, host: Emitter, launch: ir.Launch) -> None:
-        super().__init__(host.target, host.sizes, host.helpers)
+        super().__init__(host.target, host.helpers)
         self.host, self.launch = host, launch
+        self.axes = launch.axes  # those that are launched
         self.parameters: list[Parameter] = []
         self._prologue: list[Node] = []
-        self._offsets, self._reduction_offset = _pool_offsets(launch)
-        self.pool_bytes = self._reduction_offset + reduction.reduction_scratch_bytes(launch)
+        self.shared = Pool(launch)
+        self.pool_bytes = self.shared.bytes
         if self.pool_bytes > self.target.max_shared_bytes:
             raise ScheduleError(
                 f"a kernel needs {self.pool_bytes} bytes of shared memory, and {self.target} has "
@@ -58,7 +61,7 @@ class DeviceEmitter(Emitter):
 
     @property
     def is_pool_dynamic(self) -> bool:
-        asked = any(buffer.scope == "shared.dyn" for buffer in self._offsets)
+        asked = any(buffer.scope == "shared.dyn" for buffer in self.shared.buffers)
         return asked or self.pool_bytes > self.target.max_static_shared_bytes
 
     @property
@@ -69,22 +72,25 @@ class DeviceEmitter(Emitter):
         """The whole function, given the host's extents. Afterwards, `parameters` is complete."""
         from tirsched.backend import instructions
 
-        threads = [self._start_axis(axis, extents[axis.thread]) for axis in self.launch.axes]
+        threads = [self._start_axis(axis, extents[axis.thread]) for axis in self.axes]
         if self.pool_bytes:
             self._allocate_pool()
-        body = self.body(instructions.unroll_fragment_loops(self.launch.body))
+        body = self.whole_body(instructions.unroll_fragment_loops(self.launch.body))
         body = nodes.sequence([*self._prologue, body])
         for thread, extent in reversed(threads):
             body = tirx.AttrStmt(thread, "thread_extent", extent, body)
         attributes = {
             "calling_conv": _KERNEL_CALLING_CONVENTION,
             "tirx.is_global_func": True,
-            "tirx.kernel_launch_params": [axis.thread for axis in self.launch.axes],
+            "tirx.kernel_launch_params": [axis.thread for axis in self.axes],
             # A compiler may move an access through a `restrict` pointer across a barrier.
             "tirx.noalias": not any(isinstance(s, ir.Barrier) for s in ir.walk(*self.launch.body)),
         }
         params = [parameter.var for parameter in self.parameters]
         return tirx.PrimFunc(params, body, tvm.ir.TupleType([])).with_attr(attributes)
+
+    def whole_body(self, body: ir.Body) -> Node:
+        return self.body(body)
 
     def _start_axis(self, axis: ir.LaunchAxis, extent: Value) -> tuple[Node, Node]:
         # The host launches nothing if an extent is below 1 or above the limit.
@@ -137,8 +143,12 @@ class DeviceEmitter(Emitter):
                 self.code.add(self.barrier(stmt.scope))
             case ir.ThreadReduce():
                 self._reduce(stmt)
+            case ir.Unpack():
+                from tirsched.backend import instructions
+
+                self.code.add(self.body(instructions.unpack(self, stmt)))
             case ir.Allocate() if stmt.buffer.is_shared:
-                self._place_in_pool(stmt.buffer, self._offsets[stmt.buffer])
+                self._place_in_pool(stmt.buffer, self.shared.buffers[stmt.buffer])
             case ir.Allocate() if stmt.buffer.is_fragment:
                 self._allocate_fragment(stmt)
             case ir.Allocate():
@@ -158,10 +168,10 @@ class DeviceEmitter(Emitter):
         self.code.add(*instructions.allocate_fragment(self, stmt, calls))
 
     def _allocate_pool(self) -> None:
-        alignment = max([reduction.SCRATCH_ALIGNMENT, *map(layout.alignment, self._offsets)])
+        alignment = self.shared.alignment
         scope = "shared.dyn" if self.is_pool_dynamic else "shared"
         if self.is_pool_dynamic:
-            alignment = _DYNAMIC_POOL_ALIGNMENT
+            alignment = max(alignment, _DYNAMIC_POOL_ALIGNMENT)
         name = self.code.names.buffer("shared_memory")
         self._pool = nodes.flat_buffer(name, "uint8", self.pool_bytes, scope, alignment)
         self._prologue.append(tirx.AllocBuffer(self._pool))
@@ -175,7 +185,7 @@ class DeviceEmitter(Emitter):
         plan = reduction.Reduction(self.launch, stmt)
         scratch = ir.Buffer("partials", (ir.integer(plan.slots),), stmt.result.dtype, "shared")
         if plan.slots:
-            self._place_in_pool(scratch, self._reduction_offset)
+            self._place_in_pool(scratch, self.shared.reductions)
         self.code.add(self.body(plan.expand(scratch)))
 
     def function(self, name: str, args: list[Value], dtype: str, exact: bool) -> Value:
@@ -191,19 +201,3 @@ class DeviceEmitter(Emitter):
             moved = tirx.Cast(bits, self.code.keep(self.shuffle(part, lane)))
             words.append(tirx.LShift(moved, amount) if shift else moved)
         return self.from_memory(tirx.reinterpret(stored, reduce(tirx.BitwiseOr, words)), dtype)
-
-
-def _pool_offsets(launch: ir.Launch) -> tuple[dict[ir.Buffer, int], int]:
-    """Where each shared buffer starts, and where they end. One without an offset goes last."""
-    shared = [s for s in ir.walk(*launch.body) if isinstance(s, ir.Allocate) and s.buffer.is_shared]
-    offsets, end = {}, 0
-    for stmt in sorted(shared, key=lambda stmt: stmt.pool_offset is None):
-        buffer, offset = stmt.buffer, stmt.pool_offset
-        cells, alignment = layout.constant_cells(buffer), layout.alignment(buffer)
-        if cells is None:
-            raise ScheduleError(f"{buffer.name} is in shared memory, so needs a fixed size")
-        offsets[buffer] = layout.round_up(end, alignment) if offset is None else offset
-        if offsets[buffer] % alignment:
-            raise ValueError(f"the offset of {buffer.name} is not a multiple of {alignment} bytes")
-        end = max(end, offsets[buffer] + cells * dtypes.itemsize(buffer.dtype))
-    return offsets, layout.round_up(end, reduction.SCRATCH_ALIGNMENT)

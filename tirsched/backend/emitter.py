@@ -31,9 +31,8 @@ class Emitter(Translator):
     do arithmetic in IR, and pass it to `index` or `value`.
     """
 
-    def __init__(self, target: Target, sizes: frozenset[ir.Var], helpers: dict[str, None]) -> None:
+    def __init__(self, target: Target, helpers: dict[str, None]) -> None:
         super().__init__(target)
-        self.sizes = sizes
         self.state: dict[Any, Any] = {}  # for `instructions`; each launch starts with an empty one
         self.helpers = helpers  # source texts, in order, for the whole program
 
@@ -83,9 +82,12 @@ class Emitter(Translator):
     def body(self, body: ir.Body) -> Node:
         """The statements as one, in a scope of their own."""
         with self.code.scope() as code:
-            for stmt in body:
-                self.statement(stmt)
+            self.statements(body)
         return nodes.sequence(code)
+
+    def statements(self, body: ir.Body) -> None:
+        for stmt in body:
+            self.statement(stmt)
 
     def helper(self, source: str) -> None:
         """Adds source to the program, once however often it is given.
@@ -101,7 +103,7 @@ class Emitter(Translator):
     def statement(self, stmt: ir.Stmt) -> None:
         match stmt:
             case ir.Store():
-                self._store(stmt)
+                self.store(stmt)
             case ir.Let():
                 self.note_bounds(stmt.var, stmt.value)
                 self.variables[stmt.var] = self.named(stmt.var.name, self.evaluate(stmt.value))
@@ -116,8 +118,13 @@ class Emitter(Translator):
                 from tirsched.backend import instructions
 
                 self.code.add(instructions.emit_call(self, stmt))
+            case ir.Commit() | ir.Wait():
+                self.queue_step(stmt)
             case _:
                 self.placed_statement(stmt)
+
+    def queue_step(self, stmt: ir.Commit | ir.Wait) -> None:
+        """Nothing, where every operation is complete as soon as it is issued."""
 
     def placed_statement(self, stmt: ir.Stmt) -> None:
         """A statement whose meaning depends on where the code runs."""
@@ -149,7 +156,7 @@ class Emitter(Translator):
             raise NotVectorizable
         return value
 
-    def _store(self, store: ir.Store) -> None:
+    def store(self, store: ir.Store) -> None:
         offset, value = self.locate(store.buffer, store.indices), self.evaluate(store.value)
         lanes = self.integers.width
         if lanes > 1 and offset.is_uniform:
@@ -159,9 +166,7 @@ class Emitter(Translator):
         self.code.add(tirx.BufferStore(self.buffer(store.buffer), stored, [index]))
 
     def _branch(self, branch: ir.If) -> None:
-        # A test against a symbolic size is what is left of a `T.where`, and was proved as exact.
-        is_guard = not self.sizes.isdisjoint(ir.variables(branch.condition))
-        condition = self._uniform(branch.condition, exact=is_guard)
+        condition = self._uniform(branch.condition, exact=True)
         if condition.constant is not None:
             self.code.add(self.body(branch.body if condition.constant else branch.otherwise))
             return
@@ -190,20 +195,29 @@ class Emitter(Translator):
             self.counted_loop(loop, start, extent)
 
     @contextmanager
-    def _counting(self, name: str, extent: Value, kind: Any) -> Iterator[Value]:
+    def _counting(
+        self, name: str, extent: Value, kind: Any, annotations: dict[str, bool] | None = None
+    ) -> Iterator[Value]:
         """What is added meanwhile is the body of a loop from 0, whose counter this gives."""
         var = tirx.Var(self.code.names.variable(name), extent.dtype)
         with self.code.scope() as body:
             yield Value(var, extent.dtype, 0, extent.high - 1)
         zero = nodes.integer(0, extent.dtype)
-        self.code.add(tirx.For(var, zero, extent.node, kind, nodes.sequence(body)))
+        self.code.add(
+            tirx.For(var, zero, extent.node, kind, nodes.sequence(body), None, annotations)
+        )
 
     def counted_loop(
         self, loop: ir.For, start: Value, extent: Value, kind: Any = tirx.ForKind.SERIAL
     ) -> None:
-        with self._counting(loop.var.name, extent, kind) as counter:
+        annotations = self.loop_annotations(loop) if kind == tirx.ForKind.SERIAL else {}
+        with self._counting(loop.var.name, extent, kind, annotations) as counter:
             self.variables[loop.var] = self.integers.apply("+", start, counter)
             self.code.add(self.body(loop.body))
+
+    def loop_annotations(self, loop: ir.For) -> dict[str, bool]:
+        """For TVM's code generator, on a serial loop."""
+        return {}
 
     def parallel_loop(self, loop: ir.For, start: Value, extent: Value) -> None:
         self.counted_loop(loop, start, extent)

@@ -18,7 +18,7 @@ from tirsched.backend.values import NotVectorizable, Value, constant, spread, un
 from tirsched.errors import ScheduleError
 from tirsched.ir import dtypes
 from tirsched.ir.expr import COMPARISONS, LOGICAL
-from tirsched.ir.layout import constant_cells, strides
+from tirsched.ir.layout import constant_cells, panel_cells, strides
 from tirsched.ir.printer import print_expr
 from tirsched.target import Target
 
@@ -125,16 +125,41 @@ class Translator:
 
     def _flatten(self, buffer: ir.Buffer, indices: Sequence[Value]) -> Value:
         cells = constant_cells(buffer)
-        offset = constant(0)
+        terms = []
         for index, extent, stride in zip(indices, buffer.shape, strides(buffer)):
             # An access that runs is in bounds.
             low, high = max(index.low, 0), min(index.high, self.evaluate(extent, True).high - 1)
             index = from_bool(replace(index, low=low, high=high) if low < high else index)
             if cells is not None and cells < 2**31:
                 index = narrowed(index)
-            term = self.integers.apply("*", index, self.evaluate(stride, True))
-            offset = self.integers.apply("+", offset, term)
+            terms.append((index, self.evaluate(stride, True)))
+        if buffer.swizzle:
+            terms[-2:] = self._swizzled(buffer, terms[-2][0], terms[-1][0])
+        offset = constant(0)
+        for index, step in terms:
+            offset = self.integers.apply("+", offset, self.integers.apply("*", index, step))
         return narrowed(offset) if offset.dtype.startswith("u") else offset
+
+    def _swizzled(self, buffer: ir.Buffer, row: Value, column: Value) -> list[tuple[Value, Value]]:
+        """Indices and strides for the last two dimensions.
+
+        Masks let a compiler see that whole repeats of the pattern only add a constant.
+        """
+
+        def op(name: str, a: Value, b: int) -> Value:
+            return self.integers.apply(name, a, constant(b))
+
+        panel, chunks = panel_cells(buffer), buffer.swizzle // 16
+        phase = op("&", op("//", row, 8 // chunks), chunks - 1)
+        within = self.integers.apply(
+            "^", op("&", column, panel - 1), op("*", phase, panel // chunks)
+        )
+        panel_stride = op("*", self.evaluate(buffer.shape[-2], True), panel)
+        return [
+            (op("//", column, panel), panel_stride),
+            (row, constant(panel)),
+            (within, constant(1)),
+        ]
 
     def _spread(self, *values: Value) -> list[Value]:
         lanes = self.integers.lanes(*values)

@@ -18,7 +18,7 @@ from tvm import tirx
 from tirsched import ir
 from tirsched.backend import nodes, toolchain
 from tirsched.backend.arguments import Arguments, Tensor
-from tirsched.backend.device import DeviceEmitter
+from tirsched.backend.device import DeviceEmitter, Parameter
 from tirsched.backend.emitter import Emitter
 from tirsched.backend.host import HostEmitter
 from tirsched.backend.names import identifier
@@ -99,21 +99,29 @@ class GpuHostEmitter(HostEmitter):
             super().placed_statement(stmt)
 
     def _launch(self, launch: ir.Launch) -> None:
-        extents = dict.fromkeys(_LAUNCH_AXES, constant(1))
-        extents |= {axis.thread: self.evaluate(axis.extent, exact=True) for axis in launch.axes}
-        if any(extent.high < 1 for extent in extents.values()):
+        if any(extent.high < 1 for extent in self._extents(launch.axes).values()):
             return
         number = len(self.kernels)
         name = f"tirsched_{identifier(self.program.name)}_{number}"
         device = self.devices[name] = self._make_device(self, launch)
+        extents = self._extents(device.axes)
         self.kernels[name] = device.kernel(extents)
-        cells = [
-            self.code.array(p.dtype or "uint64", [p.argument if p.dtype else _bits(p.argument)])
-            for p in device.parameters
-        ]
+        cells = list(map(self._cell, device.parameters))
         shape = self.code.array("int64", [extent.cast_node("int64") for extent in extents.values()])
         args = self.code.array("uint64", list(map(_bits, cells)))
         self.code.add(nodes.run("tirsched_launch", nodes.integer(number), shape, args))
+
+    def _extents(self, axes: tuple[ir.LaunchAxis, ...]) -> dict[str, Value]:
+        extents = dict.fromkeys(_LAUNCH_AXES, constant(1))
+        return extents | {axis.thread: self.evaluate(axis.extent, exact=True) for axis in axes}
+
+    def _cell(self, parameter: Parameter) -> Node:
+        """Where the driver finds the parameter's value."""
+        if parameter.is_tensor_map:
+            return parameter.argument
+        if parameter.dtype is None:
+            return self.code.array("uint64", [_bits(parameter.argument)])
+        return self.code.array(parameter.dtype, [parameter.argument])
 
 
 def _bits(pointer: Node) -> Node:

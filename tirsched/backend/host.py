@@ -24,7 +24,7 @@ _IMPOSSIBLE_BYTES = 2**62
 
 class HostEmitter(Emitter):
     def __init__(self, program: ir.Program, target: Target) -> None:
-        super().__init__(target, frozenset(program.sizes), helpers={})
+        super().__init__(target, helpers={})
         self.program = program
 
     def run(self, arguments: Arguments) -> None:

@@ -25,6 +25,8 @@ def written_buffers(*stmts: ir.Stmt) -> set[ir.Buffer]:
     for stmt in ir.walk(*stmts):
         if isinstance(stmt, ir.Store):
             written.add(stmt.buffer)
+        elif isinstance(stmt, ir.BulkCopy):
+            written.add(stmt.tiles[1].buffer)
         elif isinstance(stmt, ir.IntrinsicCall):
             from tirsched.intrinsics import lookup
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from tirsched import ir
 from tirsched.backend.emitter import Emitter
 from tirsched.backend.instructions import lanes, source
-from tirsched.backend.instructions.fragments import allocate_fragment, unroll_fragment_loops
+from tirsched.backend.instructions.fragments import allocate_fragment, unpack, unroll_fragment_loops
 from tirsched.backend.nodes import Node
 from tirsched.errors import ScheduleError
 from tirsched.intrinsics import expand, lookup
 
-__all__ = ["allocate_fragment", "emit_call", "unroll_fragment_loops"]
+__all__ = ["allocate_fragment", "emit_call", "unpack", "unroll_fragment_loops"]
 
 
 def emit_call(emitter: Emitter, call: ir.IntrinsicCall) -> Node:

@@ -17,6 +17,7 @@ from tirsched.errors import ScheduleError
 from tirsched.intrinsics import lookup
 from tirsched.intrinsics.contracts import tile_extents
 from tirsched.intrinsics.layouts import OPAQUE_BYTES, LaneTable
+from tirsched.ir.layout import constant_cells
 
 _REGISTER_ALIGNMENT = 16
 
@@ -61,6 +62,20 @@ def allocate_fragment(
     return emitter.declare(array)
 
 
+def unpack(emitter: Emitter, stmt: ir.Unpack) -> ir.Body:
+    """Moves between registers, which vanish once the loops are unrolled."""
+    registers: Registers | None = emitter.state.get(stmt.source)
+    if registers is None:
+        return ()  # no call has written the fragment
+    *numbers, element = indices = tuple(ir.Var("part") for _ in stmt.target.shape)
+    origin = tuple(ir.index_op("*", n, size) for n, size in zip(numbers, registers.extents))
+    source = registers.element(ir.Tile(stmt.source, origin, stmt.dims), element)
+    nest: ir.Stmt = ir.Store(stmt.target, indices, source)
+    for var, extent in zip(indices[::-1], stmt.target.shape[::-1]):
+        nest = ir.For(var, ir.integer(0), extent, (nest,), "unrolled")
+    return (nest,)
+
+
 def _counts(buffer: ir.Buffer, extents: tuple[int, ...]) -> tuple[int, ...]:
     shape = [size for size in map(ir.constant_value, buffer.shape) if size is not None]
     if len(shape) < len(buffer.shape):
@@ -72,7 +87,7 @@ def _counts(buffer: ir.Buffer, extents: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def unroll_fragment_loops(body: ir.Body) -> ir.Body:
-    """Marks the loops that choose among fragments as unrolled.
+    """Marks the loops that choose among fragments, or among their unpacked elements, as unrolled.
 
     A loop that is longer than there are fragments, such as one that alternates between two, stays
     as it is.
@@ -83,7 +98,11 @@ def unroll_fragment_loops(body: ir.Body) -> ir.Body:
         for var in ir.variables(*exprs):
             choices[var] = max(choices.get(var, 0), count)
 
+    unpacked = {stmt.target for stmt in ir.walk(*body) if isinstance(stmt, ir.Unpack)}
     for stmt in reversed(list(ir.walk(*body))):
+        for load in ir.loads(*ir.expressions(stmt)) if unpacked else ():
+            if load.buffer in unpacked:
+                note(load.indices, constant_cells(load.buffer) or 0)
         if isinstance(stmt, ir.Let):
             note([stmt.value], choices.get(stmt.var, 0))
         elif isinstance(stmt, ir.IntrinsicCall):

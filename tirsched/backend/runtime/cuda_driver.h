@@ -1,6 +1,7 @@
 // Binds gpu.c to NVIDIA's driver. Handles are opaque, so CUDA's headers are not needed.
 enum { DEVICE_TYPE = 2, OUT_OF_MEMORY = 2 };
 enum { MAX_DYNAMIC_SHARED_BYTES = 8, RELEASE_THRESHOLD = 4, CAPTURE_MODE_RELAXED = 2 };
+enum { MOST_MAP_RANK = 5, PROMOTE_128_BYTES = 2 };
 
 static struct {
   int (*allocate)(void **memory, size_t bytes, void *stream);
@@ -13,6 +14,7 @@ static struct {
   int (*init)(unsigned flags);
   int (*describe)(int status, const char **text);
   int (*get_device)(int *device, int index);
+  int (*current_context)(void **context);
   int (*context_device)(int *device);
   int (*retain_context)(void **context, int device);
   int (*push_context)(void *context);
@@ -32,7 +34,8 @@ static const char *symbols[] = {
     "cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2",
     "cuStreamSynchronize", "cuLaunchKernel",
     "cuInit",              "cuGetErrorString",
-    "cuDeviceGet",         "cuCtxGetDevice",
+    "cuDeviceGet",         "cuCtxGetCurrent",
+    "cuCtxGetDevice",
     "cuDevicePrimaryCtxRetain", "cuCtxPushCurrent_v2",
     "cuCtxPopCurrent_v2",  "cuThreadExchangeStreamCaptureMode",
     "cuModuleLoadData",    "cuModuleGetFunction",
@@ -40,6 +43,11 @@ static const char *symbols[] = {
     "cuMemPoolGetAttribute", "cuMemPoolSetAttribute",
 };
 _Static_assert(sizeof symbols == sizeof driver, "one symbol for each entry");
+
+// Only drivers for CUDA 12 and later have it, and only some kernels need it.
+static int (*encode_tiled)(void *map, int type, uint32_t rank, void *data, const uint64_t *extents,
+                           const uint64_t *strides, const uint32_t *box, const uint32_t *steps,
+                           int interleave, int swizzle, int promotion, int fill);
 
 static int open_driver(void) {
   void *library = dlopen("libcuda.so.1", RTLD_NOW);
@@ -55,6 +63,7 @@ static int open_driver(void) {
     }
     __builtin_memcpy((void **)&driver + i, &function, sizeof function);
   }
+  *(void **)&encode_tiled = dlsym(library, "cuTensorMapEncodeTiled");
   return !failed(driver.init(0), "starting the NVIDIA driver");
 }
 
@@ -65,7 +74,9 @@ static const char *error_text(int status) {
 
 static int current_device(void) {
   int device;
-  return driver.context_device(&device) ? 0 : device;
+  void *context = NULL;
+  // Without a context the second call would fail, which compute-sanitizer counts as an error.
+  return driver.current_context(&context) || !context || driver.context_device(&device) ? 0 : device;
 }
 
 // The primary context is the one that torch and CUDA's runtime use.
@@ -107,4 +118,32 @@ static int load_kernels(Device *device, int index) {
   keep_freed_memory(index);
   driver.swap_capture_mode(&mode);
   return !call.error_kind;
+}
+
+// Encodes a tensor map at the first multiple of 64 bytes in `room`. `sides` holds the box, the
+// extents, and the strides in bytes of all but the first dimension.
+typedef struct {
+  int64_t type, swizzle, most_extent, rank, sides[];
+} MapDescription;
+
+void *tirsched_tensor_map(void *room, void *data, const MapDescription *description) {
+  void *map = (void *)(((uintptr_t)room + 63) & ~(uintptr_t)63);
+  uint64_t extents[MOST_MAP_RANK], strides[MOST_MAP_RANK] = {0};
+  uint32_t box[MOST_MAP_RANK], steps[MOST_MAP_RANK];
+  int rank = description->rank;
+  for (int i = 0; i < rank; i++) {
+    int64_t extent = description->sides[rank + i];
+    if (extent > description->most_extent)
+      fail("ValueError", "these sizes give a bulk copy an extent of %lld, and the limit is %lld",
+           (long long)extent, (long long)description->most_extent);
+    box[i] = description->sides[i], steps[i] = 1, extents[i] = extent < 1 ? 1 : extent;
+    if (i) strides[i - 1] = description->sides[2 * rank + i - 1];
+  }
+  if (!encode_tiled)
+    fail("RuntimeError", "the NVIDIA driver lacks cuTensorMapEncodeTiled: install a newer one");
+  if (!call.error_kind)
+    failed(encode_tiled(map, description->type, rank, data, extents, strides, box, steps, 0,
+                        description->swizzle, PROMOTE_128_BYTES, 0),
+           "describing an array to the copy engine");
+  return map;
 }

@@ -16,6 +16,7 @@ from tvm import tirx
 from tirsched import ir
 from tirsched.backend import nodes
 from tirsched.backend.emitter import Emitter
+from tirsched.backend.nvidia.async_stores import as_fetch
 from tirsched.backend.values import NotVectorizable, Value, constant
 from tirsched.ir import dtypes, layout
 from tirsched.ir.expr import LOGICAL
@@ -31,6 +32,17 @@ template <typename Word>
 __device__ __forceinline__ void tirsched_copy(void* to, const void* from) {
   *static_cast<Word*>(to) = *static_cast<const Word*>(from);
 }
+"""
+_HALVES = {"float16": ("half", "f16x2"), "bfloat16": ("nv_bfloat16", "bf16x2")}
+_ROUND_PAIR = """\
+__device__ __forceinline__ void tirsched_round_pair({type}* to, const float* from) {{
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.{pair}.f32 %0, %2, %1;"
+      : "=r"(*reinterpret_cast<unsigned*>(to)) : "f"(from[0]), "f"(from[1]));
+#else
+  to[0] = from[0], to[1] = from[1];
+#endif
+}}
 """
 
 
@@ -73,7 +85,11 @@ class WideLoop:
         emitter = self._emitter
         try:
             with emitter.code.scope(), emitter.lanes(self._var, self._start, self._count):
-                value = emitter.locate(buffer, exprs) if buffer else emitter.evaluate(exprs[0])
+                value = (
+                    emitter.locate(replace(buffer, swizzle=0), exprs)
+                    if buffer
+                    else emitter.evaluate(exprs[0])
+                )
         except NotVectorizable:
             return None
         return value if value.lanes == 1 else None
@@ -101,18 +117,52 @@ class WideLoop:
         buffer = access.buffer
         if buffer.scope == "local" or buffer.is_fragment:
             return 1
+        # A swizzle moves whole chunks of 16 bytes, so it keeps an aligned vector together.
         offset = self._across_lanes(buffer, *access.indices)
         if offset is None or offset.step != 1:
             return 1
         aligned = math.gcd(_WIDEST, layout.alignment(buffer)) // dtypes.itemsize(buffer.dtype)
         return math.gcd(aligned, offset.multiple, self._count)
 
+    def _first_lanes(self, width: int) -> Iterator[None]:
+        """Sets the loop's variable to the first lane of each vector in turn."""
+        emitter = self._emitter
+        for lane in range(0, self._count, width):
+            emitter.variables[self._var] = emitter.integers.apply("+", self._start, constant(lane))
+            yield
+
+    def _fetch(self, store: ir.Store, most: int) -> bool:
+        """Emits the store as asynchronous copies, if it can be."""
+        fetch = as_fetch(self._emitter, store)
+        if fetch is None:
+            return False
+        width = 1 if self._varies(fetch.condition) else min(most, self._width(fetch.source))
+        if not fetch.can_move(width):
+            return False
+        for _ in self._first_lanes(width):
+            fetch.emit(self._emitter, width)
+        return True
+
+    def _compute(self, cell: ir.Load, value: ir.Expr) -> None:
+        """Fills the registers. One instruction can round two float32 values to 16 bits."""
+        emitter = self._emitter
+        is_half = emitter.storage(value.dtype) in _HALVES
+        if not (is_half and isinstance(value, ir.Cast) and value.value.dtype == "float32"):
+            self._each_lane(ir.Store(cell.buffer, cell.indices, value))
+            return
+        wide = self._registers("unrounded", "float32")
+        self._each_lane(ir.Store(wide.buffer, wide.indices, value.value))
+        kind, pair = _HALVES[value.dtype]
+        emitter.helper(_ROUND_PAIR.format(type=kind, pair=pair))
+        for _ in self._first_lanes(2):
+            ends = [emitter.address(end.buffer, end.indices) for end in (cell, wide)]
+            emitter.code.add(emitter.call("tirsched_round_pair", *ends))
+
     def _copy(self, to: ir.Load, source: ir.Load, width: int) -> None:
         emitter, size = self._emitter, width * dtypes.itemsize(to.dtype)
         word = (_FLOAT_WORDS if to.dtype == "float32" else _WORDS)[size]
         emitter.helper(_COPY)
-        for lane in range(0, self._count, width):
-            emitter.variables[self._var] = emitter.integers.apply("+", self._start, constant(lane))
+        for _ in self._first_lanes(width):
             ends = [emitter.address(end.buffer, end.indices) for end in (to, source)]
             emitter.code.add(emitter.call(f"tirsched_copy<{word}>", *ends))
 
@@ -123,13 +173,15 @@ class WideLoop:
     def _store(self, store: ir.Store) -> None:
         target, value = ir.Load(store.buffer, store.indices), store.value
         width = self._width(target)
+        if self._fetch(store, width):
+            return
         if width == 1:
             self._each_lane(replace(store, value=self._load_ahead(value)))
         elif isinstance(value, ir.Load) and self._width(value) == width:
             self._copy(target, value, width)
         else:
             cell = self._stage(target, width)
-            self._each_lane(ir.Store(cell.buffer, cell.indices, self._load_ahead(value)))
+            self._compute(cell, self._load_ahead(value))
             self._copy(target, cell, width)
 
     def _load_ahead(self, value: ir.Expr) -> ir.Expr:

@@ -1,0 +1,53 @@
+"""Arithmetic as CUDA C++ spells it."""
+
+from __future__ import annotations
+
+import math
+import struct
+
+from tvm import tirx
+
+from tirsched.backend import nodes
+from tirsched.backend.code import Code
+from tirsched.backend.floats import Floats
+from tirsched.backend.integers import Integers, Make
+from tirsched.backend.nodes import Node
+from tirsched.backend.values import NotVectorizable
+
+
+class CudaCode(Code):
+    def keep_number(self, node: Node, name: str) -> Node:
+        return self.bind(node, name)  # TVM only prints it
+
+
+class CudaIntegers(Integers):
+    def modular(self, make: Make, x: Node, y: Node, dtype: str, lanes: int) -> Node:
+        unsigned = nodes.vector_type(f"u{dtype}", lanes)
+        result = make(tirx.Cast(unsigned, x), tirx.Cast(unsigned, y))
+        return tirx.Cast(nodes.vector_type(dtype, lanes), result)
+
+
+class CudaFloats(Floats):
+    def storage(self, dtype: str) -> str:
+        is_native = dtype == "bfloat16" and self.target.compute_capability >= 80
+        return dtype if is_native else super().storage(dtype)
+
+    def library_call(self, name: str, dtype: str, lanes: int, *args: Node) -> Node:
+        if lanes > 1:
+            raise NotVectorizable
+        return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *args)
+
+    def add(self, dtype: str, lanes: int, a: Node, b: Node) -> Node:
+        return tirx.Add(a, b)  # nvcc fuses
+
+    def literal(self, value: float, dtype: str, lanes: int = 1) -> Node:
+        # TVM prints a float64 to fifteen decimal places, which turns 1e-20 into 0.
+        if dtype == "float64" and math.isfinite(value) and not _is_short(value):
+            (bits,) = struct.unpack("q", struct.pack("d", value))
+            word = nodes.integer(bits, "int64")
+            return nodes.splat(tirx.call_pure_extern(dtype, "__longlong_as_double", word), lanes)
+        return super().literal(value, dtype, lanes)
+
+
+def _is_short(value: float) -> bool:
+    return float(f"{value:.15f}") == float(f"{value:.15e}") == value
