@@ -6,8 +6,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tirsched import script
-from tirsched.api import build, check, communication, lower, simulate
-from tirsched.backend import Kernel
 from tirsched.errors import (
     Event,
     Finding,
@@ -20,15 +18,17 @@ from tirsched.errors import (
     Witness,
 )
 from tirsched.ir import Program
-from tirsched.schedule import Schedule
 from tirsched.script import parse, parse_file
 
 if TYPE_CHECKING:
     from tirsched import intrinsics, library
+    from tirsched.api import build, check, communication, lower, simulate
     from tirsched.audit import verify
+    from tirsched.backend import Kernel
     from tirsched.backend.from_tvm import from_tvm
     from tirsched.backend.to_tvm import to_tvm
     from tirsched.intrinsics import Intrinsic, Operand
+    from tirsched.schedule import Schedule
 
 __version__ = "0.1.0"
 
@@ -63,8 +63,11 @@ __all__ = [
 ]
 
 # Loaded on first use, to keep `import tirsched` quick.
-_MODULES = ("intrinsics", "library")
+_MODULES = ("intrinsics", "library", "schedule")
 _HOMES = {
+    **dict.fromkeys(("build", "check", "communication", "lower", "simulate"), "api"),
+    "Kernel": "backend",
+    "Schedule": "schedule",
     "Intrinsic": "intrinsics",
     "Operand": "intrinsics",
     "from_tvm": "backend.from_tvm",

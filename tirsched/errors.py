@@ -3,9 +3,39 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from tirsched.ir import Location
+
+if TYPE_CHECKING:
+    from tirsched.display.markup import View
+
+
+class _Displayed:
+    """Has a picture in IPython, as HTML or as text."""
+
+    def _view(self) -> View:
+        raise NotImplementedError
+
+    def _repr_html_(self) -> str:
+        return self._view()._repr_html_()
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(self._view().text)
+
+
+class _Refusal(_Displayed, Exception):
+    """An answer rather than a crash, so IPython draws it and leaves out tirsched's own frames."""
+
+    def _view(self) -> View:
+        from tirsched.display.refusals import message_view
+
+        return message_view(f"{type(self).__name__}:", str(self), getattr(self, "witness", None))
+
+    def _render_traceback_(self) -> list[str]:
+        from tirsched.display.refusals import raised
+
+        return raised(self, getattr(self, "witness", None))
 
 
 @dataclass(frozen=True)
@@ -17,10 +47,12 @@ class Event:
     block: str | None = None
     location: Location | None = None
     thread: dict[str, int] = field(default_factory=dict)  # by axis, such as "threadIdx.x"
+    # Bounds on the values of those loops and axes, where constant ones are known.
+    ranges: dict[str, range] = field(default_factory=dict, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
-class Witness:
+class Witness(_Displayed):
     """A concrete counterexample: the executions that go wrong, and the cell where they meet."""
 
     kind: str
@@ -38,9 +70,17 @@ class Witness:
         """The source lines of the events' statements."""
         return tuple(event.location.line for event in self.events if event.location)
 
+    def __str__(self) -> str:
+        return self._view().text
+
+    def _view(self) -> View:
+        from tirsched.display.refusals import witness_view
+
+        return witness_view(self)
+
 
 @dataclass(frozen=True)
-class Finding:
+class Finding(_Displayed):
     """Something that `check` has to say about a program.
 
     An "error" stops `build`, and so does "undecided". A "warning" is a wrong label or a suspect
@@ -56,8 +96,13 @@ class Finding:
     def __str__(self) -> str:
         return f"{_prefix(self.location)}{self.severity}: {self.message}"
 
+    def _view(self) -> View:
+        from tirsched.display.refusals import message_view
 
-class ParseError(ValueError):
+        return message_view(f"{_prefix(self.location)}{self.severity}:", self.message, self.witness)
+
+
+class ParseError(_Refusal, ValueError):
     """Text that is not a program."""
 
     def __init__(self, message: str, location: Location | None = None) -> None:
@@ -70,7 +115,7 @@ class ParseError(ValueError):
         return f"{_prefix(self.location)}{self.message}{quoted}"
 
 
-class ScheduleError(Exception):
+class ScheduleError(_Refusal):
     """A step, a program or a placement was refused. The schedule is as it was."""
 
 
@@ -86,7 +131,7 @@ class Undecided(ScheduleError):
     """Neither proved nor refuted. The message gives the reason."""
 
 
-class SimulationError(RuntimeError):
+class SimulationError(_Refusal, RuntimeError):
     """`simulate` met a race, an uninitialised read, an access out of bounds or a deadlock."""
 
     def __init__(self, message: str, witness: Witness | None = None) -> None:

@@ -72,20 +72,22 @@ class Example:
 
     def event(self, statement: Statement, point: Point, writes: bool) -> Event:
         iteration: dict[str, int] = {}
-        thread = {}
+        thread, ranges = {}, {}
         loops, order = list(zip(statement.loops, self.at(point))), familiar_order.get()
         if all(loop.var in order for loop, _ in loops):
             loops.sort(key=lambda item: order[item[0].var])
         for loop, value in loops:
+            name = loop.thread or loop.dim.name
             if loop.thread:
-                thread[loop.thread] = value
+                thread[name] = value
             elif loop.var:
-                name = loop.dim.name
                 while name in iteration:
                     name += "'"
                 iteration[name] = value
+            if loop.dim.high - loop.dim.low < 2**30:  # or else a symbolic size bounds it
+                ranges[name] = range(int(loop.dim.low), int(loop.dim.high) + 1)
         action: Literal["reads", "writes"] = "writes" if writes else "reads"
-        return Event(action, iteration, statement.scope.block, statement.location, thread)
+        return Event(action, iteration, statement.scope.block, statement.location, thread, ranges)
 
     def access(self, access: Access, point: Point | None = None) -> Event:
         at = access.statement.point if point is None else point

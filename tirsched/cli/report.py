@@ -71,7 +71,7 @@ class Report:
                 "severity": finding.severity,
                 "kind": finding.kind,
                 "message": finding.message,
-                "witness": finding.witness and asdict(finding.witness),
+                "witness": finding.witness and asdict(finding.witness, dict_factory=_stable),
             }
         )
         if not self.as_json:
@@ -129,6 +129,11 @@ def _diagnosis(error: Exception) -> tuple[Finding, str]:
             return Finding("error", "toolchain", message), "missing-tool"
     trace = "".join(traceback.format_exception(error)).rstrip()
     return Finding("error", "internal", f"this is a bug in tirsched\n{trace}"), "internal-error"
+
+
+def _stable(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A witness's fields, less those that are only there to draw it."""
+    return {name: value for name, value in fields if name != "ranges"}
 
 
 def _write(text: str, stream: TextIO) -> None:

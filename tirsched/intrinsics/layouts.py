@@ -36,6 +36,16 @@ class LaneTable:
     def __repr__(self) -> str:
         return f"<{len(self.cells)} lanes of {self.elements}>"
 
+    def __str__(self) -> str:
+        from tirsched.display.lanes import lanes_view
+
+        return lanes_view(self).text
+
+    def _repr_html_(self) -> str:
+        from tirsched.display.lanes import lanes_view
+
+        return lanes_view(self)._repr_html_()
+
     @property
     def elements(self) -> int:
         return len(self.cells[0])

@@ -132,6 +132,11 @@ class Intrinsic:
         )
         return f"<Intrinsic {self.name}({operands}), run by {_GROUPS[self.lanes]}>"
 
+    def _repr_html_(self) -> str:
+        from tirsched.display import lanes, markup
+
+        return markup.page(lanes.intrinsic_html(self))
+
     @cached_property
     def nest(self) -> Nest:
         return Nest(self.meaning.body, {})

@@ -52,3 +52,8 @@ class Program:
 
     def __repr__(self) -> str:
         return self.script()
+
+    def _repr_html_(self) -> str:
+        from tirsched.display import code, markup  # only a notebook asks
+
+        return markup.page(code.listing(self.script()))

@@ -12,6 +12,7 @@ from tirsched.checker import Fault
 from tirsched.errors import ScheduleError
 from tirsched.primitives import edit
 from tirsched.primitives.edit import Proposals
+from tirsched.schedule.cells import running_cell
 from tirsched.schedule.handles import AT_ROOT, INLINED, ROOT, BlockHandle, Handle, LoopHandle
 from tirsched.schedule.history import State, advance, undone
 from tirsched.schedule.origins import with_origins
@@ -52,12 +53,15 @@ class ScheduleBase:
         rewrite: Callable[[], Proposals],
         advice: Callable[[Fault], Iterable[str]] = lambda fault: (),
     ) -> Any:
-        state, step = with_origins(self._state, replace(step, unchecked=self._is_unchecked))
+        cell = running_cell(lambda: self._state.steps)
+        step = replace(step, unchecked=self._is_unchecked, cell=cell)
+        state, step = with_origins(self._state, step)
         self._state = advance(state, step, rewrite, advice)
         assert self._state.step
         return _copied(self._state.step.result)
 
     def _look_up(self, step: Step, result: Any) -> Any:
+        running_cell(lambda: self._state.steps)
         step = replace(step, result=result, rewrites=False, unchecked=self._is_unchecked)
         state, step = with_origins(self._state, step)
         self._state = State(self.program, step, state)

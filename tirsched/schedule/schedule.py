@@ -15,13 +15,14 @@ from tirsched.schedule.block_steps import BlockSteps
 from tirsched.schedule.buffer_steps import BufferSteps
 from tirsched.schedule.gpu_steps import GpuSteps
 from tirsched.schedule.history import State
+from tirsched.schedule.inspection import Inspection
 from tirsched.schedule.loop_steps import LoopSteps
 from tirsched.schedule.queries import Queries
 from tirsched.schedule.sampling import Sampling
 from tirsched.schedule.steps import INSTEAD_OF_TVM, step
 
 
-class Schedule(Queries, LoopSteps, BlockSteps, BufferSteps, GpuSteps, Sampling):
+class Schedule(Queries, LoopSteps, BlockSteps, BufferSteps, GpuSteps, Sampling, Inspection):
     """Rewrites a program step by step. A step is proved to keep the result, or is refused with a
     `ScheduleError` and changes nothing.
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tirsched.primitives.index_maps import IndexMap
+from tirsched.schedule.cells import Cell
 from tirsched.schedule.handles import BlockHandle, Handle, LoopHandle, Variable
 
 REQUIRED = object()  # the default of an option that the trace always shows
@@ -62,6 +63,7 @@ class Step:
     result: Any = None
     rewrites: bool = True  # False for a look-up such as `get_loops`
     unchecked: bool = False
+    cell: Cell | None = field(default=None, compare=False, repr=False)  # of a notebook
 
     @property
     def results(self) -> list[Variable | None]:

@@ -41,6 +41,11 @@ class Trace:
     def __repr__(self) -> str:
         return "\n".join(self.as_python())
 
+    def _repr_html_(self) -> str:
+        from tirsched.display import code, markup
+
+        return markup.page(code.listing(repr(self)))
+
     def show(self, *args: Any, **kwargs: Any) -> None:
         """Prints the trace. TVM's options for styling it are ignored."""
         print(self)

@@ -1,0 +1,73 @@
+"""Ways to look at a schedule. None of them changes it, or enters its trace."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tirsched import ir
+from tirsched.errors import ScheduleError
+from tirsched.ir.recursion import deep_recursion
+from tirsched.primitives import edit
+from tirsched.schedule.base import ScheduleBase
+from tirsched.schedule.handles import Block, LoopHandle
+
+if TYPE_CHECKING:
+    from tirsched.display.markup import View
+
+
+class Inspection(ScheduleBase):
+    def diff(self, step: int = -1) -> View:
+        """What a step did to the program. Steps count from 1, or back from the last."""
+        from tirsched.display import code
+
+        steps, programs = self._rewrites()
+        if not steps:
+            raise ScheduleError("no step has rewritten the program yet")
+        if not isinstance(step, int) or not 0 < abs(step) <= len(steps):
+            raise ScheduleError(f"there is no step {step!r}; the steps are 1 to {len(steps)}")
+        return code.diff(
+            steps[step - (step > 0)], *(programs[n].script() for n in (step - 1, step))
+        )
+
+    def history(self) -> View:
+        """Every step with its diff. In a notebook, one at a time."""
+        from tirsched.display import code
+
+        steps, programs = self._rewrites()
+        return code.history(steps, [program.script() for program in programs])
+
+    @deep_recursion
+    def dependences(self, block_or_loop: Block | LoopHandle) -> View:
+        """The dependences that the loops carry, in the whole nest around a block or a loop."""
+        from tirsched.display.dependences import dependences
+
+        path = edit.path_to(self.program, self._stmt(block_or_loop))
+        return dependences(self.program, (*edit.only(ir.For, path), path[-1])[0])
+
+    @deep_recursion
+    def options(self, block_or_loop: Block | LoopHandle) -> View:
+        """Which steps are legal on a loop, or on each loop of a block, and why the rest are not."""
+        from tirsched.display.options import options
+
+        node = self._stmt(block_or_loop)
+        if isinstance(node, ir.For):
+            return options(self.program, [node])
+        return options(self.program, edit.loops_around(edit.path_to(self.program, node)))
+
+    def __repr__(self) -> str:
+        count = len(self._rewrites()[0])
+        status = ", some unchecked" if self.program.unchecked else ""
+        return f"# after {count} step{'s' * (count != 1)}{status}\n{self.program.script()}"
+
+    def _repr_html_(self) -> str:
+        from tirsched.display import code, markup
+
+        return markup.page(code.listing(repr(self)))
+
+    def _rewrites(self) -> tuple[list[str], list[ir.Program]]:
+        """The steps that rewrote the program, and the programs before, between and after them."""
+        states = [state for state in self._state.lineage() if not state.step or state.step.rewrites]
+        steps = [
+            f"{state.step}{', unchecked' * state.step.unchecked}" for state in states if state.step
+        ]
+        return steps, [state.program for state in states]
