@@ -1,0 +1,97 @@
+"""What a sandbox does with a candidate, step by step."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tirsched import ir, lowering
+from tirsched.api import build
+from tirsched.backend.signature import written_buffers
+from tirsched.intrinsics import Intrinsic
+from tirsched.schedule import Schedule
+from tirsched.tuning import checking
+from tirsched.tuning.devices import Device, Host
+
+
+@dataclass
+class Attempt:
+    function: Callable[..., Schedule]
+    target: str
+    arch: str | None
+    arguments: Callable[[], Sequence[Any]] | None
+    reference: Callable[..., Any] | None
+    tolerance: float | None
+    intrinsics: list[Intrinsic]  # those that the user had registered
+
+    def start(self) -> None:
+        from tirsched.tuning.cuda import Cuda
+
+        importlib.import_module("tirsched.backend.cpu")  # loads TVM outside any candidate's time
+        for intrinsic in self.intrinsics:
+            intrinsic.register()
+        self._device: Device = Cuda() if self.target == "cuda" else Host()
+        self._given = list(self.arguments()) if self.arguments else None
+        self._problem = self._expected_for = ""
+
+    def schedule(self, parameters: dict[str, Any]) -> str:
+        """Gives the trace."""
+        self._schedule = self.function(**parameters)
+        if not isinstance(self._schedule, Schedule):
+            kind = type(self._schedule).__name__
+            raise TypeError(f"the schedule function must return a Schedule, not {kind}")
+        self._original = unscheduled(self._schedule)
+        return self._schedule.trace.to_json()
+
+    def identify(self) -> tuple[str, str]:
+        """The machine, and a digest of what is being computed."""
+        if self._given is None:
+            checking.require_fixed_shapes(self._original)
+        else:
+            checking.require_arguments(self._original, self._given)
+        shapes = [x.shape if isinstance(x, np.ndarray) else float(x) for x in self._given or ()]
+        self._problem = hashlib.sha256(f"{self._original.script()}{shapes}".encode()).hexdigest()
+        return self._device.name, self._problem
+
+    def compile(self) -> None:
+        self._kernel = build(self._schedule.program, self.target, arch=self.arch)
+        self._kernel._load("main")  # or the first call would run the compilers
+
+    def expect(self) -> None:
+        if self._expected_for == self._problem:
+            return
+        program = self._original
+        self._inputs = self._given or checking.random_arguments(program)
+        self._expected = Host().upload(self._inputs)
+        if self.reference:
+            written = written_buffers(*program.body)
+            outputs = [n for n, param in enumerate(program.params) if param in written]
+            checking.apply_reference(self.reference, self._expected, outputs)
+        elif lowering.is_for_gpu(program):
+            build(program, self.target, arch=self.arch)(*self._expected)
+        else:
+            checking.require_affordable(program)
+            build(program)(*self._expected)
+        self._expected_for = self._problem
+
+    def measure(self) -> tuple[float | None, str | None]:
+        """The time of a call, or else what is wrong with its result."""
+        device, program = self._device, self._original
+        args = device.upload(self._inputs)
+        try:
+            self._kernel(*args)
+            results = device.download(args)
+            if mismatch := checking.mismatch(program, results, self._expected, self.tolerance):
+                return None, mismatch
+            return device.time(lambda: self._kernel(*args)), None
+        finally:
+            device.free(args)
+
+
+def unscheduled(schedule: Schedule) -> ir.Program:
+    return schedule._state.lineage()[0].program

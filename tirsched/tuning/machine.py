@@ -1,0 +1,56 @@
+"""Says what kind of machine this is, and shares it among the workers of all of a user's searches.
+
+Any number of them may compile at once, but one that measures has the machine to itself.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import platform
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+_THREAD_SETTINGS = ("TIRSCHED_NUM_THREADS", "TVM_NUM_THREADS", "OMP_NUM_THREADS")
+
+
+@contextmanager
+def shared() -> Iterator[None]:
+    with ExitStack() as held:
+        # Waiting measurements go first. The workers then compile together, and not one by one.
+        with _lock("queue", fcntl.LOCK_EX):
+            held.enter_context(_lock("machine", fcntl.LOCK_SH))
+        yield
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    with _lock("queue", fcntl.LOCK_SH), _lock("machine", fcntl.LOCK_EX):
+        yield
+
+
+def processor() -> str:
+    """The same on machines whose timings can be compared."""
+    info, name = Path("/proc/cpuinfo"), platform.machine()
+    for line in info.read_text().splitlines() if info.exists() else ():
+        if line.startswith(("model name", "CPU part")):
+            name = line.partition(":")[2].strip()
+            break
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    asked = (os.environ.get(setting, "") for setting in _THREAD_SETTINGS)
+    threads = next((int(text) for text in asked if text.isdecimal() and int(text)), cores)
+    return f"{name}, {threads} thread{'s' * (threads != 1)}"
+
+
+@contextmanager
+def _lock(name: str, mode: int) -> Iterator[None]:
+    path = Path(tempfile.gettempdir(), f"tirsched-tune-{os.getuid()}-{name}.lock")
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    try:
+        fcntl.flock(descriptor, mode)
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would leave it to any forked child
+        os.close(descriptor)

@@ -1,0 +1,206 @@
+"""Runs a search: hands out its candidates, keeps its record, and picks the fastest."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import os
+import uuid
+import warnings
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import cloudpickle
+
+from tirsched.errors import ScheduleError
+from tirsched.intrinsics import registry
+from tirsched.schedule import Schedule, Trace
+from tirsched.target import Target
+from tirsched.tuning.attempt import Attempt, unscheduled
+from tirsched.tuning.evaluation import Job, Obstacle, abandon, evaluate
+from tirsched.tuning.progress import Progress
+from tirsched.tuning.record import Record, open_record
+from tirsched.tuning.results import Outcome, Trial, Tuning, keywords, rank, table
+from tirsched.tuning.space import candidates, key
+
+_MOST_SUBMITTED = 1024
+_LONGEST_TIMEOUT = 1e6
+
+
+def tune(
+    function: Callable[..., Schedule],
+    space: Mapping[str, Iterable[Any]],
+    target: str = "cpu",
+    *,
+    arch: str | None = None,
+    samples: int | None = None,
+    seed: int = 0,
+    arguments: Callable[[], Sequence[Any]] | None = None,
+    reference: Callable[..., Any] | None = None,
+    tolerance: float | None = None,
+    record: str | os.PathLike[str] | None = None,
+    executor: Executor | None = None,
+    timeout: float = 120,
+    progress: bool = True,
+) -> Tuning:
+    """Finds the parameters in `space` for which `function(**parameters)` is fastest.
+
+    Each candidate is scheduled, proved, compiled, checked and timed in a separate process.
+
+    space: the values to try for each parameter.
+    samples, seed: try only so many combinations, drawn at random.
+    arguments: returns NumPy arrays and scalars to run on. By default they are random.
+    reference: takes those arguments, and writes or returns the outputs. By default the
+        unscheduled program does.
+    tolerance: the relative error that floats may have. By default it follows their type.
+    record: a file that keeps each trial, from which the same search resumes.
+    executor: spreads the candidates over its workers. It is not shut down.
+    timeout: seconds for each of scheduling, compiling and measuring a candidate.
+    """
+    kind = Target.resolve(target, arch).kind
+    everyone = {key(parameters): parameters for parameters in candidates(space, samples, seed)}
+    _check_options(kind, executor, timeout, tolerance)
+    _check_functions(function, space, arguments, reference)
+    own = [x for name, x in registry._records.items() if name not in registry.builtins()]
+    attempt = Attempt(function, kind, arch, arguments, reference, tolerance, own)
+    job = Job(uuid.uuid4().hex, _pickled(attempt), float(timeout))
+    with ExitStack() as cleanup:
+        cleanup.callback(abandon, job)
+        done, log = {}, None
+        if record is not None:
+            log = cleanup.enter_context(open_record(record, kind, arch))
+            done = _resume(log, job, everyone, executor)
+        report = Progress(len(everyone), (outcome.trial for outcome in done.values()), progress)
+        cleanup.callback(report.close)
+        rest = [parameters for name, parameters in everyone.items() if name not in done]
+        for outcome in cleanup.enter_context(closing(_outcomes(job, rest, executor))):
+            if log:
+                log.append(outcome)
+            done[key(outcome.trial.parameters)] = outcome
+            report.add(outcome.trial)
+    return _result(function, sorted((done[name] for name in everyone), key=lambda o: rank(o.trial)))
+
+
+def _check_options(kind: str, executor: Any, timeout: Any, tolerance: Any) -> None:
+    if kind == "rocm":
+        raise ValueError("tune times kernels on 'cpu' and 'cuda', not on 'rocm'")
+    if executor is not None and not isinstance(executor, Executor):
+        hint = ": pass its .get_executor()" if hasattr(executor, "get_executor") else ""
+        given = type(executor).__name__
+        raise TypeError(f"executor must be a concurrent.futures.Executor, not {given}{hint}")
+    if not (isinstance(timeout, Real) and 0 < float(timeout) <= _LONGEST_TIMEOUT):
+        raise ValueError(f"timeout must be above 0 and at most a million seconds, not {timeout!r}")
+    if tolerance is not None and not (isinstance(tolerance, Real) and float(tolerance) >= 0):
+        raise ValueError(f"tolerance must be a number of at least 0, not {tolerance!r}")
+
+
+def _check_functions(function: Any, names: Iterable[str], arguments: Any, reference: Any) -> None:
+    if not callable(function):
+        raise TypeError(
+            f"expected a function that returns a Schedule, not {type(function).__name__}"
+        )
+    for name, given in (("arguments", arguments), ("reference", reference)):
+        if given is not None and not callable(given):
+            raise TypeError(f"{name} must be a function, not {type(given).__name__}")
+    try:
+        inspect.signature(function).bind(**dict.fromkeys(names))
+    except TypeError as error:
+        raise TypeError(f"the space does not fit the schedule function: {error}") from None
+
+
+def _pickled(attempt: Attempt) -> bytes:
+    try:
+        return cloudpickle.dumps(attempt)
+    except Exception as error:
+        raise TypeError(
+            f"candidates run in other processes, so the functions and all that they refer to must "
+            f"be picklable: {error}"
+        ) from error
+
+
+def _resume(
+    log: Record, job: Job, everyone: Mapping[str, dict[str, Any]], executor: Executor | None
+) -> dict[str, Outcome]:
+    """The trials that need not be repeated."""
+    if timed := {name: outcome for name, outcome in log.outcomes.items() if outcome.trial.seconds}:
+        best = min(timed, key=lambda name: (name not in everyone, rank(timed[name].trial)))
+        (again,) = _outcomes(job, [timed[best].trial.parameters], executor, measures=False)
+        _require_same(log, timed[best], again, {outcome.machine for outcome in timed.values()})
+    log.resume()
+    return {
+        name: replace(outcome, trial=replace(outcome.trial, parameters=everyone[name]))
+        for name, outcome in log.outcomes.items()
+        if name in everyone and _is_settled(outcome, job)
+    }
+
+
+def _require_same(log: Record, recorded: Outcome, again: Outcome, machines: set[str]) -> None:
+    candidate = keywords(recorded.trial.parameters)
+    if again.trial.status != "ok":
+        reason = again.trial.message.partition("\n")[0]
+        raise log.refusal(f"has a time for ({candidate}), which no longer schedules ({reason})")
+    if again.machine not in machines:
+        raise log.refusal(f"was measured on {recorded.machine!r}, not on {again.machine!r}")
+    if again.problem != recorded.problem:
+        raise log.refusal("is for another program, or for arguments of other sizes")
+    if Trace.from_json(again.trace) != Trace.from_json(recorded.trace):
+        raise log.refusal(f"is for a schedule function that took other steps for ({candidate})")
+
+
+def _is_settled(outcome: Outcome, job: Job) -> bool:
+    """An exception or a mismatch may have come from a tool or a reference that is mended now."""
+    if outcome.trial.status == "timeout":
+        return job.timeout <= outcome.timeout
+    return outcome.trial.status not in ("failed", "wrong")
+
+
+def _outcomes(
+    job: Job, todo: Sequence[dict[str, Any]], executor: Executor | None, measures: bool = True
+) -> Generator[Outcome, None, None]:
+    """In the order in which they finish."""
+    if executor is None:
+        yield from (_unless_blocked(evaluate(job, parameters, measures)) for parameters in todo)
+        return
+    waiting = iter(todo)
+    running: dict[Future[Outcome | Obstacle], dict[str, Any]] = {}
+    try:
+        while True:
+            for parameters in itertools.islice(waiting, _MOST_SUBMITTED - len(running)):
+                running[executor.submit(evaluate, job, parameters, measures)] = parameters
+            if not running:
+                return
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                parameters, error = running.pop(future), future.exception()
+                if error is None or isinstance(error, BrokenExecutor):
+                    yield _unless_blocked(future.result())
+                else:
+                    message = f"the executor lost it: {type(error).__name__}: {error}"
+                    yield Outcome(Trial(parameters, "failed", None, message), job.timeout)
+    finally:
+        for future in running:
+            future.cancel()
+
+
+def _unless_blocked(result: Outcome | Obstacle) -> Outcome:
+    if isinstance(result, Obstacle):
+        raise result.error
+    return result
+
+
+def _result(function: Callable[..., Schedule], ranked: Sequence[Outcome]) -> Tuning:
+    best, trials = ranked[0], tuple(outcome.trial for outcome in ranked)
+    if best.trial.status != "ok":
+        first = f"With {keywords(best.trial.parameters)}: {best.trial.message}"
+        raise ScheduleError(f"no candidate works\n{table(trials)}\n{first}")
+    machines = sorted({outcome.machine for outcome in ranked if outcome.trial.seconds})
+    if len(machines) > 1:
+        warnings.warn(f"the times come from unlike machines: {machines}", stacklevel=3)
+    schedule, timed = function(**best.trial.parameters), Trace.from_json(best.trace)
+    if Trace.from_json(schedule.trace.to_json()) != timed:  # it draws samples without a seed
+        schedule = Schedule(unscheduled(schedule))
+        timed.apply_to_schedule(schedule)
+    return Tuning(schedule, trials)
