@@ -10,10 +10,17 @@ from collections.abc import Iterator
 
 from tirsched import ir
 from tirsched import polyhedra as poly
-from tirsched.analysis import Model, Site, Statement
+from tirsched.analysis import Model, Site, Statement, before
 from tirsched.checker.faults import Example, Fault, details, who
 from tirsched.checker.hazards import synchronisation, timeline
-from tirsched.checker.ordering import Frontier, Timeline, is_handoff, number_at, number_of
+from tirsched.checker.ordering import (
+    Frontier,
+    Timeline,
+    frontiers,
+    is_handoff,
+    number_at,
+    number_of,
+)
 from tirsched.errors import Witness
 from tirsched.polyhedra import Affine, NotAffine, Region
 
@@ -45,8 +52,12 @@ def asynchrony_faults(model: Model, launch: Site) -> Iterator[Fault]:
                 problem = f"a copy into {node.ring.name} stands outside its item"
                 yield from _expect(line, node.ring, action, -lag, -lag, problem)
     end = Statement(None, launch.inside, launch.inside.loops, launch.inside.domain)
+    line = Timeline(end, syncs, len(syncs))
+    for store in (s for s in launch.statements if s.scope.queue == "store"):
+        if _outlasts(model, store, line):
+            summary = "the kernel may end while a TMA store still reads its shared memory"
+            yield Fault("asynchrony", summary, location=store.location)
     for ring in dict.fromkeys(rings):
-        line = Timeline(end, syncs, len(syncs))
         published, received = (_numbers(line, ring, action) for action in ("publish", "receive"))
         if any(
             poly.differing(a & b, [x], [y])
@@ -57,6 +68,15 @@ def asynchrony_faults(model: Model, launch: Site) -> Iterator[Fault]:
             yield Fault(
                 "asynchrony", f"the kernel may end while a copy into {ring.name} is in flight"
             )
+
+
+def _outlasts(model: Model, store: Statement, end: Timeline) -> bool:
+    open_ = list(store.domain)
+    for moments, _ in frontiers(end, "store", "thread"):
+        for where, sync, point in moments:
+            first = model.is_earlier(store, sync)
+            open_ = poly.subtract(open_, before(where, store, store.point, sync, point, first))
+    return bool(open_)
 
 
 def _misuse(site: Site, written: set[ir.Buffer]) -> str | None:

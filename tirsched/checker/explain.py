@@ -63,12 +63,8 @@ class _Story:
     def __init__(
         self, model: Model, statement: Statement, mismatch: Mismatch, example: Example
     ) -> None:
-        self.model, self.statement, self.mismatch, self.example = (
-            model,
-            statement,
-            mismatch,
-            example,
-        )
+        self.model, self.statement = model, statement
+        self.mismatch, self.example = mismatch, example
 
     def tell(self) -> Fault:
         mismatch, statement = self.mismatch, self.statement
@@ -79,6 +75,10 @@ class _Story:
             return self._fault("reduction", mismatch.new.trail[0], (first, second), said)
         if mismatch.kind == "missing":
             return self._missing_term()
+        if step := self._wrong_copy():
+            said = "{0} would overwrite {cell} with a copy of another cell", "{1} then reads it"
+            events = self._origin(step), self._reader(step)
+            return self._fault("dependence", step, events, said[: 1 + bool(events[1])])
         step, expected = self._parting()
         return self._wrong_read(step, expected) if step else self._wrong_expression()
 
@@ -94,6 +94,16 @@ class _Story:
         last = self.example.event(partial.statement, partial.point, writes=True)
         said = "{0} updates {cell}, but one of the reduction's terms is never added", end
         return self._fault("reduction", step, (last, reader), said)
+
+    def _wrong_copy(self) -> Step | None:
+        """The read of a cache that holds the right buffer's values, but not the right cell's."""
+        new, old = self.mismatch.new.trail, self.mismatch.old.trail if self.mismatch.old else ()
+        if len(new) < 2 or len(old) != 1 or new[-1].read.buffer.name != old[0].read.buffer.name:
+            return None
+        found, wanted = (
+            self.example.at(s.frame.point(s.source.indices)) for s in (new[-1], old[0])
+        )
+        return new[-2] if found != wanted and not self._label(new[-2]) else None
 
     def _parting(self) -> tuple[Step | None, Step | None]:
         """The reads at which the two programs stop following the same value."""
@@ -119,8 +129,8 @@ class _Story:
             said: tuple[str, ...] = "{0} writes {cell}", "{1} reads it, and would now run first"
             return self._fault("dependence", step, (wanted, reader), said)
         if wanted and actual:
-            order = "before {1} reads it" if reader else "afterwards"
-            said = "{0} writes {cell}", "{2} would now overwrite it " + order
+            order = "overwrite it before {1} reads it" if reader else "run later, and overwrite it"
+            said = "{0} writes {cell}", "{2} would now " + order
             if wanted == actual:
                 said = "{0} writes {cell}", use + ", but in a copy that is out of date"
             return self._fault("dependence", step, (wanted, reader, actual), said)
@@ -177,7 +187,8 @@ class _Story:
             f'{{1}} reads it, but each {owner} has its own copy of a "{buffer.scope}" buffer',
             advice,
         )
-        return self._fault("scope", step, (writer, reader), said)
+        summary = f'scope "{buffer.scope}" cannot carry {buffer.name} from its writer to its reader'
+        return replace(self._fault("scope", step, (writer, reader), said), summary=summary)
 
     def _wrong_expression(self) -> Fault:
         steps = self.mismatch.new.trail

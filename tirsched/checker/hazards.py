@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import combinations
+from itertools import combinations, islice
 from typing import Literal
 
 from tirsched import ir
@@ -56,6 +56,12 @@ class Hazard:
         summary = reason or f"{actors} on {witness.buffer}"
         severity: Literal["undecided", "error"] = "undecided" if reason else "error"
         return Fault("race", summary, details(witness, *said), witness, first.location, severity)
+
+
+def race_faults(model: Model) -> Iterator[Fault]:
+    for site in (site for site in model.sites if isinstance(site.node, ir.Launch)):
+        for found in (grid_hazards(site), block_hazards(model, site)):
+            yield from (hazard.fault() for hazard in islice(found, 1))
 
 
 def _common_accesses(launch: Site) -> dict[ir.Buffer, list[Access]]:

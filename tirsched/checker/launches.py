@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from tirsched import ir
@@ -41,11 +42,7 @@ def placement_faults(model: Model, target: Target | None) -> Iterator[Fault]:
                 if target:
                     yield from _limit_faults(site, site.node, target)
                 yield from _pool_faults(site)
-                if fault := next(asynchrony_faults(model, site), None):
-                    yield fault  # the order of accesses is worked out on the strength of these
-                    continue
-                found = hazards.grid_hazards(site), hazards.block_hazards(model, site)
-                yield from (first.fault() for kind in found if (first := next(kind, None)))
+                yield from islice(asynchrony_faults(model, site), 1)
             case node if type(node) in _BLOCK_WIDE:
                 yield from _divergence(site, _BLOCK_WIDE[type(node)], None)
             case ir.BulkCopy():
@@ -184,7 +181,10 @@ def _call_faults(site: Site, call: ir.IntrinsicCall, target: Target | None) -> I
     from tirsched import intrinsics
 
     scope, lanes = site.outside, intrinsics.lookup(call.intrinsic).lanes
-    needs = f"{call.intrinsic} needs"
+    needs, clauses = f"{call.intrinsic} needs", intrinsics.clauses(call, target)
+    if foreign := [clause for clause in clauses if clause.name == "target"]:
+        yield from _contract_faults(site, call, call.intrinsic, {}, foreign)
+        return
     if scope.launch and lanes > 1:
         threads = scope.thread_index.bounds[1] + 1
         if threads % lanes:
@@ -193,7 +193,7 @@ def _call_faults(site: Site, call: ir.IntrinsicCall, target: Target | None) -> I
             return
         yield from _divergence(site, call.intrinsic, lanes)
         yield from _operand_faults(site, call, lanes)
-    contract = intrinsics.alignments(call), intrinsics.clauses(call, target)
+    contract = intrinsics.alignments(call), clauses
     yield from _contract_faults(site, call, call.intrinsic, *contract)
 
 

@@ -47,12 +47,14 @@ def schedule_conv2d(
     def term(r: int, s: int, c: int) -> int:
         return (r * size + s) * channels + c
 
-    image, weights, total = (
-        sch.reindex(block, x) for x in (("read", 0), ("read", 1), ("write", 0))
-    )
-    sch.transform_layout(
-        image, ("write", 0), lambda n, p, q, r, s, c: (pixel(n, p, q), term(r, s, c))
-    )
+    def patch(n: int, *rest: int) -> tuple[int, int]:
+        given = iter(rest)  # reindex drops these iterators where they have only one value
+        p, q, r, s = (next(given) if extent > 1 else 0 for extent in (height, width, size, size))
+        return pixel(n, p, q), term(r, s, next(given))
+
+    image, weights = (sch.reindex(block, ("read", index)) for index in (0, 1))
+    total = sch.reindex(block, ("write", 0))
+    sch.transform_layout(image, ("write", 0), patch)
     sch.transform_layout(weights, ("write", 0), lambda f, r, s, c: (f, term(r, s, c)))
     sch.transform_layout(total, ("read", 0), lambda n, p, q, f: (pixel(n, p, q), f))
     sch.transform_block_layout(

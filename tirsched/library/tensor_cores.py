@@ -5,6 +5,7 @@ from __future__ import annotations
 from tirsched import intrinsics
 from tirsched.intrinsics import Family
 from tirsched.ir import dtypes
+from tirsched.library.epilogues import fused_output
 from tirsched.library.tilings import Problem, Tiling
 from tirsched.schedule import Schedule
 from tirsched.schedule.handles import BlockHandle, LoopHandle
@@ -97,11 +98,7 @@ def _finish(
     unit: Family,
 ) -> None:
     """Takes the sums from the accumulators, through the epilogue, to the result."""
-    (output,) = sch.get_consumers(block) or [sch.cache_write(block, 0, "global")]
-    while consumers := sch.get_consumers(output):
-        sch.compute_inline(output)
-        (output,) = consumers
-
+    output = fused_output(sch, block)
     if problem.using == "wmma":  # its layout is not published, so sums go through shared memory
         sch.set_scope(block, 0, scope)
         store = sch.cache_write(block, 0, unit.scope_c)

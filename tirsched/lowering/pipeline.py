@@ -9,6 +9,7 @@ from tirsched import ir
 from tirsched.analysis import model_of
 from tirsched.checker import Fault, program_faults, with_reference
 from tirsched.checker.explain import dataflow_fault
+from tirsched.checker.hazards import race_faults
 from tirsched.checker.launches import placement_faults
 from tirsched.errors import ScheduleError
 from tirsched.lowering import flatten, guards, kernels, marks, vectors
@@ -32,11 +33,16 @@ class Placement:
     wide: ir.Program  # before narrowing, when cells still had the indices that the user knows
 
     def faults(self) -> Iterator[Fault]:
+        model = model_of(self.program)
+        misuses = list(placement_faults(model, self.target))
+        yield from misuses
+        if any(fault.is_fatal and fault.kind != "limit" for fault in misuses):
+            return  # the rest is worked out on the strength of those
         for fault in program_faults(self.program, placed=True):
             if fault.identity is None:
                 fault = dataflow_fault(model_of(self.wide), self.wide.reference) or fault
             yield fault
-        yield from placement_faults(model_of(self.program), self.target)
+        yield from race_faults(model)
 
 
 def is_for_gpu(program: ir.Program) -> bool:

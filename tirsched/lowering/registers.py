@@ -43,22 +43,23 @@ def _on_registers(known: Simplifier, body: ir.Body, path: ir.Body, load: ir.Load
     while isinstance(path[depth - 1], ir.For | ir.If) and len(ir.children(path[depth - 1])) == 1:
         depth -= 1
     chain, lane = edit.only(ir.For, path[depth:]), _lane(launch, layout.lanes)
-    values, elements, within = {}, [], []
+    values, elements, within, indices = {}, [], [], list(load.indices)
     for axis, dim in enumerate(tile.dims):
-        steps = [x for x in chain if dim is not None and _is_unit_step(known, load.indices[dim], x)]
-        if not steps:
+        if dim is None:
             return body
-        step = steps[-1]
+        steps = [loop for loop in chain if _is_unit_step(known, indices[dim], loop)]
+        step = steps[-1] if steps else edit.serial(ir.Var("cell"), 1)
+        indices[dim] = indices[dim] if steps else ir.index_op("+", indices[dim], step.var)
         values[step.var], own = _own_cells(layout, axis, step, lane)
         elements += [(weight, axis, loop) for weight, loop in own]
         within.append(ir.index_op("<", step.var, ir.index_op("+", step.start, step.extent)))
-    top = next(loop for loop in chain if loop.var in values)
+    top = next((loop for loop in chain if loop.var in values), path[-1])
     sizes = dict(zip(tile.dims, layout.shape))
     counts = (ir.index_op("//", e, sizes.get(dim, 1)) for dim, e in enumerate(load.buffer.shape))
     shape = (*counts, ir.integer(layout.elements))
     registers = ir.Buffer(f"{load.buffer.name}_lane", shape, load.dtype, "local")
-    numbers = (ir.index_op("//", x, sizes.get(dim, 1)) for dim, x in enumerate(load.indices))
-    cell = [load.indices[dim] if dim is not None else ir.integer(0) for dim in tile.dims]
+    numbers = (ir.index_op("//", x, sizes.get(dim, 1)) for dim, x in enumerate(indices))
+    cell = [indices[dim] for dim in tile.dims if dim is not None]
     held = ir.Load(registers, (*numbers, _element(layout, cell)))
 
     below = path[path.index(top) : -1]

@@ -12,6 +12,7 @@ from itertools import groupby
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
+from tirsched.ir import layout
 from tirsched.lowering import guards
 from tirsched.lowering.copies import is_bulk_load
 from tirsched.lowering.dependence import buffers_in, written_in
@@ -19,6 +20,7 @@ from tirsched.lowering.narrow import in_part, with_leading_dimension
 from tirsched.primitives.overlap import Pipeline, pipeline_of
 
 _UNPIPELINED = Pipeline(stages=1, ahead=0, pending=0, is_specialized=False)
+_STAGE_ALIGNMENT = 128  # bytes
 Loops = tuple[ir.For, ...]
 
 
@@ -28,6 +30,8 @@ def pipelined(body: ir.Body) -> ir.Body:
             return ir.map_children(stmt, lambda inner: tuple(map(visit, inner)))
         kernel = _Stager()
         inner = kernel.body(stmt.body, ())
+        if any(_queue(node) == "store" for node in ir.walk(stmt)):
+            inner = *inner, ir.Wait("store", 0)
         launch = replace(
             stmt, body=(*kernel.allocations, *inner), specialized=kernel.is_specialized
         )
@@ -75,6 +79,16 @@ def _count(loops: Loops) -> ir.Expr:
     return count
 
 
+def _with_stages(buffer: ir.Buffer, stages: int) -> ir.Buffer:
+    """Each stage in shared memory starts where the copy engine and any vector can."""
+    wider = with_leading_dimension(buffer, ir.integer(stages))
+    first, *rest = layout.strides(wider)
+    cells, multiple = ir.constant_value(first), _STAGE_ALIGNMENT // ir.dtypes.itemsize(buffer.dtype)
+    if not buffer.is_shared or not cells or cells % multiple == 0:
+        return wider
+    return replace(wider, strides=(ir.integer(layout.round_up(cells, multiple)), *rest))
+
+
 @dataclass
 class _Staged:
     """Buffers with a part for each stage."""
@@ -84,7 +98,7 @@ class _Staged:
 
     @staticmethod
     def of(buffers: Iterable[ir.Buffer], stages: int) -> _Staged:
-        return _Staged({b: with_leading_dimension(b, ir.integer(stages)) for b in buffers}, stages)
+        return _Staged({b: _with_stages(b, stages) for b in buffers}, stages)
 
     def at(self, count: ir.Expr, body: Iterable[ir.Stmt]) -> ir.Body:
         result = tuple(
@@ -111,6 +125,10 @@ class _Stager:
             own = ring.staged.at(ir.integer(0), body[:first])
             return *self.body(own, loops), ring.produce(), *ring.consume()
         result: list[ir.Stmt] = []
+        sent = buffers_in(*(stmt for stmt in body if _queue(stmt) == "store"))
+        kept = [stmt for stmt in body if isinstance(stmt, ir.Allocate) and stmt.buffer in sent]
+        self.allocations += kept
+        body = tuple(stmt for stmt in body if stmt not in kept)
         for queue, run in groupby(body, key=_queue):
             if not queue:
                 result += [new for stmt in run for new in self._statement(stmt, loops)]
