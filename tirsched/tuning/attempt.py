@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import importlib
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from tirsched.backend.signature import written_buffers
 from tirsched.intrinsics import Intrinsic
 from tirsched.schedule import Schedule
 from tirsched.tuning import checking
+from tirsched.tuning.cuda import Cuda
 from tirsched.tuning.devices import Device, Host
 
 
@@ -30,9 +32,6 @@ class Attempt:
     intrinsics: list[Intrinsic]  # those that the user had registered
 
     def start(self) -> None:
-        from tirsched.tuning.cuda import Cuda
-
-        importlib.import_module("tirsched.backend.cpu")  # loads TVM outside any candidate's time
         for intrinsic in self.intrinsics:
             intrinsic.register()
         self._device: Device = Cuda() if self.target == "cuda" else Host()
@@ -57,6 +56,15 @@ class Attempt:
         shapes = [x.shape if isinstance(x, np.ndarray) else float(x) for x in self._given or ()]
         self._problem = hashlib.sha256(f"{self._original.script()}{shapes}".encode()).hexdigest()
         return self._device.name, self._problem
+
+    def load_compiler(self) -> None:
+        # TVM imports torch if it can, which takes seconds and is of no use here.
+        torch = sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        try:
+            importlib.import_module("tirsched.backend.cpu")
+        finally:
+            if torch is None:
+                del sys.modules["torch"]
 
     def compile(self) -> None:
         self._kernel = build(self._schedule.program, self.target, arch=self.arch)

@@ -38,7 +38,7 @@ def evaluate(job: Job, parameters: dict[str, Any], measures: bool = True) -> Out
     """Without `measures`, it stops once the candidate is scheduled."""
     outcome = Outcome(Trial(parameters, "ok"), job.timeout)
     setup_seconds = max(job.timeout, _SETUP_SECONDS)
-    sandbox, is_sound = _sandboxes.take(job), False
+    sandbox, is_sound, has_run = _sandboxes.take(job), False, False
     try:
         with machine.shared():
             if not sandbox:
@@ -51,10 +51,13 @@ def evaluate(job: Job, parameters: dict[str, Any], measures: bool = True) -> Out
                 where, problem = sandbox.call("identify", timeout=setup_seconds)
             outcome = replace(outcome, machine=where, problem=problem, trace=trace)
             if measures:
+                with _needed_by_all("the compiler does not load"):
+                    sandbox.call("load_compiler", timeout=setup_seconds)
                 sandbox.call("compile", timeout=job.timeout)
                 with _needed_by_all("there is no result to check the kernels against"):
                     sandbox.call("expect", timeout=setup_seconds)
         if measures:
+            has_run = True
             with machine.alone():
                 seconds, mismatch = sandbox.call("measure", timeout=job.timeout)
             if mismatch:
@@ -65,8 +68,8 @@ def evaluate(job: Job, parameters: dict[str, Any], measures: bool = True) -> Out
     except _Blocked as blocked:
         return Obstacle(blocked.args[0])
     except Raised as error:
-        is_sound = error.is_a(ScheduleError)
-        if is_sound:
+        is_sound = not has_run
+        if error.is_a(ScheduleError):
             return _ended(outcome, "illegal", error.text)
         return _ended(outcome, "failed", str(error))
     except Crashed as error:

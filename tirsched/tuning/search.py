@@ -14,7 +14,7 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 
 from tirsched.errors import ScheduleError
 from tirsched.intrinsics import registry
