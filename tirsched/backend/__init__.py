@@ -27,4 +27,8 @@ def compile_placed(
         from tirsched.backend.cuda import CudaBinary
 
         return Kernel(placed, target, CudaBinary(placed, target, fast_math), verified)
+    if target.kind == "rocm":
+        from tirsched.backend.rocm import RocmBinary, RocmKernel
+
+        return RocmKernel(placed, target, RocmBinary(placed, target), verified)
     raise ValueError(f"there is no code generator for {target}")

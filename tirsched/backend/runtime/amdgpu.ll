@@ -1,0 +1,26 @@
+; Linked into every ROCm kernel.
+;
+; A bare s_barrier waits for the other wavefronts to arrive, but not for their memory accesses.
+; The fences make LLVM put an s_waitcnt before it, and keep it from moving accesses across.
+
+declare void @llvm.amdgcn.s.barrier()
+declare void @llvm.amdgcn.wave.barrier()
+
+define linkonce_odr i32 @tirsched_block_barrier() convergent nounwind {
+  fence syncscope("workgroup") release
+  call void @llvm.amdgcn.s.barrier()
+  fence syncscope("workgroup") acquire
+  ret i32 0
+}
+
+; A wavefront's accesses are made in order, so this one only restrains the compiler.
+define linkonce_odr i32 @tirsched_warp_barrier() convergent nounwind {
+  fence syncscope("wavefront") release
+  call void @llvm.amdgcn.wave.barrier()
+  fence syncscope("wavefront") acquire
+  ret i32 0
+}
+
+; LLVM's default, version 6, loads only on the latest releases of ROCm.
+!llvm.module.flags = !{!0}
+!0 = !{i32 1, !"amdhsa_code_object_version", i32 500}
