@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from tirsched.backend.from_tvm import from_tvm
     from tirsched.backend.to_tvm import to_tvm
     from tirsched.intrinsics import Intrinsic, Operand
+    from tirsched.tuning import tune
     from tirsched.schedule import Schedule
 
 __version__ = "0.1.0"
@@ -59,6 +60,7 @@ __all__ = [
     "script",
     "simulate",
     "to_tvm",
+    "tune",
     "verify",
 ]
 
@@ -72,6 +74,7 @@ _HOMES = {
     "Operand": "intrinsics",
     "from_tvm": "backend.from_tvm",
     "to_tvm": "backend.to_tvm",
+    "tune": "tuning",
     "verify": "audit",
 }
 

@@ -27,8 +27,6 @@ from tirsched.ir import (
     Select,
     Store,
     Var,
-    expressions,
-    loads,
     operands,
     walk,
 )
@@ -45,12 +43,13 @@ def final_terms(program, sizes=None):
     return _Run(program, sizes).final_terms()
 
 
-def same_result(before, after, sizes=None):
+def same_result(before, after, sizes=None, any_axis=False):
     """Whether `after`, run in order, stays in bounds and computes what `before` does.
 
     Only the labels of `before` permit reassociation. Parallel marks are `loop_is_independent`'s.
+    With `any_axis`, a reduction's updates of a cell may be regrouped whatever axes they differ in.
     """
-    original = _Run(before, sizes)
+    original = _Run(before, sizes, any_axis=any_axis)
     try:
         expected, actual = original.final_terms(), final_terms(after, original.sizes)
     except OutOfBounds:
@@ -64,8 +63,8 @@ def same_result(before, after, sizes=None):
 def loop_is_independent(program, loop_var, sizes=None):
     """Whether the loop with this variable, or with this name, may be parallel.
 
-    A scratch buffer is private when only the loop uses it and every live read of it gets a value
-    from its own iteration. On any other, a cell that one iteration writes no other may touch.
+    A scratch buffer is private when no live value of it enters or leaves an iteration. On any
+    other, a cell that one iteration writes no other may touch.
     """
     (loop,) = (
         stmt
@@ -73,12 +72,7 @@ def loop_is_independent(program, loop_var, sizes=None):
         if isinstance(stmt, For) and loop_var in (stmt.var, stmt.var.name)
     )
     run = _Run(program, sizes, watched=loop)
-    inside = set(walk(*loop.body))
     shared = set(program.buffers)
-    for stmt in walk(*program.body):
-        if stmt not in inside:
-            shared.update(load.buffer for load in loads(*expressions(stmt)))
-            shared.update([stmt.buffer] if isinstance(stmt, Store) else [])
     for step in run.live_steps():
         shared.update(
             source.store.buffer
@@ -132,7 +126,8 @@ class _Scope:
 
 
 class _Run:
-    def __init__(self, program, sizes, watched=None):
+    def __init__(self, program, sizes, watched=None, any_axis=False):
+        self._any_axis = any_axis
         defaults = zip((size.name for size in program.sizes), itertools.cycle(_DEFAULT_SIZES))
         self.sizes = dict(defaults) | (sizes or {})
         self.touches = defaultdict(dict)  # by run, memory and cell: whether each iteration writes
@@ -203,7 +198,7 @@ class _Run:
                     self._loop(stmt, scope)
                 case If():
                     for holds, branch in ((True, stmt.body), (False, stmt.otherwise)):
-                        if branch and (inner := self._assume(stmt.condition, holds, False, scope)):
+                        if branch and (inner := self._assume(stmt.condition, holds, True, scope)):
                             self._body(branch, inner)
                 case Block():
                     if inner := self._assume(stmt.guard, True, True, scope):
@@ -266,7 +261,8 @@ class _Run:
         self._step = step = _Step(self._iteration, store=store)
         spine = _path_to_accumulator(store) if scope.reduces and not scope.conditions else None
         if spine:
-            self._update(step, spine, (store, scope.labels, scope.loops))
+            group = store if self._any_axis else (store, scope.labels, scope.loops)
+            self._update(step, spine, group)
         else:
             step.value = self._evaluate(store.value, exact=False)
         memory, dtype = self._memories[store.buffer], store.buffer.dtype

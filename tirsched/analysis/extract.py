@@ -13,6 +13,7 @@ from tirsched.analysis import scope as scopes
 from tirsched.analysis.scope import CACHE_SIZE, Scope
 from tirsched.analysis.statement import Statement
 from tirsched.analysis.stores import describe_store
+from tirsched.analysis.unsplit import Unsplit, unsplit
 from tirsched.polyhedra import NotAffine
 
 
@@ -59,6 +60,8 @@ def _describe(scope: Scope, stmt: ir.Stmt) -> Found:
         case ir.Allocate():
             inside = scopes.allocate(scope, stmt.buffer)
             return (Site(stmt, scope, inside),), inside
+        case ir.For() | ir.Launch() if whole := unsplit(scope, stmt):
+            return _unsplit(scope, stmt, whole), scope
         case ir.For():
             return _loop(scope, stmt), scope
         case ir.If():
@@ -154,6 +157,16 @@ def _loop(scope: Scope, loop: ir.For) -> tuple[Item, ...]:
         tests = [ir.index_op("<=", start, loop.var)] if starts else []
         inside = _guarded(inside, *tests, ir.index_op("<", loop.var, stop))
     return *before, Site(loop, scope, inside), *extract(inside, loop.body)[0]
+
+
+def _unsplit(scope: Scope, stmt: ir.For | ir.Launch, whole: Unsplit) -> tuple[Item, ...]:
+    """Each piece stands for the whole loop, so a mark on one is held to be on all."""
+    inside, nodes = whole.scope, dict.fromkeys((stmt, *whole.loops))
+    if isinstance(stmt, ir.Launch):
+        inside = replace(inside, launch=replace(stmt, body=()), launch_depth=len(inside.loops))
+    items = extract(inside, whole.body)[0]
+    statements = tuple(item for item in items if isinstance(item, Statement))
+    return *(Site(node, scope, inside, statements) for node in nodes), *items
 
 
 def _branch(scope: Scope, branch: ir.If) -> tuple[Item, ...]:

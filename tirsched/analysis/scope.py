@@ -7,6 +7,7 @@ still at hand after a rewrite elsewhere.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from weakref import WeakKeyDictionary
@@ -55,6 +56,25 @@ class Collective:
 
 
 @dataclass(frozen=True, eq=False)
+class Merged:
+    """Some loops, taken for the one that was split into them."""
+
+    var: ir.Var
+    extent: ir.Expr
+    env: poly.Environment  # the pieces, as free variables
+    index: Cases  # `var` in terms of those
+    pieces: Mapping[ir.Var, ir.Expr]  # and the other way about
+
+    def restated(self, expr: ir.Expr) -> ir.Expr:
+        with suppress(NotAffine):
+            if poly.to_cases(expr, self.env) == self.index:
+                return ir.as_type(self.var, expr.dtype)
+        if isinstance(expr, ir.Var) and expr in self.pieces:
+            return ir.as_type(self.pieces[expr], expr.dtype)
+        return ir.with_operands(expr, tuple(map(self.restated, ir.operands(expr))))
+
+
+@dataclass(frozen=True, eq=False)
 class Scope:
     params: tuple[ir.Buffer | ir.Var, ...]
     domain: tuple[Region, ...]  # disjoint
@@ -65,6 +85,7 @@ class Scope:
     guards: tuple[ir.Expr, ...] = ()  # the conditions that `domain` cannot express
     storage: Mapping[ir.Buffer, Storage] = field(default_factory=dict)
     fused: Mapping[ir.Var, tuple[ir.Var, ir.Var, ir.Expr]] = field(default_factory=dict)
+    merged: tuple[Merged, ...] = ()
     block: str | None = None
     launch: ir.Launch | None = None  # without its body
     threads: tuple[Loop, ...] = ()  # the threadIdx axes, x last
@@ -114,10 +135,23 @@ class Scope:
 
     def unfused(self, expr: ir.Expr) -> ir.Expr:
         """`expr` over the two halves of each loop whose extent is a product of symbols."""
+        if self.is_within_merged(expr):
+            return ir.TRUE
+        for merged in self.merged:
+            expr = merged.restated(expr)
         for var, (outer, inner, extent) in self.fused.items():
             whole = ir.index_op("+", ir.index_op("*", outer, extent), inner)
             expr = ir.substitute_expr(ir.map_expr(expr, self._half), {var: whole})
         return expr
+
+    def is_within_merged(self, test: ir.Expr) -> bool:
+        """Whether a condition says that split loops have not run past their end."""
+        for merged in self.merged if isinstance(test, ir.Binary) and test.op == "<" else ():
+            index, limit = map(merged.restated, ir.operands(test))
+            with suppress(NotAffine):
+                if index is merged.var and self.cases(limit) == self.cases(merged.extent):
+                    return True
+        return False
 
     def _half(self, expr: ir.Expr) -> ir.Expr:
         match expr:
@@ -139,15 +173,15 @@ class Scope:
             raise NotAffine
 
         def abstract(node: ir.Expr) -> ir.Expr:
-            if isinstance(node, ir.Binary) and ir.dtypes.is_integer(node.dtype):
+            result = ir.with_operands(node, tuple(map(abstract, ir.operands(node))))
+            is_arithmetic = isinstance(node, ir.Binary) and ir.dtypes.is_integer(node.dtype)
+            if is_arithmetic and not ir.loads(node) and sizes.keys() >= set(ir.variables(node)):
                 try:
-                    poly.to_cases(node, sizes)
+                    poly.to_cases(result, env)
                 except NotAffine:
-                    if not ir.loads(node) and all(var in sizes for var in ir.variables(node)):
-                        var, dim = _product(node, self.params)
-                        env[var] = poly.everywhere(dim.value)
-                        return var
-            return ir.with_operands(node, tuple(map(abstract, ir.operands(node))))
+                    result, dim = _product(node, self.params)
+                    env[result] = poly.everywhere(dim.value)
+            return result
 
         return abstract(expr), env
 
@@ -198,6 +232,11 @@ def enter_loop(
     return _enter_loop(scope, var, start, scope.unfused(extent), var, var, thread)
 
 
+def enter_merged(scope: Scope, index: ir.Expr, innermost: ir.Var, thread: str | None) -> Scope:
+    merged = scope.merged[-1]
+    return _enter_loop(scope, merged.var, ir.integer(0), merged.extent, innermost, index, thread)
+
+
 def _enter_loop(
     scope: Scope,
     var: ir.Var,
@@ -207,7 +246,7 @@ def _enter_loop(
     name: ir.Expr,
     thread: str | None,
 ) -> Scope:
-    if ir.constant_value(start) == 0 and _is_product_of_symbols(scope, extent):
+    if ir.constant_value(start) == 0 and is_product_of_symbols(scope, extent):
         assert isinstance(extent, ir.Binary)
         outer, inner = (ir.Var(f"{var.name}_{half}", var.dtype) for half in ("outer", "inner"))
         scope = replace(scope, fused={**scope.fused, var: (outer, inner, extent.b)})
@@ -232,7 +271,7 @@ def _enter_loop(
     )
 
 
-def _is_product_of_symbols(scope: Scope, extent: ir.Expr) -> bool:
+def is_product_of_symbols(scope: Scope, extent: ir.Expr) -> bool:
     if not isinstance(extent, ir.Binary) or extent.op != "*":
         return False
     try:

@@ -104,10 +104,21 @@ def block_hazards(model: Model, launch: Site) -> Iterator[Hazard]:
             pairs += [(x, y) for x, y in rivals(found) if _queue(x) and _queue(x) != _queue(y)]
     syncs = synchronisation(launch)
     for first, second in pairs:
-        one, other = (timeline(model, syncs, access.statement) for access in (first, second))
+        relevant = tuple(sync for sync in syncs if _may_order(sync.node, first, second))
+        one, other = (timeline(model, relevant, access.statement) for access in (first, second))
         pair = Pair(first, second, len(launch.inside.loops))
         is_earlier = model.is_earlier(first.statement, second.statement)
         yield from _unordered(pair, is_earlier, one.position, other)
+
+
+def _may_order(sync: ir.Stmt | None, first: Access, second: Access) -> bool:
+    """Leaving out the rest changes no answer, and lets answers outlive a new barrier."""
+    has_producer = first.statement.scope.is_producer or second.statement.scope.is_producer
+    if isinstance(sync, ir.Commit | ir.Wait):
+        return sync.queue == _queue(first)
+    if isinstance(sync, ir.Barrier):
+        return not has_producer and not first.storage.owner
+    return has_producer
 
 
 def _queue(access: Access) -> str | ir.Ring | None:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from tirsched.intrinsics import Clause
 
 
+_PRODUCER_THREADS = 128
 _BLOCK_WIDE = {
     ir.Barrier: "a barrier",
     ir.ThreadReduce: "a cross-thread reduction",
@@ -59,7 +60,7 @@ def placement_faults(model: Model, target: Target | None) -> Iterator[Fault]:
 
 
 def _limit_faults(site: Site, launch: ir.Launch, target: Target) -> Iterator[Fault]:
-    from tirsched.backend.reduction import reduction_scratch_bytes
+    from tirsched.backend.shared_memory import added_shared_bytes
 
     def exceeds(what: str, amount: int, limit: int, advice: str = "") -> Iterator[Fault]:
         if amount > limit:
@@ -68,12 +69,13 @@ def _limit_faults(site: Site, launch: ir.Launch, target: Target) -> Iterator[Fau
 
     extents = {axis.thread: ir.constant_value(axis.extent) or 1 for axis in launch.axes}
     threads = math.prod(extents.get(axis, 1) for axis in ir.THREAD_AXES)
+    threads += _PRODUCER_THREADS * launch.specialized
     yield from exceeds("the number of threads in a block", threads, target.max_threads_per_block)
     for axis, extent in extents.items() if threads <= target.max_threads_per_block else ():
         yield from exceeds(f"the extent of {axis}", extent, target.max_extents[axis])
     spans = hazards.pool_spans(site)
     shared = max((span.stop for span in spans.values()), default=0)
-    shared += reduction_scratch_bytes(launch)
+    shared = layout.round_up(shared, 16) + added_shared_bytes(launch)
     what = f"the shared memory ({', '.join(buffer.name for buffer in spans)}) in bytes"
     if shared > target.max_shared_bytes or any(b.scope == "shared.dyn" for b in spans):
         yield from exceeds(what, shared, target.max_shared_bytes)
@@ -98,18 +100,12 @@ def _pool_faults(launch: Site) -> Iterator[Fault]:
     for buffer, span in hazards.pool_spans(launch).items():
         if span.start % layout.alignment(buffer):
             yield Fault("pool", f"{buffer.name} is misaligned in shared memory")
-        if buffer.swizzle and not _fits_swizzle(buffer):
+        if buffer.swizzle and not layout.fits_swizzle(buffer):
             summary = f"{buffer.name} is swizzled, so needs whole panels of {buffer.swizzle} bytes"
             yield Fault("pool", f"{summary} and eight rows, without padding")
     for a, b in hazards.overlapping_buffers(launch):
         if hazards.overlap(hazards.live_span(launch, a), hazards.live_span(launch, b)):
             yield Fault("pool", f"{a.name} and {b.name} share memory while both are in use")
-
-
-def _fits_swizzle(buffer: ir.Buffer) -> bool:
-    rows, columns = [0, 0, *(ir.constant_value(extent) or 0 for extent in buffer.shape)][-2:]
-    width = columns * ir.dtypes.itemsize(buffer.dtype)
-    return rows > 0 and not (rows % 8 or width % buffer.swizzle or buffer.strides)
 
 
 def _fragment_faults(launch: Site) -> Iterator[Fault]:

@@ -20,8 +20,8 @@ def wide_accesses(loop: Site) -> Iterator[tuple[Access, int, bool]]:
         if access.buffer in temporaries:
             continue
         size = ir.dtypes.itemsize(access.buffer.dtype)
-        width = min(_WIDEST_ACCESS, (lane.high - lane.low + 1) * size)
-        if access.unknowns or access.statement.is_scatter:
+        width = int(min(_WIDEST_ACCESS, (lane.high - lane.low + 1) * size))
+        if access.unknowns or access.statement.is_scatter or loop.inside.merged:
             yield access, width, False
             continue
         strides = [ir.constant_value(stride) for stride in layout.strides(access.buffer)]

@@ -8,6 +8,7 @@ from functools import reduce
 
 from tirsched.ir import dtypes
 from tirsched.ir.expr import FALSE, TRUE, Binary, Call, Cast, Const, Expr
+from tirsched.ir.traverse import loads
 
 _FOLD: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
@@ -43,6 +44,8 @@ def index_op(op: str, a: Expr | int, b: Expr | int) -> Expr:
         return a
     if (op, left) in (("+", 0), ("*", 1)):
         return b
+    if op == "*" and left == 0 and not loads(b):
+        return a
     return Binary(op, a, b)
 
 

@@ -3,9 +3,9 @@
 Variables and buffers are equal only to themselves, so names may repeat. Every other expression
 compares by structure.
 
-Integer arithmetic in an *index position* (an index, a loop bound, a binding, a `T.where`, a shape)
-that involves no load is exact, whatever its type. Everywhere else each operation rounds or wraps to
-its type.
+Integer arithmetic in an *index position* (an index, a loop bound, a binding, a shape, or the
+condition of a `T.where` or an `if`) that involves no load is exact, whatever its type. Everywhere
+else each operation rounds or wraps to its type.
 """
 
 from __future__ import annotations

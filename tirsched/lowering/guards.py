@@ -68,7 +68,7 @@ def hoisted(body: ir.Body) -> ir.Body:
                 result[-1] = replace(last, condition=ir.all_of(shared), body=inner)
             else:
                 result.append(new)
-    return tuple(result)
+    return body if tuple(result) == body else tuple(result)
 
 
 def _tests(branch: ir.If) -> list[ir.Expr]:

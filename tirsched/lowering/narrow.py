@@ -13,7 +13,6 @@ from tirsched.lowering.kernels import Private
 from tirsched.polyhedra import INFINITY, Affine, Dim, Region
 
 _MOST_BYTES_IN_A_THREAD = 4096
-_SWIZZLE_ALIGNMENT = 1024
 Reindex = Callable[[ir.Expr], ir.Expr]
 
 
@@ -159,7 +158,7 @@ def _in_whole_panels(buffer: ir.Buffer) -> ir.Buffer:
 
     multiples = 8, buffer.swizzle // ir.dtypes.itemsize(buffer.dtype)
     shape = *buffer.shape[:-2], *map(round_up, buffer.shape[-2:], multiples)
-    return replace(buffer, shape=shape, strides=None, alignment=_SWIZZLE_ALIGNMENT)
+    return replace(buffer, shape=shape, strides=None)
 
 
 def _dimension(
