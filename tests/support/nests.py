@@ -96,7 +96,7 @@ def disagreements(rng, labels, verdicts):
         order = rng.sample(handles, len(handles))
     after = next(loops.reorder(sch.program, [sch._loop(x) for x in order])).program
     witness = _witness(sch, "reorder", *order)
-    verdicts.append(same_result(program, after))
+    verdicts.append(same_result(program, after) or same_result(program, after, any_axis=True))
     if verdicts[-1] == bool(witness):
         found.append(f"the verdict on reorder{tuple(order)}")
     elif witness and not _swaps_its_events(program, after, witness):

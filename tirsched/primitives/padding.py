@@ -94,7 +94,7 @@ def _updates(block: ir.Block, store: ir.Store, extents: dict[ir.Var, ir.Expr]) -
         op, operand = split_update(store)
         term = ir.Select(real, operand, ir.reduction_identity(op, own.dtype))
         guarded = replace(store, value=ir.Binary(op, own, term))
-    elif own in ir.loads(value):
+    elif own in ir.loads(value) or any(axis.kind == "reduce" for axis in masked):
         return [ir.If(real, (store,))]
     else:
         guarded = replace(store, value=ir.Select(real, value, _zero(own.dtype)))

@@ -28,7 +28,10 @@ def compute_at(
     spatial = [n for n, axis in enumerate(block.axes) if axis.kind != "reduce"]
     needed = list(dict.fromkeys(_needed(model, block, loop, spatial)))
     if not needed:
-        raise ScheduleError(f'nothing in loop {loop.var.name} reads what "{block.name}" writes')
+        raise ScheduleError(
+            f'nothing in loop {loop.var.name} reads what "{block.name}" writes'
+            + "; to move a consumer, use reverse_compute_at" * _feeds(loop, block)
+        )
     box = regions.spans([(region, moved.point) for region in moved.domain], outer)
     for n, span in zip(spatial, regions.spans(needed, outer)):
         box[n] = span
@@ -66,7 +69,10 @@ def reverse_compute_at(
     producers = [s for s in dict.fromkeys(a.statement for a in sources) if s in under - set(own)]
     anchors = list(_enabled(moved, producers))
     if not anchors:
-        raise ScheduleError(f'nothing in loop {loop.var.name} writes what "{block.name}" reads')
+        raise ScheduleError(
+            f'nothing in loop {loop.var.name} writes what "{block.name}" reads'
+            + "; to move a producer, use compute_at" * _feeds(block, loop)
+        )
     cells = [regions.covered(images, moved.dims, outer) for images, _ in anchors]
     # Failing all of its reads at once, follow one: the others may come from earlier iterations.
     choices = [list(range(len(anchors)))] + [[n] for n in reversed(range(len(anchors)))]
@@ -76,6 +82,11 @@ def reverse_compute_at(
         conditions = [cells[n] for n in chosen]
         nest = regions.loops_over(scope, moved.block, moved.dims, box, conditions, keep_unit_loops)
         yield Proposal(_moved(program, block, loop, nest, index))
+
+
+def _feeds(producer: ir.Stmt, consumer: ir.Stmt) -> bool:
+    shared = set(edit.written_buffers(producer)).intersection(edit.read_buffers(consumer))
+    return bool(shared) and set(ir.walk(producer)).isdisjoint(ir.walk(consumer))
 
 
 def _enabled(
