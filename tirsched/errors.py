@@ -14,6 +14,10 @@ if TYPE_CHECKING:
 class _Displayed:
     """Has a picture in IPython, as HTML or as text."""
 
+    def __init_subclass__(cls) -> None:
+        # IPython prefers a class's own `__repr__`, as a dataclass has, to an inherited method.
+        cls._repr_pretty_ = cls._repr_pretty_  # type: ignore[method-assign]
+
     def _view(self) -> View:
         raise NotImplementedError
 
@@ -27,6 +31,8 @@ class _Displayed:
 class _Refusal(_Displayed, Exception):
     """An answer rather than a crash, so IPython draws it and leaves out tirsched's own frames."""
 
+    _is_drawn = False
+
     def _view(self) -> View:
         from tirsched.display.refusals import message_view
 
@@ -35,7 +41,10 @@ class _Refusal(_Displayed, Exception):
     def _render_traceback_(self) -> list[str]:
         from tirsched.display.refusals import raised
 
-        return raised(self, getattr(self, "witness", None))
+        # IPython asks once for the screen, and again for its history.
+        witness = None if self._is_drawn else getattr(self, "witness", None)
+        self._is_drawn = True
+        return raised(self, witness)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ Line = tuple[str, str]  # "+", "-", " " or nothing, and the code
 
 
 def highlighted(line: str) -> str:
-    parts, end = [], 0
+    parts: list[str] = []
+    end = 0
     for token in _TOKEN.finditer(line):
         parts += escape(line[end : token.start()]), span(str(token.lastgroup), token[0])
         end = token.end()

@@ -111,10 +111,10 @@ def dependences(program: ir.Program, nest: ir.Stmt) -> View:
         (buffer, ", ".join(row[1] for row in same), *rest)
         for (buffer, *rest), same in groups.items()
     ]
-    pictures = (
-        f"<div>{span('note', f'{row[0]}, carried by {row[3]}')}<br>{rows[row].picture().svg()}</div>"
-        for row, *_ in islice(groups.values(), _MAX_DRAWN)
-    )
+    firsts = [row for row, *_ in islice(groups.values(), _MAX_DRAWN)]
+    captions = [span("note", f"{row[0]}: {row[2]}, carried by {row[3]}") for row in firsts]
+    drawings = [rows[row].picture().svg() for row in firsts]
+    pictures = (f"<div>{caption}<br>{svg}</div>" for caption, svg in zip(captions, drawings))
     headings = "buffer", "order", "blocks", "carried by", "distance"
     more = "\nand more" * (len(found) > _MAX_LISTED)
     body = markup.table(headings, ([*map(escape, line)] for line in lines)) + escape(more)

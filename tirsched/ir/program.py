@@ -50,6 +50,9 @@ class Program:
     def __hash__(self) -> int:
         return hash((self.name, len(self.params), len(self.body)))
 
+    def __deepcopy__(self, memo: object) -> Program:
+        return self  # it is immutable, and handles know its loops and blocks by identity
+
     def __repr__(self) -> str:
         return self.script()
 

@@ -22,6 +22,9 @@ class LoopHandle:
     def __repr__(self) -> str:
         return f"<loop {self.name}>"
 
+    def __deepcopy__(self, memo: object) -> LoopHandle:
+        return self
+
 
 @dataclass(frozen=True, repr=False)
 class BlockHandle:
@@ -32,6 +35,9 @@ class BlockHandle:
 
     def __repr__(self) -> str:
         return f'<block "{self.name}">'
+
+    def __deepcopy__(self, memo: object) -> BlockHandle:
+        return self
 
 
 class Sample(int):

@@ -91,11 +91,18 @@ def _surroundings(function: FunctionType) -> Mapping[str, Any]:
     return ChainMap(captured, *enclosing, function.__globals__)
 
 
+def _familiar_name(filename: str) -> str:
+    """A notebook's cell has a made-up file, but its user knows it as In[3]."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    cell = shell and getattr(shell.compile, "format_code_name", lambda _: None)(filename)
+    return cell[1] if cell else filename
+
+
 def _source(function: FunctionType) -> Source:
     code = function.__code__
     try:
         lines, first = inspect.getsourcelines(code)
-        return Source("".join(lines), code.co_filename, first)
+        return Source("".join(lines), _familiar_name(code.co_filename), first)
     except OSError:
         pass
     for text in _typed_texts(code):
