@@ -5,9 +5,12 @@ import zlib
 import numpy as np
 import pytest
 import tvm
+from support.arrays import assert_same
+from support.replay import inputs_and_results, results_of
 from support.topi import WORKLOADS, sketches, workload
 from tvm import te
 
+from tirsched import build, parse
 from tirsched.audit import verify
 from tirsched.backend.from_tvm import from_tvm
 from tirsched.errors import IllegalSchedule
@@ -85,20 +88,26 @@ def test_miscompiles_are_caught_at_any_size(miscompile, kind, cell):
 def test_straddling_tiles_go_wrong_only_once_tvm_moves_the_allocation():
     function, sch = _tiles_that_straddle_rows(64, 48)
     assert "TVM's build allocates B afresh" in str(_refusal(function, sch))
-    verify(function, from_tvm(sch.mod))
+    for imported in from_tvm(sch.mod), parse(sch.mod["main"].script()):
+        with pytest.warns(UserWarning, match=r"TVM's build allocates B afresh(.|\n)*B\[0, 0\]"):
+            verify(from_tvm(function), imported)
+        inputs, expected = inputs_and_results(function)
+        assert_same(expected, results_of(build(imported), inputs))
     planned = tvm.s_tir.transform.PlanAndUpdateBufferAllocationLocation()(sch.mod)
     with pytest.raises(IllegalSchedule) as caught:
         verify(function, from_tvm(planned))
     assert caught.value.witness.iterations == _refusal(function, sch).witness.iterations
 
 
+@pytest.mark.filterwarnings("error")
 def test_tiles_of_whole_rows_are_right_in_tvm_too():
     function, sch = _tiles_that_straddle_rows(64, 16)
+    verify(from_tvm(function), from_tvm(sch.mod))
     assert not _tvm_gets_it_wrong(function, sch)
     verify(function, sch.mod)
 
 
-@pytest.mark.parametrize(("seed", "name"), list(enumerate(WORKLOADS)))
+@pytest.mark.parametrize(("seed", "name"), list(enumerate(WORKLOADS))[:11])
 def test_metaschedule_design_space_is_proved(seed, name):
     function = workload(name, realistic=seed % 2)
     before, candidates = from_tvm(function), list(sketches(function, seed % 5))

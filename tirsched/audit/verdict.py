@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -29,13 +30,19 @@ def verify(before: Any, after: Any) -> None:
     Each is a Program, or TVM's PrimFunc or IRModule. Parameters pair by position. Raises
     `IllegalSchedule` with a witness if they differ, `Undecided` if neither can be shown, and a
     plain `ScheduleError` if their signatures differ. If `after` is TVM's, it must also stay right
-    with its scratch allocated where TVM's build puts it.
+    with its scratch allocated where TVM's build puts it. If it was imported or parsed, that gives a
+    warning instead, since `build` compiles it as written.
     """
     original = bare(_program(before, "before"))
     scheduled = with_signature_of(original, bare(_program(after, "after")))
     _verify(original, scheduled)
     if not isinstance(after, ir.Program):
         _verify_as_tvm_allocates(original, scheduled, after)
+    elif after.reference is None:  # no step of ours made it
+        try:
+            _verify_as_tvm_allocates(original, scheduled)
+        except (IllegalSchedule, Undecided) as error:
+            warnings.warn(str(error), stacklevel=3)
 
 
 def _verify(before: ir.Program, after: ir.Program) -> None:
@@ -54,13 +61,14 @@ def _verify(before: ir.Program, after: ir.Program) -> None:
     _refute(before, after, failures)
 
 
-def _verify_as_tvm_allocates(before: ir.Program, after: ir.Program, function: Any) -> None:
+def _verify_as_tvm_allocates(before: ir.Program, after: ir.Program, function: Any = None) -> None:
     """A TVM function is there to be built by TVM, which moves the allocations of its blocks."""
     inherited = {allocation.buffer.name for allocation, _ in risky_moves(before)}
     for allocation, loop in risky_moves(after):
         name = allocation.buffer.name
-        if name in inherited or f" {name} = T.alloc_buffer(" in function.script():
-            continue  # TVM leaves that kind where it is
+        is_fixed = function is not None and f" {name} = T.alloc_buffer(" in function.script()
+        if name in inherited or is_fixed:  # TVM moves only what a block allocates
+            continue
         try:
             _verify(before, moved(after, allocation, loop))
         except (IllegalSchedule, Undecided) as error:
