@@ -7,22 +7,13 @@ from dataclasses import replace
 
 from tirsched import ir
 from tirsched.checker import Fault
-from tirsched.primitives import overlap
+from tirsched.primitives import annotating, overlap
 
 _UNROLL = "pragma_auto_unroll_max_step"
 _MOST_STEPS = 2048
 _HONOURED = (_UNROLL, "pragma_unroll_explicit", *overlap.LOOP_KEYS)
-# These guide TVM's search or describe a block, and change no code.
-_INERT = (
-    "schedule_rule",
-    "layout_free_placeholders",
-    "meta_schedule.tiling_structure",
-    "meta_schedule.thread_extent_low_inclusive",
-    "meta_schedule.thread_extent_high_inclusive",
-    "meta_schedule.random_compute_producer",
-    "workload",
-    "axis",
-)
+# MetaSchedule's post-processing turns these into steps, and TVM's own build ignores them too.
+_POSTPONED = ("parallel", "vectorize", "unroll_explicit", "unroll_implicit")
 
 
 def unhonoured(program: ir.Program) -> Iterator[Fault]:
@@ -33,16 +24,26 @@ def unhonoured(program: ir.Program) -> Iterator[Fault]:
     holders.append(("the root block", None, root))
     for stmt in ir.walk(*program.body):
         if isinstance(stmt, ir.For):
-            rest = tuple(item for item in stmt.annotations if item[0] not in _HONOURED)
+            rest = tuple(item for item in stmt.annotations if not _is_honoured(*item))
             holders.append((f"loop {stmt.var.name}", stmt.location, rest))
         elif isinstance(stmt, ir.Block):
             rest = tuple(item for item in stmt.annotations if item[0] not in overlap.BLOCK_KEYS)
             holders.append((f'block "{stmt.name}"', stmt.location, rest))
     for holder, location, items in holders:
         for key, _ in items:
-            if key not in _INERT:
+            if key not in annotating.INERT:
                 summary = f"the annotation {key!r} on {holder} is not honoured"
+                if key in (f"meta_schedule.{name}" for name in _POSTPONED):
+                    summary += "; replay a trace that has MetaSchedule's post-processing steps"
                 yield Fault("annotation", summary, location=location, severity="warning")
+
+
+def _is_honoured(key: str, value: ir.AttributeValue) -> bool:
+    if key == _UNROLL:
+        return isinstance(value, int)
+    if key == "software_pipeline_stage":
+        return isinstance(value, tuple)
+    return key in _HONOURED
 
 
 def with_unrolling(body: ir.Body, limit: int = 0) -> ir.Body:

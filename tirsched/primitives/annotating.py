@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import Counter
 from dataclasses import replace
 from typing import SupportsIndex
 
@@ -12,6 +13,19 @@ from tirsched.primitives import edit
 from tirsched.primitives.edit import Proposal, Proposals
 
 ROOT_PREFIX = "root."
+# These guide TVM's search or describe a block, and change no code in TVM either.
+INERT = (
+    "schedule_rule",
+    "layout_free_placeholders",
+    "meta_schedule.tiling_structure",
+    "meta_schedule.thread_extent_low_inclusive",
+    "meta_schedule.thread_extent_high_inclusive",
+    "meta_schedule.random_compute_producer",
+    "meta_schedule.layout_rewrite_preproc",
+    "pragma_vectorize",
+    "workload",
+    "axis",
+)
 
 
 def annotate(
@@ -29,6 +43,17 @@ def annotate(
         yield Proposal(edit.replaced(program, target, replace(target, annotations=items)))
     else:
         yield Proposal(replace(program, attributes=items))
+
+
+def dropped(before: ir.Program, after: ir.Program) -> list[str]:
+    """The annotations that went with a loop or a block, unless they would change no code."""
+
+    def keys(program: ir.Program) -> Counter[str]:
+        holders = (s for s in ir.walk(*program.body) if isinstance(s, ir.For | ir.Block))
+        return Counter(key for s in holders for key, _ in s.annotations if key not in INERT)
+
+    had = keys(before)
+    return list(had - keys(after)) if had else []
 
 
 def checked_value(key: object, value: object) -> ir.AttributeValue:

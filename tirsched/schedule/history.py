@@ -11,9 +11,13 @@ from tirsched import ir
 from tirsched.checker import Fault, introduced_fault, with_reference
 from tirsched.errors import ScheduleError
 from tirsched.ir.recursion import deep_recursion
+from tirsched.primitives.annotating import dropped
 from tirsched.primitives.edit import Proposal, Proposals
 from tirsched.schedule.handles import Handle, find, handle_for
 from tirsched.schedule.steps import Step
+
+# These leave fewer annotations because they are asked to, or by putting two alike on one loop.
+_SHEDDING = ("unannotate", "pipeline", "fuse", "merge")
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,8 @@ def _committed(state: State, step: Step, proposal: Proposal) -> State:
         warnings.warn(f"{step} is not checked, so the result is unverified", stacklevel=6)
         # Later steps are held to what this one made.
         program = with_reference(replace(program, reference=None, unchecked=True))
+    for key in dropped(state.program, program) if step.name not in _SHEDDING else ():
+        warnings.warn(f"{step} drops the annotation {key!r} with what held it", stacklevel=6)
     result: Any = proposal.result
     if result is not None:
         is_node = isinstance(result, ir.For | ir.Block)
