@@ -15,6 +15,8 @@ from tirsched import polyhedra as poly
 from tirsched.analysis import Index, Model, Pieces, Point, Symbol
 from tirsched.polyhedra import Affine, Dim, Region
 
+_IDEMPOTENT = ("min", "max", "and", "or", "&", "|")
+
 
 @dataclass(frozen=True, eq=False)
 class Instances:
@@ -92,12 +94,14 @@ def factor(
     group_dims: tuple[Dim, ...],
     groups: Sequence[Region],
     assignment: Pieces,
+    *,
+    from_seed: bool = False,
 ) -> tuple[Reference, int, int]:
     """The one rule that adds equations: a reduction may be taken in groups.
 
     `groups` lists the groups of each key, and `assignment` gives each term's group. Returns the
     new reference and two definitions: the partial results, named by key, group and term, and their
-    combination, named by key and group.
+    combination, named by key and group. Where `x op x` is `x`, the groups may start `from_seed`.
     """
     whole = reference.definitions[number]
     assert isinstance(whole, Reduction)
@@ -116,6 +120,7 @@ def factor(
         domain.append(part & first)
         keys += poly.subtract(poly.project(first, part, whole.term_dims), keys)
     partial, final = reference.size, reference.size + 1
+    identity = identity_term(whole.op, whole.dtype)
     definitions = {
         **reference.definitions,
         partial: replace(
@@ -123,7 +128,7 @@ def factor(
             key_dims=key_dims,
             keys=tuple(keys),
             domain=tuple(domain),
-            seed=identity_term(whole.op, whole.dtype),
+            seed=whole.seed if from_seed and whole.op in _IDEMPOTENT else identity,
             total=partial,
         ),
         final: replace(

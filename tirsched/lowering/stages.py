@@ -13,7 +13,7 @@ from itertools import groupby
 from tirsched import ir
 from tirsched.errors import ScheduleError
 from tirsched.ir import layout
-from tirsched.lowering import guards
+from tirsched.lowering import guards, prefetch
 from tirsched.lowering.copies import is_bulk_load
 from tirsched.lowering.dependence import buffers_in, written_in
 from tirsched.lowering.narrow import in_part, with_leading_dimension
@@ -172,29 +172,31 @@ class _Stager:
     def _fetching(self, loops: Loops, plan: Pipeline, fetches: list[ir.Stmt]) -> ir.Body:
         loop = loops[-1]
         rest = [stmt for stmt in loop.body if stmt not in fetches]
-        filled = _own(loop.body, written_in(*fetches))
-        staged = _Staged.of(filled, plan.stages)
+        staged = _Staged.of(_own(loop.body, written_in(*fetches)), plan.stages)
+        fetches = [prefetch.as_hardware_allows(stmt) for stmt in fetches]
         is_async = any(_queue(stmt) == "copy" for stmt in fetches)
+        commit = (ir.Commit("copy"),) if is_async else ()
+        wait = (ir.Wait("copy", plan.pending),) if is_async else ()
 
-        def fetch(step: ir.Expr) -> ir.Body:
+        def fetch(step: ir.Expr, part: Sequence[ir.Stmt]) -> ir.Body:
             values = {loop.var: ir.index_op("+", loop.start, step)}
-            copy = staged.at(step, ir.substitute(ir.fresh_copy(tuple(fetches)), values))
-            commit = (ir.Commit("copy"),) if is_async else ()
-            return _when(ir.index_op("<", step, loop.extent), copy), *commit
+            copy = staged.at(step, ir.substitute(ir.fresh_copy(tuple(part)), values))
+            return (_when(ir.index_op("<", step, loop.extent), copy),)
 
         step = ir.index_op("-", loop.var, loop.start)
-        wait = (ir.Wait("copy", plan.pending),) if is_async else ()
-        early = fetch(ir.index_op("+", step, plan.ahead))
+        later = ir.index_op("+", step, plan.ahead)
         work, drain = self.body(staged.at(step, rest), loops), ()
+        if not plan.ahead:
+            body = *fetch(step, fetches), *commit, *wait, *work
+            return *staged.allocations, replace(loop, body=body)
         if plan.ahead + 1 < plan.stages:
             work, drain = _lagging(work)
-        body = (*wait, *early, *work) if plan.ahead else (*early, *wait, *work)
-        return (
-            *staged.allocations,
-            *_prologue(loop, plan.ahead, fetch),
-            replace(loop, body=body),
-            *drain,
-        )
+        background = [stmt for stmt in fetches if _queue(stmt)]
+        registers, loads, stores = prefetch.in_two_steps([s for s in fetches if not _queue(s)])
+        work = prefetch.amid(work, (*fetch(later, background), *commit))
+        body = *wait, *registers, *fetch(later, loads), *work, *fetch(later, stores)
+        prologue = _prologue(loop, plan.ahead, lambda early: fetch(early, fetches) + commit)
+        return *staged.allocations, *prologue, replace(loop, body=body), *drain
 
 
 def _prologue(loop: ir.For, count: int, fetch: Callable[[ir.Expr], ir.Body]) -> ir.Body:

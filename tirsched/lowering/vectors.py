@@ -58,10 +58,20 @@ class _Lanes:
         vector = replace(self.loop, body=body)
         if not self.assumed:
             return (vector,)
+        if self._is_ragged(vector):  # two versions would gain nothing
+            return (_scalar(self.loop),)
         whole = self.known.condition(ir.all_of(self.assumed))
         if whole == ir.FALSE:
             return (_scalar(self.loop),)
-        return (ir.If(whole, (vector,), ir.fresh_copy((replace(self.loop, kind="serial"),))),)
+        return (ir.If(whole, (vector,), ir.fresh_copy((_scalar(self.loop),))),)
+
+    def _is_ragged(self, loop: ir.For) -> bool:
+        """Whether the lane still decides a test, or is divided in an index."""
+        stmts = list(ir.walk(*loop.body))
+        nodes = list(ir.subexpressions(*(e for stmt in stmts for e in ir.expressions(stmt))))
+        tests = [x.condition for x in (*stmts, *nodes) if isinstance(x, ir.If | ir.Select)]
+        divided = [x.a for x in nodes if isinstance(x, ir.Binary) and x.op in ("//", "%")]
+        return loop.var in ir.variables(*(x for x in tests + divided if not ir.loads(x)))
 
     def _select(self, expr: ir.Expr) -> ir.Expr:
         if not isinstance(expr, ir.Select) or expr.eager or not ir.loads(expr.then):

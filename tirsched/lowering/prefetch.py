@@ -1,0 +1,86 @@
+"""Arranges a pipelined iteration so that its fetches hold up none of its arithmetic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tirsched import ir
+from tirsched.lowering.dependence import buffers_in, written_in
+from tirsched.primitives import edit
+
+_NARROWEST_COPY = 4  # bytes
+_MOST_REGISTERS = 64
+
+
+def as_hardware_allows(stmt: ir.Stmt) -> ir.Stmt:
+    """A copy of narrow cells can be asynchronous only if its lanes take neighbouring ones."""
+    for path in ir.walk_paths((stmt,)):
+        store = path[-1]
+        if isinstance(store, ir.Store) and store.is_async and not _is_wide(path, store):
+            return ir.map_stmts((stmt,), _synchronous)[0]
+    return stmt
+
+
+def _synchronous(stmt: ir.Stmt) -> ir.Stmt:
+    return replace(stmt, is_async=False) if isinstance(stmt, ir.Store) else stmt
+
+
+def _is_wide(path: ir.Body, store: ir.Store) -> bool:
+    size = ir.dtypes.itemsize(store.buffer.dtype)
+    lanes = [loop for loop in edit.only(ir.For, path) if loop.kind == "vectorized"]
+    if size >= _NARROWEST_COPY or not lanes:
+        return size >= _NARROWEST_COPY
+    var, width = lanes[-1].var, size * (ir.constant_value(lanes[-1].extent) or 1)
+    for access in (ir.Load(store.buffer, store.indices), *ir.loads(store.value)):
+        row = ir.constant_value(access.buffer.shape[-1])
+        if var in ir.variables(*access.indices[:-1]) or not row:
+            return False
+        if access.buffer.scope == "global" and row * size % width:
+            return False
+    return width >= _NARROWEST_COPY
+
+
+def amid(work: ir.Body, copies: ir.Body) -> ir.Body:
+    """Starts copies after the first unrolled step of the work, so that the barrier before it is
+    followed at once by arithmetic.
+    """
+    match work:
+        case (ir.For(kind="unrolled", extent=ir.Const(value=steps)) as loop,) if steps > 1:
+            first = ir.If(ir.index_op("==", loop.var, loop.start), copies)
+            return (replace(loop, body=(*loop.body, first)),)
+    return *copies, *work
+
+
+def in_two_steps(fetches: Sequence[ir.Stmt]) -> tuple[ir.Body, ir.Body, ir.Body]:
+    """Ordinary copies to shared memory, as loads to registers before the work and stores after it.
+
+    Returns the registers' allocations, the loads and the stores.
+    """
+    registers, loads, stores = [], [], []
+    for fetch in fetches:
+        path = max(ir.walk_paths((fetch,)), key=len)
+        store, loops = path[-1], edit.only(ir.For, path)
+        cells = math.prod(ir.constant_value(loop.extent) or _MOST_REGISTERS + 1 for loop in loops)
+        is_plain = len(path) == len(list(ir.walk(fetch))) and cells <= _MOST_REGISTERS
+        is_used = not written_in(fetch).isdisjoint(
+            buffers_in(*(f for f in fetches if f is not fetch))
+        )
+        if not isinstance(store, ir.Store) or not store.buffer.is_shared or not is_plain or is_used:
+            loads.append(fetch)
+            continue
+        shape = tuple(loop.extent for loop in loops)
+        held = ir.Buffer(f"{store.buffer.name}_held", shape, store.buffer.dtype, "local")
+        cell = tuple(ir.index_op("-", loop.var, loop.start) for loop in loops)
+        registers.append(ir.Allocate(held))
+        load = replace(store, buffer=held, indices=cell)
+        loads += ir.map_stmts(ir.replace_stmt((fetch,), store, load), _unrolled)
+        copy = replace(store, value=ir.Load(held, cell), claim=None)
+        stores += ir.map_stmts(ir.replace_stmt((fetch,), store, copy), _unrolled)
+    return tuple(registers), tuple(loads), tuple(stores)
+
+
+def _unrolled(stmt: ir.Stmt) -> ir.Stmt:
+    is_serial = isinstance(stmt, ir.For) and stmt.kind == "serial"
+    return ir.updated(stmt, kind="unrolled") if is_serial else stmt
