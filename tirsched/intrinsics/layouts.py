@@ -54,6 +54,17 @@ class LaneTable:
         """A row for each lane."""
         return np.array([cells[element] for cells in self.cells], np.int64)
 
+    def is_layout_of(self, shape: Cell, lanes: int) -> bool:
+        form = self.as_digits
+        is_whole = lanes * self.elements == math.prod(shape)
+        fits = form is not None and (form.shape, form.lanes) == (shape, lanes)
+        return fits and is_whole and self._is_one_to_one
+
+    @functools.cached_property
+    def _is_one_to_one(self) -> bool:
+        held = [cell for cells in self.cells for cell in cells]
+        return len(set(held)) == len(held) and min(map(min, held)) >= 0
+
     @functools.cached_property
     def as_digits(self) -> LaneLayout | None:
         cells = np.array(self.cells, np.int64)
@@ -102,6 +113,8 @@ def _layout_digits(digits: list[radix.Digit]) -> tuple[LayoutDigit, ...]:
 
 
 def tabulate_layout(layout: Callable[..., Sequence[int]], shape: Cell, lanes: int) -> LaneTable:
+    if isinstance(layout, LaneTable) and layout.is_layout_of(shape, lanes):
+        return layout
     elements, leftover = divmod(math.prod(shape), lanes)
     if leftover:
         raise ValueError(f"{math.prod(shape)} cells cannot be shared evenly by {lanes} lanes")

@@ -6,11 +6,12 @@ The accumulator's layout is that of the PTX ISA's "Register Fragment for wgmma.m
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 
 from tirsched.intrinsics.builtin import lanewise, matrices
 from tirsched.intrinsics.builtin.matrices import ORDERS, SHORT, Maker, matrix
 from tirsched.intrinsics.families import Arrangement, Family, Variant
+from tirsched.intrinsics.layouts import LaneTable, tabulate_layout
 from tirsched.intrinsics.record import Intrinsic, Operand
 
 VARIANTS = [
@@ -26,6 +27,12 @@ def _accumulator(lane: int, element: int) -> tuple[int, int]:
     """Each warp holds sixteen rows, as a row of mma.sync's accumulators."""
     row = lane // 32 * 16 + lane % 32 // 4 + element // 2 % 2 * 8
     return row, lane % 4 * 2 + element % 2 + element // 4 * 8
+
+
+@cache
+def _table(n: int) -> LaneTable:
+    """A large one, which the records of one width share."""
+    return tabulate_layout(_accumulator, (64, n), _LANES)
 
 
 def store_types(variant: Variant) -> list[str]:
@@ -50,12 +57,11 @@ def names(variant: Variant, arrangement: Arrangement) -> Family:
 
 def makers() -> Iterator[Maker]:
     for variant in VARIANTS:
-        c, lanes = matrix(variant, "c"), (_accumulator, _LANES, variant.targets)
-        yield _fill_name(variant), partial(lanewise.fill, c, *lanes)
+        yield _fill_name(variant), partial(_fill, variant)
         for order in ORDERS:
             yield _compute_name(variant, *order), partial(_compute, variant, *order)
         for dtype in store_types(variant):
-            yield _store_name(variant, dtype), partial(lanewise.store, c, dtype, *lanes)
+            yield _store_name(variant, dtype), partial(_store, variant, dtype)
 
 
 def _fill_name(variant: Variant) -> str:
@@ -70,6 +76,16 @@ def _compute_name(variant: Variant, transpose_a: bool, transpose_b: bool) -> str
 def _store_name(variant: Variant, dtype: str) -> str:
     suffix = lanewise.store_suffix(variant.accumulator, dtype)
     return f"wgmma_store_{matrices.dimensions(variant)}_{suffix}"
+
+
+def _fill(variant: Variant, name: str) -> Intrinsic:
+    layout = _table(variant.shape[1])
+    return lanewise.fill(matrix(variant, "c"), layout, _LANES, variant.targets, name)
+
+
+def _store(variant: Variant, dtype: str, name: str) -> Intrinsic:
+    layout = _table(variant.shape[1])
+    return lanewise.store(matrix(variant, "c"), dtype, layout, _LANES, variant.targets, name)
 
 
 def _compute(variant: Variant, transpose_a: bool, transpose_b: bool, name: str) -> Intrinsic:
@@ -98,7 +114,7 @@ def _compute(variant: Variant, transpose_a: bool, transpose_b: bool, name: str) 
         matrices.multiply(variant, a, b, c, transpose_a, transpose_b),
         lanes=_LANES,
         targets=variant.targets,
-        operands=operands | {"C": lanewise.fragment(_accumulator)},
+        operands=operands | {"C": lanewise.fragment(_table(n))},
         implementation={"cuda": source},
         asynchronous=True,
     )
