@@ -157,6 +157,8 @@ def test_hip_is_found_under_rocm_path(gpu, scale, tmp_path):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib/libamdhip64.so.6").symlink_to(gpu.path)
     code = f"""
+import sys
+sys.modules["torch"] = None  # tvm-ffi would spend seconds importing it
 import numpy, tvm_ffi
 tvm_ffi.load_module("./scale.so")["0_with_host_arrays"](numpy.ones(1), numpy.ones(1), *{SCALARS})
 """

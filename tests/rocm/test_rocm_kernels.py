@@ -210,3 +210,19 @@ def wide(A: T.Buffer((2, 160), "int32")):
 """
     with pytest.raises(tirsched.ScheduleError, match="256"):
         tirsched.build(tirsched.parse(text), "rocm")
+
+
+def test_local_buffers_that_overflow_the_stack_together_are_refused():
+    text = """
+@T.prim_func
+def deep(A: T.Buffer((2, 20000), "int32")):
+    for x in T.thread_binding(1, thread="threadIdx.x"):
+        L = T.alloc_buffer((20000,), "int32", scope="local")
+        M = T.alloc_buffer((20000,), "int32", scope="local")
+        for i in range(20000):
+            L[i] = A[0, i]
+            M[i] = A[1, i]
+        A[0, 0] = L[M[A[0, 0]]]
+"""
+    with pytest.raises(tirsched.ScheduleError, match="local buffers take 160000 bytes"):
+        tirsched.build(tirsched.parse(text), "rocm")

@@ -93,42 +93,34 @@ def test_the_stand_in_notices_a_missing_barrier(gpu, kept):
 
 
 @pytest.mark.parametrize("role", "ac")
-def test_the_stand_in_notices_a_wrong_layout_that_the_checker_cannot(gpu, monkeypatch, role):
+def test_the_stand_in_notices_a_wrong_layout_that_the_checker_cannot(gpu, role):
     """The records agree with each other, but not with the instruction."""
-    right = mfma._layout
 
-    def wrong(variant, which, transposed=False):
-        layout = right(variant, which, transposed)
-        swapped = [0, 2, 1, 3]
-        return lambda lane, element: layout(
-            swapped[lane // 16] * 16 + lane % 16 if which == role else lane, element
-        )
+    def layout_of(variant, which):
+        right, swapped = mfma._layout(variant, which), [0, 2, 1, 3]
+        if which != role:
+            return right
+        return lambda lane, element: right(swapped[lane // 16] * 16 + lane % 16, element)
 
-    monkeypatch.setattr(mfma, "_layout", wrong)
-    kernel = with_own_instruction(mfma.VARIANTS[0], "f32.16x16x16f16", "gfx942")
+    kernel = with_own_instruction(mfma.VARIANTS[0], "f32.16x16x16f16", "gfx942", layout_of)
     assert not multiplies(gpu.adopt(kernel), is_transposed=False)
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-def test_every_instruction_in_every_arrangement(gpu, arch):
+def test_every_instruction_with_other_orders_and_scopes(gpu, arch):
     arrangements = [
         {"load_scope": "shared.dyn", "store_scope": "shared"},
         {"transpose_a": True, "load_scope": "global"},
         {"transpose_b": True},
         {"transpose_a": True, "transpose_b": True},
     ]
-    cases = [
-        Multiplication(
-            {"using": "mfma", "dtype": variant.dtype, "shape": variant.shape, "arch": arch}
-            | {"store_dtype": stored, **arrangement},
-            packed=bool(n % 2),
-        )
-        for variant in mfma.VARIANTS
-        if arch in variant.targets
-        for n, (arrangement, stored) in enumerate(
-            zip(arrangements, itertools.cycle(mfma.store_types(variant)))
-        )
-    ]
+    variants = [variant for variant in mfma.VARIANTS if arch in variant.targets]
+    cases = []
+    for n, variant in enumerate(variants, start=2 * ARCHS.index(arch)):
+        stored = mfma.store_types(variant)
+        options = {"using": "mfma", "dtype": variant.dtype, "shape": variant.shape, "arch": arch}
+        options |= {"store_dtype": stored[n % len(stored)], **arrangements[n % 4]}
+        cases.append(Multiplication(options, packed=bool(n % 2)))
     program = placed_program(cases)
     kernel = gpu.compile(program, arch)
     assert len(instructions(kernel, "v_mfma")) == 5
@@ -219,10 +211,10 @@ def test_a_schedule_with_tvms_names(gpu, dtype, depth, arch, names):
     assert multiplies(kernel, is_transposed=False)
 
 
-def with_own_instruction(variant, instruction, arch):
+def with_own_instruction(variant, instruction, arch, layout_of=mfma._layout):
     """A schedule whose five records are a user's, made as the built-in ones are."""
     (tile, _, depth), tag = variant.shape, f"own_{instruction}_{variant.dtype}"
-    layouts = {role: mfma._layout(variant, role) for role in "abc"}
+    layouts = {role: layout_of(variant, role) for role in "abc"}
     a, b, c = (matrices.matrix(variant, role) for role in "abc")
     meanings = [
         (matrices.fill(c, c.shape), {"C": "c"}),

@@ -14,9 +14,11 @@ from tirsched.backend.floats import Floats
 from tirsched.backend.nodes import Node
 from tirsched.backend.rocm import maths, mfma
 from tirsched.backend.values import NotVectorizable, Value, spread
-from tirsched.ir import dtypes
+from tirsched.errors import ScheduleError
+from tirsched.ir import dtypes, layout
 
 _WIDEST_ACCESS = 16  # bytes
+_SPILL_BYTES = 8 * 1024  # of the stack, left for LLVM's own use
 # LLVM expands these accurately. Its sin, cos and pow are rough, and the rest it cannot compile.
 _NATIVE_IN_FLOAT32 = ("exp", "exp2", "exp10", "log", "log2", "log10")
 
@@ -54,6 +56,7 @@ class RocmEmitter(DeviceEmitter):
         super().__init__(host, launch)
         self.floats.helpers = self.helpers
         self._pool_starts: dict[ir.Buffer, int] = {}
+        self._local_bytes = 0
 
     @property
     def is_pool_dynamic(self) -> bool:
@@ -73,6 +76,17 @@ class RocmEmitter(DeviceEmitter):
             raise NotVectorizable
         else:
             self.code.add(mfma.multiply(self, stmt))
+
+    def declare(self, buffer: ir.Buffer) -> list[Node]:
+        """LLVM ends the process if a thread's stack is too large."""
+        self._local_bytes += layout.size_in_bytes(buffer) or 0
+        limit = self.target.max_local_bytes - _SPILL_BYTES
+        if self._local_bytes > limit:
+            raise ScheduleError(
+                f"with {buffer.name}, a thread's local buffers take {self._local_bytes} bytes, and "
+                f"the limit on {self.target} is {limit}; compute them at a tile"
+            )
+        return super().declare(buffer)
 
     def _place_in_pool(self, buffer: ir.Buffer, offset: int) -> None:
         self._pool_starts[buffer] = offset
