@@ -1,30 +1,36 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --editable
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint notebooks clean
 
-demo: .venv/installed
+demo: .venv/has-tirsched
 	$(BIN)/tirsched demo
 
-test: .venv/installed-for-tests
-	$(BIN)/pytest -n auto $(PYTEST_ARGS)
+# Tests of one file stay in one process, since they share what they build.
+test: .venv/has-test
+	$(BIN)/pytest -n auto --dist loadfile $(PYTEST_ARGS)
 
-lint: .venv/installed-for-tests
+lint: .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+notebooks: .venv/has-test
+	$(BIN)/python tests/docs/test_notebooks.py
+
 clean:
 	rm -rf .venv build dist *.egg-info
 
-$(BIN)/python:
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"tirsched needs Python 3.11 or later: name one, as in make demo PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 
-.venv/installed: setup.cfg | $(BIN)/python
-	$(BIN)/pip install --quiet --editable .
-	touch $@
+.venv/has-tirsched: setup.cfg | $(BIN)/pip
+	$(INSTALL) .
+	@touch $@
 
-# The tests compile the CUDA that they generate, with or without a GPU.
-.venv/installed-for-tests: setup.cfg | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[dev,cuda]'
-	touch $@ .venv/installed
+.venv/has-test .venv/has-lint: .venv/has-%: setup.cfg | $(BIN)/pip
+	$(INSTALL) '.[$*]'
+	@touch $@ .venv/has-tirsched
