@@ -168,7 +168,12 @@ def test_vectors_in_shared_memory_at_any_offset_and_step(gpu):
         for v in T.vectorized(8):
             {t}_[v + 8] = S{t}[v + 32]
         for v in T.vectorized(8):
-            {t}_[v + 16] = S{t}[7]"""
+            {t}_[v + 16] = S{t}[7]
+        S{t}[0] = T.{t}(0)
+        for v in T.vectorized(4):
+            S{t}[v + 4] = T.{t}(0)
+        for v in T.vectorized(8):
+            {t}_[v + 24] = S{t}[v]"""
         for t in kinds
     )
     program = placed(f"@T.prim_func\ndef odd({params}):{nests}", on_gpu=True)

@@ -110,10 +110,10 @@ class RocmEmitter(DeviceEmitter):
         offset, value = self.locate(buffer, store.indices), self.evaluate(store.value)
         if lanes > 1 and offset.is_uniform:
             raise NotVectorizable
-        held = tirx.reinterpret(
-            nodes.vector_type("uint8", lanes * dtypes.itemsize(buffer.dtype)),
-            self.to_memory(spread(value, lanes), buffer.dtype),
-        )
+        # Named, since TVM takes the reinterpretation of a literal 0 for a null pointer.
+        cells = self.code.keep_number(self.to_memory(spread(value, lanes), buffer.dtype), "cells")
+        count = lanes * dtypes.itemsize(buffer.dtype)
+        held = tirx.reinterpret(nodes.vector_type("uint8", count), cells)
         self.code.add(tirx.BufferStore(self._pool, held, [self._bytes(buffer, offset)]))
 
     def _bytes(self, buffer: ir.Buffer, offset: Value) -> Node:
