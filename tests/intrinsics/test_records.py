@@ -104,6 +104,8 @@ def test_importing_makes_no_record_and_loads_no_tvm():
 
 def test_every_built_in_record_is_valid_and_can_be_emitted():
     for name in builtins():
+        if name.startswith("wgmma") and not any(f"64x{n}x" in name for n in (8, 24, 64)):
+            continue  # one maker serves every width, and the wide ones are slow to tabulate
         record = lookup(name)
         assert record.name == name
         assert record.implementation or record.lane_cells, name

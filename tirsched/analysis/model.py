@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from tirsched.analysis.statement import Access, Point, Statement
 from tirsched.analysis.stores import describe_final_read
 from tirsched.errors import Undecided
 from tirsched.polyhedra import NotAffine, Region
+
+_NEAR = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,10 +93,23 @@ class Model:
 
     def sources(self, read: Access) -> Flow:
         if read not in self._flows:
-            writers = tuple(self.writers[read.buffer])
-            earlier = sum(self.is_earlier(writer, read.statement) for writer in writers)
-            self._flows[read] = _sources(read, writers, earlier)
+            self._flows[read] = self._nearest_sources(read)
         return self._flows[read]
+
+    def _nearest_sources(self, read: Access) -> Flow:
+        """Looks back over more and more outermost nests, until every cell has been written."""
+        writers, reader = self.writers[read.buffer], read.statement
+        place = self.position.get(reader, len(self.statements))
+        start = stop = middle = bisect_left(writers, place, key=self.position.__getitem__)
+        while stop < len(writers) and writers[stop].common_depth(reader):
+            stop += 1
+        while True:
+            start = max(0, start - max(_NEAR, middle - start))
+            while start and writers[start - 1].common_depth(writers[start]):
+                start -= 1
+            flow = _sources(read, tuple(writers[start:stop]), middle - start)
+            if not start or all(source.answer for source in flow):
+                return flow
 
 
 def model_of(program: ir.Program) -> Model:

@@ -73,6 +73,12 @@ class Reference:
     definitions: Mapping[int, Plain | Reduction]
     size: int  # the numbers in use, labels included
 
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """Its variables mean nothing in another process. There, as after printing and parsing, the
+        proved program is its own reference.
+        """
+        return type(None), ()
+
 
 def within(region: Region, dims: Sequence[Dim], point: Point, of: Sequence[Region]) -> list[Region]:
     """The part of `region` in which `point`, standing for `dims`, lies in the union `of`."""

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from tirsched import ir
 from tirsched.analysis import block_body
 from tirsched.analysis.scope import CACHE_SIZE
 from tirsched.errors import ScheduleError
 from tirsched.polyhedra import Simplifier
+
+if TYPE_CHECKING:
+    from tirsched.intrinsics import Intrinsic
 
 
 def require_allocations(params: Collection[object], body: ir.Body) -> None:
@@ -54,7 +58,12 @@ def require_intrinsics(before: ir.Program, after: ir.Program) -> None:
 
 
 def _tensorized(program: ir.Program) -> list[ir.Block]:
-    return [s for s in ir.walk(*program.body) if isinstance(s, ir.Block) and s.intrinsic]
+    return [block for stmt in program.body for block in _tensorized_in(stmt)]
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def _tensorized_in(stmt: ir.Stmt) -> tuple[ir.Block, ...]:
+    return tuple(s for s in ir.walk(stmt) if isinstance(s, ir.Block) and s.intrinsic)
 
 
 def matched_calls(
@@ -74,8 +83,18 @@ def match_block(
 ) -> ir.IntrinsicCall:
     from tirsched import intrinsics
 
-    known = Simplifier(program, keep_unit_loops=False)
-    for node in (*above, block):
-        known.enter(node)
-    ranges = {var: known.bounds(var) for var in list(known.env)}
-    return intrinsics.match(intrinsics.lookup(name), block.body, ranges)
+    record = intrinsics.lookup(name)
+    found = _matches(block.body)
+    if id(record) not in found:  # a stale match could only fail the placed program's proof
+        known = Simplifier(program, keep_unit_loops=False)
+        for node in (*above, block):
+            known.enter(node)
+        ranges = {var: known.bounds(var) for var in list(known.env)}
+        found[id(record)] = record, intrinsics.match(record, block.body, ranges)
+    return found[id(record)][1]
+
+
+@lru_cache(maxsize=256)
+def _matches(body: ir.Body) -> dict[int, tuple[Intrinsic, ir.IntrinsicCall]]:
+    """Matching a large tile is slow, and most steps leave it alone."""
+    return {}

@@ -43,14 +43,12 @@ class Iterations:
 
     def table(self, forms: Sequence[Affine]) -> Table:
         """A row for each point and a column for each form."""
-        points = np.indices(self.extents).reshape(len(self.dims), math.prod(self.extents))
-        values: dict[Dim, Any] = {
-            dim: row[: len(self)] + low for dim, row, low in zip(self.dims, points, self.lows)
-        }
-        table = np.zeros((len(self), len(forms)), np.int64)
+        axes = np.indices(self.extents, sparse=True)
+        values: dict[Dim, Any] = {d: axis + low for d, axis, low in zip(self.dims, axes, self.lows)}
+        columns = np.empty((len(forms), *self.extents), np.int64)
         for column, form in enumerate(forms):
-            table[:, column] = form.evaluate(values)
-        return table
+            columns[column] = form.evaluate(values)
+        return columns.reshape(len(forms), math.prod(self.extents)).T[: len(self)]
 
     @property
     def number(self) -> Affine:

@@ -81,12 +81,12 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
     def tidy(body: ir.Body) -> ir.Program:
         return then(guards.hoisted(Simplifier(program, keep_unit_loops=False).body(body)))
 
-    program = then(privatised(program))
+    program = then(privatised(program, flatten.with_calls(program)))
     program = then(flatten.from_zero(program.body))
     if is_gpu:
         program = with_thread_reductions(program)
         program = then(with_asynchronous_copies(program))
-    program = then(flatten.without_blocks(flatten.with_calls(program)))
+    program = then(flatten.without_blocks(program.body))
     program = then(marks.with_outer_parallelism(program.body, not is_gpu))
     program = then(
         Simplifier(program, keep_unit_loops=False).body(marks.with_unrolling(program.body))

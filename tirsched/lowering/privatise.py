@@ -10,8 +10,11 @@ from tirsched.checker.conflicts import by_buffer
 from tirsched.checker.independence import CONCURRENT, can_be_private, conflicts
 
 
-def privatised(program: ir.Program) -> ir.Body:
-    """Allocates such scratch inside the loop: in the innermost one, if there are several."""
+def privatised(program: ir.Program, body: ir.Body | None = None) -> ir.Body:
+    """Allocates such scratch inside the loop: in the innermost one, if there are several.
+
+    `body` is rewritten in place of the program's, which it must have the loops and buffers of.
+    """
     model, wanted = model_of(program), {}
     for var, site in model.loops.items():
         assert isinstance(site.node, ir.For)
@@ -30,12 +33,12 @@ def privatised(program: ir.Program) -> ir.Body:
         if isinstance(stmt, ir.For):
             for buffer in wanted.get(stmt.var, ()):
                 private = replace(buffer)
-                body = ir.replace_buffer(stmt.body, buffer, private)
-                if body is not stmt.body:
-                    stmt = replace(stmt, body=(ir.Allocate(private), *body))
+                inner = ir.replace_buffer(stmt.body, buffer, private)
+                if inner is not stmt.body:
+                    stmt = replace(stmt, body=(ir.Allocate(private), *inner))
         return stmt
 
-    return ir.map_stmts(program.body, allocate)
+    return ir.map_stmts(program.body if body is None else body, allocate)
 
 
 def serial_where_reused(program: ir.Program) -> ir.Body:

@@ -26,9 +26,14 @@ def with_thread_reductions(program: ir.Program) -> ir.Program:
     for statement in model.statements:
         bound = [x.dim for x in statement.loops if model.thread_of(x) in ir.THREAD_AXES]
         threads = [dim for dim in bound if reduces_across(side, statement, {dim})]
-        if not threads or not isinstance(statement.node, ir.Store):
+        if not threads:
             continue
-        path = next(p for p in ir.walk_paths(program.body) if p[-1] is statement.node)
+        path = next((p for p in ir.walk_paths(program.body) if p[-1] is statement.node), None)
+        if not path or not isinstance(statement.node, ir.Store):
+            raise ScheduleError(
+                f'block "{statement.scope.block}" is tensorized, so cannot reduce across threads; '
+                "use rfactor first"
+            )
         reduction = _Reduction(model, statement, path, threads)
         reference = reduction.regroup(reference)
         key = _key(reduction.anchor)

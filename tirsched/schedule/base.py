@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tirsched import ir
-from tirsched.checker import Fault
+from tirsched.checker import Fault, with_reference
 from tirsched.errors import ScheduleError
 from tirsched.primitives import edit
 from tirsched.primitives.edit import Proposals
@@ -27,6 +27,8 @@ class ScheduleBase:
     @property
     def program(self) -> ir.Program:
         """The program as scheduled so far."""
+        if self._state.program.reference is None:  # it has been pickled
+            self._state = replace(self._state, program=with_reference(self._state.program))
         return self._state.program
 
     @property
