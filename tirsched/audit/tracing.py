@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import NamedTuple
 
 from tirsched import ir
@@ -21,8 +20,6 @@ from tirsched.checker.naming import inverse, name_dims
 from tirsched.checker.reference import Plain, Reduction, Reference, Total, factor, within
 from tirsched.checker.values import HERE, Named, Value, applied, as_update
 from tirsched.polyhedra import Region
-
-_IDEMPOTENT = ("min", "max", "and", "or", "&", "|")
 
 
 class _Guess(NamedTuple):
@@ -206,12 +203,15 @@ class _Tracer:
         )
         name = key + found.frame.point(group)
         groups = inverse(statement, tuple((r, name) for r in regions), whole.key_dims + dims)
-        reference, parts, final = factor(
-            self.aligner.reference, number, dims, [where for where, _ in groups], assignment
+        self.aligner.reference, parts, final = factor(
+            self.aligner.reference,
+            number,
+            dims,
+            [where for where, _ in groups],
+            assignment,
+            # TVM's maxima start each group from the least finite float.
+            from_seed=not self._starts_from_identity(partial, whole),
         )
-        if whole.op in _IDEMPOTENT and not self._starts_from_identity(partial, whole):
-            reference = _seeding_each_group(reference, parts, whole)
-        self.aligner.reference = reference
         self._adopt(partial, _Guess(parts, inner_key + group))
         return _Guess(final, name)
 
@@ -241,17 +241,6 @@ class _Tracer:
             isinstance(head, Total) or isinstance(head, Named) and head.definition in updates
             for head in (met.old.term for met in self.aligner.meetings(region, operand, expected))
         )
-
-
-def _seeding_each_group(reference: Reference, number: int, whole: Reduction) -> Reference:
-    """A trusted rule: where `x op x` is `x`, every group may start from the whole's seed, since the
-    groups are combined with that seed anyway. TVM's maxima start from the least finite float.
-    """
-    assert whole.op in _IDEMPOTENT
-    partial = reference.definitions[number]
-    assert isinstance(partial, Reduction)
-    seeded = replace(partial, seed=whole.seed)
-    return replace(reference, definitions={**reference.definitions, number: seeded})
 
 
 def _inside(statement: Statement, definition: Plain | Reduction, name: Point) -> list[Region]:
