@@ -5,6 +5,9 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from inspect import currentframe
+from itertools import takewhile
+from traceback import walk_stack
 from typing import Any
 
 from tirsched import ir
@@ -100,14 +103,21 @@ def _judge(before: ir.Program, after: ir.Program) -> Fault | None:
         return Fault("undecided", str(error), severity="undecided")
 
 
+def _warn(message: str) -> None:
+    """Points at the caller's line, since Python shows a warning once for each place."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe()))
+    ours = takewhile(lambda module: module.startswith("tirsched."), modules)
+    warnings.warn(message, stacklevel=len(list(ours)) + 1)
+
+
 def _committed(state: State, step: Step, proposal: Proposal) -> State:
     program = proposal.program
     if step.unchecked:
-        warnings.warn(f"{step} is not checked, so the result is unverified", stacklevel=6)
+        _warn(f"{step} is not checked, so the result is unverified")
         # Later steps are held to what this one made.
         program = with_reference(replace(program, reference=None, unchecked=True))
     for key in dropped(state.program, program) if step.name not in _SHEDDING else ():
-        warnings.warn(f"{step} drops the annotation {key!r} with what held it", stacklevel=6)
+        _warn(f"{step} drops the annotation {key!r} with what held it")
     result: Any = proposal.result
     if result is not None:
         is_node = isinstance(result, ir.For | ir.Block)
