@@ -36,6 +36,7 @@ ROUNDING = {"float32": 1e-5, "float16": 2e-3}
 CLEARLY_WRONG = 0.05  # long float16 sums round, in both builds, by up to about 0.02
 # TVM builds with fast math, which only these feel. They are built both ways, and judged with it.
 APPROXIMATED = ("softmax", "avg_pool", "layer_norm", "rms_norm", "rms_norm_by_rows")
+REFUSED = ("argmax", "GeneralReduction")  # see docs/from-tvm.md
 # dlight uses tensor cores only where every extent is above 64.
 FOR_TENSOR_CORES = {"batched": (12, 512, 512, 128), "conv2d": (128, 128, 56, 56, 1)}
 
@@ -60,22 +61,22 @@ class Case(NamedTuple):
 
 
 def build(case, folder):
-    """Exports the libraries. Returns whether there are any, and prints why if we refuse."""
+    """Exports the libraries. Returns whether the rule applies."""
     function = case.function()
     schedule = topi.dlight_schedule(function, case.rule)
     if schedule is None:
         return False
-    try:
-        program = replayed(function, trace_text(schedule))
-        for name in case.builds[1:]:
-            kernel = tirsched.build(program, "cuda", arch="sm_90", fast_math=name == "fast")
-            kernel.export(folder / f"{case}.{name}.so")
-    except tirsched.ScheduleError as error:
-        print(f"| {case} | refused: {str(error).splitlines()[0]} |", flush=True)
-        return False
+    program = replayed(function, trace_text(schedule))
+    for name in case.builds[1:]:
+        kernel = tirsched.build(program, "cuda", arch="sm_90", fast_math=name == "fast")
+        kernel.export(folder / f"{case}.{name}.so")
     with tvm.target.Target(topi.H100) as target:
         tvm.compile(schedule.mod, target).export_library(str(folder / f"{case}.tvm.so"))
     return True
+
+
+def is_built(case, folder):
+    return (folder / f"{case}.tvm.so").exists()  # the last to be written
 
 
 def reference(name, *inputs):
@@ -151,6 +152,8 @@ def captured(kernel, tensors, calls):
 
 def measure(case, folder):
     """A row of the table, and whether it passes."""
+    if not is_built(case, folder):
+        return f"| {case} | not built |", False
     *inputs, output = tensors = tensors_for(case)
     expected = reference(case.workload, *inputs)
     modules = [tvm.runtime.load_module(str(folder / f"{case}.{by}.so")) for by in case.builds]
@@ -205,19 +208,19 @@ def measure_all(cases, folder):
         print(row, flush=True)
     pool.shutdown()
     print(f"\n{len(cases) - failures} of {len(cases)} pass")
-    return failures
+    return failures or not cases
 
 
 def build_all(cases, folder):
-    """Yields the cases that were built, in no order."""
+    """Yields the cases that dlight has a schedule for, in no order."""
     folder.mkdir(parents=True, exist_ok=True)
     os.environ.setdefault("TVM_CUDA_COMPILE_MODE", "nvcc")  # the same compiler for both
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         jobs = {pool.submit(build, case, folder): case for case in cases}
         for job in as_completed(jobs):
             if error := job.exception():
-                print(f"| {jobs[job]} | not built: {' '.join(str(error).split())[-200:]} |")
-            elif job.result():
+                print(f"{jobs[job]} is not built: {' '.join(str(error).split())[:400]}")
+            if error or job.result():
                 yield jobs[job]
 
 
@@ -232,10 +235,13 @@ def main():
     dtypes = "float16", "float32"
     cases = (Case(w, d, rule) for rule in topi.RULES for d in dtypes for w in topi.WORKLOADS)
     cases = [case for case in cases if re.search(options.pattern, str(case))]
+    cases = [case for case in cases if (case.workload, case.rule) != REFUSED]
     if options.build:
-        return print(f"built {len(list(build_all(cases, options.build)))} cases")
+        return not all(
+            is_built(case, options.build) for case in list(build_all(cases, options.build))
+        )
     if folder := options.measure:
-        return bool(measure_all([c for c in cases if (folder / f"{c}.tvm.so").exists()], folder))
+        return bool(measure_all([c for c in cases if is_built(c, folder)], folder))
     with tempfile.TemporaryDirectory() as name:
         return bool(measure_all(build_all(cases, Path(name)), Path(name)))
 
