@@ -43,7 +43,7 @@ def measure(script):
     return time.perf_counter() - start, spent - before.children_user - before.children_system
 
 
-def main(rounds=3):
+def main(rounds=2):
     times = [(measure(TIRSCHED), measure(TVM)) for _ in range(rounds)]
     ours, theirs = map(min, zip(*times))
     for name, (clock, processor) in {"tirsched": ours, "TVM": theirs}.items():

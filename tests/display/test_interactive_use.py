@@ -183,3 +183,32 @@ print(*(name for name in heavy if name in sys.modules), end="")
 """
     root = Path(__file__).parents[2]
     assert subprocess.check_output([sys.executable, "-c", script], cwd=root) == b"|islpy"
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_awkward_names_stay_harmless_in_generated_code(target):
+    block = '*/ "\n#error injected'
+    text = f"""
+@T.prim_func
+def switch(double: T.Buffer((8, 4)), größe: T.Buffer((8, 4)), threadIdx: T.float32):
+    __shared__ = T.alloc_buffer((8, 4))
+    for int, blockIdx in T.grid(8, 4):
+        with T.block({block!r}):
+            void, NULL = T.axis.remap("SS", [int, blockIdx])
+            __shared__[void, NULL] = double[void, NULL] * threadIdx
+    for int, linux in T.grid(8, 4):
+        with T.block("double"):
+            expf, double_1 = T.axis.remap("SS", [int, linux])
+            größe[expf, double_1] = T.exp(__shared__[expf, double_1])
+"""
+    sch = tirsched.Schedule(tirsched.parse(text))
+    outer = sch.get_loops("double")[0]
+    sch.compute_at(block, outer)
+    if target == "cuda":
+        sch.bind(outer, "threadIdx.x")
+    assert tirsched.parse(sch.program.script()) == sch.program
+    kernel = tirsched.build(sch.program, target)
+    assert "injected" not in kernel.source + kernel.assembly
+    a, c = np.ones((2, 8, 4), "float32")
+    (kernel if target == "cpu" else partial(tirsched.simulate, sch.program))(a, c, 2.0)
+    np.testing.assert_allclose(c, np.exp(2.0), rtol=1e-6)
