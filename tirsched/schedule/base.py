@@ -27,9 +27,7 @@ class ScheduleBase:
     @property
     def program(self) -> ir.Program:
         """The program as scheduled so far."""
-        if self._state.program.reference is None:  # it has been pickled
-            self._state = replace(self._state, program=with_reference(self._state.program))
-        return self._state.program
+        return self._referenced_state().program
 
     @property
     def trace(self) -> Trace:
@@ -48,6 +46,12 @@ class ScheduleBase:
             yield
         finally:
             self._is_unchecked = outside
+
+    def _referenced_state(self) -> State:
+        """Pickling drops the reference. Restoring it makes new nodes, so that must come first."""
+        if self._state.program.reference is None:
+            self._state = replace(self._state, program=with_reference(self._state.program))
+        return self._state
 
     def _rewrite(
         self,
@@ -84,7 +88,7 @@ class ScheduleBase:
                 f'the sampled location is "{handle.name}", not a loop; only compute_at and '
                 "reverse_compute_at take it"
             )
-        return self._state.locate(handle)
+        return self._referenced_state().locate(handle)
 
     def _loop(self, loop: LoopHandle) -> ir.For:
         if not isinstance(loop, LoopHandle):
