@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from tirsched.backend.from_tvm import from_tvm
     from tirsched.backend.to_tvm import to_tvm
     from tirsched.intrinsics import Intrinsic, Operand
-    from tirsched.tuning import tune
     from tirsched.schedule import Schedule
+    from tirsched.tuning import tune
 
 __version__ = "0.1.0"
 
