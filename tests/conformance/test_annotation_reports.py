@@ -6,6 +6,7 @@ from support.workloads import two_maps
 import tirsched
 
 UNROLL = "pragma_auto_unroll_max_step"
+PADDED = "T.if_then_else(i + j > 1, U[i, j], 0)"
 pytestmark = pytest.mark.filterwarnings("error")
 
 
@@ -43,3 +44,13 @@ def test_a_step_reports_an_annotation_that_goes_with_its_loop(step):
         step(_annotated(UNROLL, 64))
     assert caught[0].filename == __file__
     step(_annotated("schedule_rule", "None"))
+
+
+@pytest.mark.parametrize(("read", "unrolled"), [("U[i, j]", 1), (PADDED, 0)])
+def test_unrolling_counts_each_lane_of_a_vector_that_branches(read, unrolled):
+    """Or a padded convolution takes LLVM over a minute."""
+    sch = tirsched.Schedule(two_maps(4, 8, read=read))
+    i, j = sch.get_loops("Y")
+    sch.vectorize(j)
+    sch.annotate(i, UNROLL, 16)
+    assert tirsched.lower(sch.program).script().count("T.unroll(4") == unrolled

@@ -62,13 +62,19 @@ def with_unrolling(body: ir.Body, limit: int = 0) -> ir.Body:
 
 def _steps(stmt: ir.Stmt) -> float:
     inside = sum(map(_steps, ir.children(stmt))) or 1
-    if not isinstance(stmt, ir.For) or stmt.kind == "vectorized":
+    if not isinstance(stmt, ir.For) or stmt.kind == "vectorized" and not _branches(stmt):
         return inside
     extent = ir.constant_value(stmt.extent)
-    is_plain = stmt.kind in ("serial", "unrolled") or stmt.thread in ir.THREAD_AXES
+    is_plain = stmt.kind in ("serial", "unrolled", "vectorized") or stmt.thread in ir.THREAD_AXES
     if extent is None or not is_plain:
         return float("inf")
     return inside * (1 if stmt.thread else max(extent, 1))
+
+
+def _branches(loop: ir.For) -> bool:
+    """Whether a vector may need code for each lane, in which case each counts as a step."""
+    values = (stmt.value for stmt in ir.walk(loop) if isinstance(stmt, ir.Store | ir.Let))
+    return any(isinstance(e, ir.Select) and not e.eager for e in ir.subexpressions(*values))
 
 
 def with_outer_parallelism(body: ir.Body, allowed: bool) -> ir.Body:
