@@ -115,7 +115,11 @@ def _temporary(
     scope = scopes.allocate(scope, buffer)
     store = ir.Store(buffer, (), value, location)
     statement = describe_store(scope, store, exact=exact, temporary=True)
-    return (statement,), replace(scope, temporaries={**scope.temporaries, var: buffer})
+    is_loaded = ir.loads(value) or not scope.loaded.isdisjoint(ir.variables(value))
+    loaded = scope.loaded | {var} if is_loaded else scope.loaded
+    return (statement,), replace(
+        scope, temporaries={**scope.temporaries, var: buffer}, loaded=loaded
+    )
 
 
 def _evaluate(

@@ -82,6 +82,7 @@ class Scope:
     names: Mapping[Dim, ir.Expr]
     loops: tuple[Loop, ...] = ()
     temporaries: Mapping[ir.Var, ir.Buffer] = field(default_factory=dict)  # hold data
+    loaded: frozenset[ir.Var] = frozenset()  # the temporaries whose values come from memory
     guards: tuple[ir.Expr, ...] = ()  # the conditions that `domain` cannot express
     storage: Mapping[ir.Buffer, Storage] = field(default_factory=dict)
     fused: Mapping[ir.Var, tuple[ir.Var, ir.Var, ir.Expr]] = field(default_factory=dict)
@@ -221,7 +222,7 @@ def root_scope(params: tuple[ir.Buffer | ir.Var, ...]) -> Scope:
 
 
 def _parameter(var: ir.Var, low: poly.Bound, high: poly.Bound) -> Dim:
-    return _parameters.setdefault(var, {}).setdefault((low, high), Dim(var.name, low, high))
+    return _parameters.setdefault(var, {}).setdefault((low, high), Dim(var.name, low, high, 1))
 
 
 @lru_cache(maxsize=CACHE_SIZE)
@@ -257,7 +258,10 @@ def _enter_loop(
     limits = poly.combine((scope.cases(start), scope.cases(extent)))
     low = min(first.bounds[0] for _, (first, _) in limits)
     high = max((first + count).bounds[1] - 1 for _, (first, count) in limits)
-    dim = poly.dim_for(var, var.name, low, max(low, high))
+    growth = max(
+        poly.magnitude(x)[0] for _, (first, count) in limits for x in (first, first + count)
+    )
+    dim = poly.dim_for(var, var.name, low, max(low, high), growth)
     ranges = [
         where.where(dim.value - first, low=0).where(first + count - dim.value, low=1)
         for where, (first, count) in limits

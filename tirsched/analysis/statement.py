@@ -25,6 +25,7 @@ class Access:
     unknowns: tuple[tuple[Dim, Term], ...] = ()
     conditional: bool = False  # whether data decides if it happens
     implicit: bool = False  # the old value that a skipped store leaves in place
+    speculative: bool = False  # made whether or not its value is chosen
 
     @property
     def cells(self) -> Pieces:

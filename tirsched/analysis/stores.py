@@ -32,6 +32,9 @@ def describe_store(
     """A store that data may skip writes back the old value instead, and so does a scatter at
     every cell but one.
     """
+    if store.value.dtype != store.buffer.dtype:
+        kinds = f"{store.value.dtype} in {store.buffer.name}, which holds {store.buffer.dtype}"
+        raise ScheduleError(f"a store would put {kinds}")
     loops = scope.loops + tuple(replace(loop) for loop in scope.threads)
     statement = Statement(store, scope, loops, scope.domain, is_temporary=temporary)
     terms = _Terms(statement)
@@ -138,7 +141,11 @@ class _Terms:
             case ir.Load():
                 return self._read(expr, regions, conditional)
             case ir.Select():
-                return self._select(expr, regions, conditional, exact)
+                term = self._select(expr, regions, conditional, exact)
+                optional = {x.buffer for x in ir.loads(expr.then, expr.otherwise) if expr.eager}
+                for read in self.statement.reads if optional else ():
+                    read.speculative |= read.buffer in optional
+                return term
             case ir.Binary(op="and" | "or"):
                 return self._logical(expr, regions, conditional, exact)
         args = tuple(self.term(arg, regions, conditional, exact) for arg in ir.operands(expr))
@@ -148,7 +155,10 @@ class _Terms:
 
     def _involves_data(self, expr: ir.Expr) -> bool:
         if id(expr) not in self.data:
-            found = isinstance(expr, ir.Load) or any(map(self._involves_data, ir.operands(expr)))
+            found = (
+                isinstance(expr, ir.Load) or isinstance(expr, ir.Var) and expr in self.scope.loaded
+            )
+            found = found or any(map(self._involves_data, ir.operands(expr)))
             self.data[id(expr)] = expr, found
         return self.data[id(expr)][1]
 
@@ -166,8 +176,11 @@ class _Terms:
 
     def _fits(self, expr: ir.Expr) -> bool:
         """Whether exact and wrapping arithmetic are sure to agree on the last operation."""
-        if not ir.dtypes.is_integer(expr.dtype):
+        is_wrapping_cast = isinstance(expr, ir.Cast) and expr.dtype not in ir.dtypes.INDEX_TYPES
+        if not ir.dtypes.is_integer(expr.dtype) or is_wrapping_cast:
             return True
+        if expr.dtype.startswith("u"):
+            return False  # it might go below zero
         return bool(self._magnitude(expr) <= ir.dtypes.integer_range(expr.dtype)[1])
 
     def _magnitude(self, expr: ir.Expr) -> poly.Bound:

@@ -27,7 +27,8 @@ def unsplit(scope: Scope, stmt: ir.For | ir.Launch) -> Unsplit | None:
     axes = stmt.axes if isinstance(stmt, ir.Launch) else ()
     if isinstance(stmt, ir.Launch) and not all(map(_is_solitary, ir.walk(*stmt.body))):
         return None
-    loops, body = [], stmt.body if isinstance(stmt, ir.Launch) else (stmt,)
+    loops: list[ir.For] = []
+    body = stmt.body if isinstance(stmt, ir.Launch) else (stmt,)
     pieces: list[tuple[ir.Var, ir.Expr]] = [(axis.var, axis.extent) for axis in axes]
     while True:
         thread = axes[0].thread if axes else None
@@ -73,9 +74,9 @@ def _merged(
     for var, extent in pieces[1:]:
         index = ir.index_op("+", ir.index_op("*", index, extent), var)
     values: dict[ir.Var, ir.Expr] = {pieces[0][0]: ir.index_op("//", fused, size)}
-    for (var, _), extent in zip(pieces[1:], extents):
-        size //= extent
-        values[var] = ir.digit(fused, size, extent, 1)
+    for (var, _), radix in zip(pieces[1:], extents):
+        size //= radix
+        values[var] = ir.digit(fused, size, radix, 1)
     merged = Merged(fused, whole, env, poly.to_cases(index, env), values)
     inside = enter_merged(
         replace(scope, merged=(*scope.merged, merged)), index, pieces[-1][0], thread

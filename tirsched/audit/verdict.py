@@ -16,7 +16,9 @@ from tirsched.audit.signature import with_signature_of
 from tirsched.audit.stores import bare, claiming
 from tirsched.audit.tracing import traced_claims
 from tirsched.checker import Fault, with_reference
+from tirsched.checker.assumptions import assumption_faults
 from tirsched.checker.explain import dataflow_fault
+from tirsched.checker.steps import unproved_assumption
 from tirsched.errors import IllegalSchedule, Undecided, Witness
 from tirsched.ir.recursion import deep_recursion
 
@@ -119,6 +121,10 @@ def _check_hazards(before: ir.Program, after: ir.Program) -> None:
     faults = list(hazards(before, after, proved=True))
     if faults:
         raise min(faults, key=lambda fault: fault.severity != "error").error()
+    if after != before and (
+        note := next(assumption_faults(model_of(after), after.reference), None)
+    ):
+        raise unproved_assumption(note).error()
     check_placement(before, after)
 
 

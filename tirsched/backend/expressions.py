@@ -14,6 +14,7 @@ from tirsched.backend.code import Cell, Code
 from tirsched.backend.floats import Floats
 from tirsched.backend.integers import Integers, common_type, from_bool, narrowed
 from tirsched.backend.nodes import Node
+from tirsched.backend.offsets import rejoined
 from tirsched.backend.values import NotVectorizable, Value, constant, spread, unknown
 from tirsched.errors import ScheduleError
 from tirsched.ir import dtypes
@@ -92,6 +93,8 @@ class Translator:
 
     def locate(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> Value:
         """The distance of a cell from the start of its buffer, in cells."""
+        if whole := rejoined(buffer, indices):
+            buffer, indices = whole.buffer, whole.indices
         return self._flatten(buffer, [self.evaluate(index, True) for index in indices])
 
     def read(self, buffer: ir.Buffer, offset: Value) -> Value:

@@ -16,11 +16,18 @@ def bounds_faults(model: Model) -> Iterator[Fault]:
         yield from _faults(statement)
 
 
+def is_assumed(access: Access) -> bool:
+    """Whether only the data keeps an access in bounds."""
+    is_indirect = bool(access.unknowns) or access.is_write and access.statement.is_scatter
+    return is_indirect or access.conditional and _fault(access) is not None
+
+
 @lru_cache(maxsize=CACHE_SIZE)
 def _faults(statement: Statement) -> tuple[Fault, ...]:
     return tuple(filter(None, map(_fault, statement.accesses)))
 
 
+@lru_cache(maxsize=CACHE_SIZE)
 def _fault(access: Access) -> Fault | None:
     statement, buffer = access.statement, access.buffer
     shapes = poly.combine(statement.scope.cases(extent) for extent in buffer.shape)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tirsched import polyhedra as poly
 from tirsched.analysis import Model, Point, Statement
+from tirsched.checker.bounds import is_assumed
 from tirsched.checker.dataflow import mismatches
 from tirsched.checker.faults import Example, Fault, cell_text, details, doubt, who
 from tirsched.checker.liveness import is_live
@@ -22,7 +23,8 @@ def dataflow_fault(model: Model, reference: Reference) -> Fault | None:
     undecided = None
     for statement, found in mismatches(model, reference):
         live = is_live(model, statement, [mismatch.region for mismatch in found])
-        if live is False:
+        # Even a dead value is not harmless if a wrong index or guard could take it out of bounds.
+        if live is False and not any(map(is_assumed, statement.accesses)):
             continue
         mismatch, example = _smallest_live(model, statement, found)
         fault = _Story(model, statement, mismatch, example).tell()

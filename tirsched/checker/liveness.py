@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Access, Candidate, Model, Statement, latest
+from tirsched.checker.bounds import is_assumed
 from tirsched.polyhedra import Region
 
 _MAX_ROUNDS = 200
@@ -26,7 +27,7 @@ def is_live(model: Model, statement: Statement, regions: Sequence[Region]) -> bo
         for fresh in poly.subtract([region], reached[writer]):
             reached[writer].append(fresh)
             for reader, where in _readers(model, writer, fresh):
-                if not reader.write:
+                if not reader.write or any(map(is_assumed, reader.accesses)):  # it may be an index
                     return True
                 pending += [(reader, part) for part in _instances(reader, where)]
     return None

@@ -34,8 +34,8 @@ Integers = list[tuple[Region, Affine]]
 
 
 class _Context(NamedTuple):
-    # The reference's data-dependent indices met so far, and a variable for the value of each.
-    unknowns: tuple[tuple[Value, Dim], ...] = ()
+    # The reference's data-dependent indices met so far, and the value of each, or a variable.
+    unknowns: tuple[tuple[Value, Affine], ...] = ()
     unfolded: frozenset[int] = frozenset()
 
 
@@ -177,17 +177,15 @@ class Matcher:
         cases: list[tuple[Region, dict[Dim, Affine]]] = [(region, {})]
         inexact = False
         for dim, term in read.unknowns:
-            index = Value(term, old.frame)
-            integers = self._integers(self.old, region, index)
+            integers = self._integers(self.old, region, Value(term, old.frame))
             if integers is None:
-                unknown = Dim("index", -INFINITY, INFINITY)
-                context = context._replace(unknowns=(*context.unknowns, (index, unknown)))
-                integers, inexact = [(region, unknown.value)], True
+                integers, inexact = [(region, Dim("index", -INFINITY, INFINITY).value)], True
             cases = [(a & b, {**values, dim: v}) for a, values in cases for b, v in integers]
         for case, values in cases:
-            frame = _with_unknowns(old, values)
-            for part, value in self.old.follow(case, read, frame, old.trail):
-                for m in self._differences(part, new, value, context):
+            known = ((Value(term, old.frame), values[dim]) for dim, term in read.unknowns)
+            inner = context._replace(unknowns=(*context.unknowns, *known))
+            for part, value in self.old.follow(case, read, _with_unknowns(old, values), old.trail):
+                for m in self._differences(part, new, value, inner):
                     yield m._replace(inexact=m.inexact or inexact)
 
     def _gather(
@@ -200,7 +198,7 @@ class Matcher:
             for n, (index, unknown) in reversed(list(enumerate(context.unknowns))):
                 earlier = _Context(context.unknowns[:n])
                 if not self._differences(region, Value(term, new.frame), index, earlier):
-                    values[dim] = unknown.value
+                    values[dim] = unknown
                     break
             else:
                 return None
@@ -238,7 +236,7 @@ class Matcher:
             elif isinstance(term, Operation) and not ir.dtypes.is_float(term.dtype):
                 points: list[tuple[Region, tuple[Affine, ...]]] = [(part, ())]
                 for arg in term.args:
-                    if not (found := self._integers(side, part, Value(arg, head.frame), unfolded)):
+                    if not (found := self._integers(side, part, head._replace(term=arg), unfolded)):
                         return None
                     points = [(a & b, (*xs, x)) for a, xs in points for b, x in found]
                 cases = _operate(term, [(r, xs) for r, xs in points if not poly.is_empty(r)])
@@ -296,11 +294,8 @@ def _operate(term: Operation, points: list[tuple[Region, tuple[Affine, ...]]]) -
         except NotAffine:
             return None
         result += [(r, value) for r, value in cases if not poly.is_empty(r)]
-    if term.dtype != EXACT:
-        low, high = ir.dtypes.integer_range(term.dtype)
-        roomy = term.dtype in ir.dtypes.INDEX_TYPES  # as in `to_cases`, for symbolic sizes
-        for region, value in result:
-            least, most = poly.minimum([region], value), poly.maximum([region], value)
-            if any(not (low <= b <= high or roomy and abs(b) == INFINITY) for b in (least, most)):
-                return None
+    for region, value in result if term.dtype != EXACT else ():
+        bounds = poly.minimum([region], value), poly.maximum([region], value)
+        if not poly.fits(value, bounds, term.dtype):
+            return None
     return result

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Access, Model, Pieces, Scope, Statement, Term, model_of
+from tirsched.checker.bounds import is_assumed
 from tirsched.checker.dataflow import mismatches
 from tirsched.checker.reference import Instances, Plain, Reduction, Reference
 from tirsched.checker.values import Partial, Side, Value, as_update
@@ -171,6 +172,7 @@ def _seeded(reference: Reference, statement: Statement, definition: Reduction) -
 def _transparent(model: Model) -> set[Statement]:
     """Stores that need no name: those that read nothing, and copies outside any cycle of copies."""
     copies = {s for s in model.statements if isinstance(s.term, Access) or s.is_temporary}
+    copies = {s for s in copies if s.is_temporary or not any(map(is_assumed, s.accesses))}
     graph = {
         copy: {
             source.answer.statement

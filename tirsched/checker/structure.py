@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -16,9 +17,46 @@ if TYPE_CHECKING:
     from tirsched.intrinsics import Intrinsic
 
 
+def require_signature(params: Sequence[object], original: Sequence[object]) -> None:
+    """Lowering may ask more of a parameter's alignment, and nothing else may change."""
+
+    def facts(param: object) -> object:
+        if not isinstance(param, ir.Buffer):
+            return param
+        return param.shape, param.dtype, param.scope, param.strides, param.swizzle
+
+    if list(map(facts, params)) != list(map(facts, original)):
+        raise ScheduleError("the parameters would not be the original's")
+
+
 def require_allocations(params: Collection[object], body: ir.Body) -> None:
+    counts = Counter((*params, *(buffer for stmt in body for buffer in _allocated_in(stmt))))
+    if twice := [getattr(buffer, "name", "") for buffer, count in counts.items() if count > 1]:
+        raise ScheduleError(f"{twice[0]} would be allocated twice")
     if stray := [buffer.name for buffer in _free_buffers(body) if buffer not in params]:
         raise ScheduleError(f"{min(stray)} would be used outside the block that allocates it")
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def _allocated_in(stmt: ir.Stmt) -> tuple[ir.Buffer, ...]:
+    buffers = tuple(s.buffer for s in ir.walk(stmt) if isinstance(s, ir.Allocate))
+    for buffer in (buffer for buffer in buffers if buffer.strides):
+        if not _has_distinct_cells(buffer):
+            raise ScheduleError(f"the strides of {buffer.name} could make its cells overlap")
+    return buffers
+
+
+def _has_distinct_cells(buffer: ir.Buffer) -> bool:
+    """In some order of the dimensions, each stride is at least the span of the next."""
+    known = Simplifier(ir.Program("", (buffer,), ()), keep_unit_loops=False)
+
+    def nests(dimensions: list[tuple[ir.Expr, ir.Expr]]) -> bool:
+        spans = (*(ir.index_op("*", *dimension) for dimension in dimensions[1:]), 1)
+        gaps = (ir.index_op("-", stride, span) for (stride, _), span in zip(dimensions, spans))
+        return all(known.bounds(gap)[0] >= 0 for gap in gaps)
+
+    given = [d for d in zip(buffer.strides or (), buffer.shape) if ir.constant_value(d[1]) != 1]
+    return nests(given) or nests(sorted(given, key=lambda d: -known.bounds(d[0])[0]))
 
 
 def _free_buffers(body: ir.Body) -> set[ir.Buffer]:

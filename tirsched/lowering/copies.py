@@ -55,7 +55,8 @@ def _bulk_copy(model: Model, nest: ir.Stmt, block: ir.Block) -> ir.BulkCopy:
     near, far = (write, read) if write.buffer.is_shared else (read, write)
     cell = _cell(near)
     spans = [poly.enclose([(r, form) for r in statement.domain], inner) for form in cell]
-    origin, dims = list(_cell(far)), {}
+    origin = list(_cell(far))
+    dims: dict[int, int] = {}  # the shared buffer's dimensions, and the global one's
     for n, (form, span) in enumerate(zip(cell, spans)):
         if not span or span.stride != 1:
             raise ScheduleError(problem)

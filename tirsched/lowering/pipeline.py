@@ -8,9 +8,12 @@ from dataclasses import dataclass, replace
 from tirsched import ir
 from tirsched.analysis import model_of
 from tirsched.checker import Fault, program_faults, with_reference
+from tirsched.checker.assumptions import assumption_faults
+from tirsched.checker.bounds import bounds_faults
 from tirsched.checker.explain import dataflow_fault
 from tirsched.checker.hazards import race_faults
 from tirsched.checker.launches import placement_faults
+from tirsched.checker.steps import unproved_assumption
 from tirsched.errors import ScheduleError
 from tirsched.lowering import flatten, guards, kernels, marks, vectors
 from tirsched.lowering.barriers import with_barriers
@@ -31,6 +34,7 @@ class Placement:
     program: ir.Program
     target: Target | None
     wide: ir.Program  # before narrowing, when cells still had the indices that the user knows
+    assumptions: frozenset[object]  # the identities of those that the scheduled program makes
 
     def faults(self) -> Iterator[Fault]:
         model = model_of(self.program)
@@ -39,7 +43,9 @@ class Placement:
         if any(fault.is_fatal and fault.kind != "limit" for fault in misuses):
             return  # the rest is worked out on the strength of those
         for fault in program_faults(self.program, placed=True):
-            if fault.identity is None:
+            if fault.severity == "note" and fault.identity not in self.assumptions:
+                fault = unproved_assumption(fault)
+            elif fault.identity is None:
                 fault = dataflow_fault(model_of(self.wide), self.wide.reference) or fault
             yield fault
         yield from race_faults(model)
@@ -74,6 +80,9 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
     _require_fit(program, target, is_gpu)
     is_gpu = target.is_gpu if target else is_gpu
     program = with_reference(program)
+    model = model_of(program)
+    notes = *bounds_faults(model), *assumption_faults(model, program.reference)
+    assumptions = frozenset(note.identity for note in notes)
 
     def then(body: ir.Body) -> ir.Program:
         return replace(program, body=body)
@@ -115,7 +124,7 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
     if is_gpu:
         program = then(with_barriers(then(with_shared_pools(program))))
         program = then(guards.hoisted(program.body))
-    return Placement(program, target, wide)
+    return Placement(program, target, wide, assumptions)
 
 
 def _require_fit(program: ir.Program, target: Target | None, is_gpu: bool) -> None:
@@ -124,6 +133,11 @@ def _require_fit(program: ir.Program, target: Target | None, is_gpu: bool) -> No
         raise ScheduleError(
             f"loop {loops[0].var.name} is bound to {loops[0].thread}, which a CPU lacks; "
             'build for "cuda" or "rocm", or use parallel'
+        )
+    for buffer in (b for b in program.buffers if is_gpu and b.scope != "global"):
+        raise ScheduleError(
+            f'parameter {buffer.name} has scope "{buffer.scope}", but a caller can pass a kernel '
+            "only global memory"
         )
     if target and target.is_gpu and not is_gpu:
         raise ScheduleError(

@@ -58,7 +58,9 @@ def in_two_steps(fetches: Sequence[ir.Stmt]) -> tuple[ir.Body, ir.Body, ir.Body]
 
     Returns the registers' allocations, the loads and the stores.
     """
-    registers, loads, stores = [], [], []
+    registers: list[ir.Stmt] = []
+    loads: list[ir.Stmt] = []
+    stores: list[ir.Stmt] = []
     for fetch in fetches:
         path = max(ir.walk_paths((fetch,)), key=len)
         store, loops = path[-1], edit.only(ir.For, path)

@@ -185,7 +185,8 @@ class _Stager:
 
         step = ir.index_op("-", loop.var, loop.start)
         later = ir.index_op("+", step, plan.ahead)
-        work, drain = self.body(staged.at(step, rest), loops), ()
+        work = self.body(staged.at(step, rest), loops)
+        drain: ir.Body = ()
         if not plan.ahead:
             body = *fetch(step, fetches), *commit, *wait, *work
             return *staged.allocations, replace(loop, body=body)

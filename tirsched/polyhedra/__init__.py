@@ -10,6 +10,7 @@ from tirsched.polyhedra.affine import (
     constant,
     digits,
     in_order,
+    magnitude,
 )
 from tirsched.polyhedra.boxes import Span, enclose
 from tirsched.polyhedra.decide import (
@@ -37,6 +38,7 @@ from tirsched.polyhedra.translate import (
     compare,
     dim_for,
     everywhere,
+    fits,
     hull,
     operate,
     to_cases,
@@ -71,6 +73,7 @@ __all__ = [
     "dim_for",
     "enclose",
     "everywhere",
+    "fits",
     "fixed_values",
     "greatest",
     "hull",
@@ -78,6 +81,7 @@ __all__ = [
     "inhabited",
     "intersect",
     "is_empty",
+    "magnitude",
     "maximum",
     "minimum",
     "operate",

@@ -29,13 +29,16 @@ def ceil_bound(bound: Bound, divisor: int) -> Bound:
 
 
 class Dim:
-    """An integer variable that always lies in `low..high`, both included."""
+    """An integer variable that always lies in `low..high`, both included.
 
-    __slots__ = ("name", "low", "high", "serial", "dims", "_twin")
+    One without a bound may still be known to stay within `growth` times the largest symbolic size.
+    """
+
+    __slots__ = ("name", "low", "high", "growth", "serial", "dims", "_twin")
     depth = 0
 
-    def __init__(self, name: str, low: Bound, high: Bound) -> None:
-        self.name, self.low, self.high = name, low, high
+    def __init__(self, name: str, low: Bound, high: Bound, growth: float = INFINITY) -> None:
+        self.name, self.low, self.high, self.growth = name, low, high, growth
         self.serial = next(_serials)
         self.dims = frozenset((self,))
         self._twin: Dim | None = None
@@ -44,7 +47,7 @@ class Dim:
     def twin(self) -> Dim:
         """The same variable in a second execution."""
         if self._twin is None:
-            self._twin = Dim(self.name + "'", self.low, self.high)
+            self._twin = Dim(self.name + "'", self.low, self.high, self.growth)
         return self._twin
 
     @property
@@ -219,6 +222,23 @@ def span(parts: Iterable[Digit]) -> tuple[Bound, Bound]:
         low += part.weight * (part.low if part.weight > 0 else part.high)
         high += part.weight * (part.high if part.weight > 0 else part.low)
     return low, high
+
+
+def magnitude(form: Affine) -> tuple[float, float]:
+    """`(a, b)` such that the form is within `a * size + b` of zero, for the largest size."""
+    growth, offset = 0.0, float(abs(form.constant))
+    for atom, k in form.terms.items():
+        if (largest := max(-atom.low, atom.high)) != INFINITY:
+            offset += abs(k) * largest
+        elif isinstance(atom, Dim):
+            growth, offset = growth + abs(k) * atom.growth, offset + abs(k) * (1 + abs(atom.low))
+        else:
+            a, b = magnitude(atom.numerator)
+            growth, offset = (
+                growth + abs(k) * a / atom.divisor,
+                offset + abs(k) * (b / atom.divisor + 1),
+            )
+    return growth, offset
 
 
 def in_order(dims: Iterable[Dim]) -> list[Dim]:

@@ -8,7 +8,17 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from tirsched import ir
-from tirsched.polyhedra.affine import INFINITY, Affine, Bound, Digit, Dim, constant, digits, total
+from tirsched.polyhedra.affine import (
+    INFINITY,
+    Affine,
+    Bound,
+    Digit,
+    Dim,
+    constant,
+    digits,
+    magnitude,
+    total,
+)
 from tirsched.polyhedra.decide import inhabited, intersect, is_empty
 from tirsched.polyhedra.region import EMPTY, EVERYWHERE, Region
 
@@ -19,6 +29,8 @@ Environment: TypeAlias = Mapping[ir.Var, Cases]
 Truth: TypeAlias = tuple[list[Region], list[Region]]
 
 _MAX_CASES = 64
+# How many times a symbolic size is assumed to fit in half of a type's positive range.
+_ROOM = {"int32": 16, "int64": 2**22}
 _INTERVALS: dict[str, tuple[Bound, Bound]] = {
     "<": (-INFINITY, -1),
     "<=": (-INFINITY, 0),
@@ -57,7 +69,7 @@ def to_cases(expr: ir.Expr, env: Environment, *, exact: bool = True) -> Cases:
     """The value of an integer expression. Raises NotAffine.
 
     `exact` says that it stands in an index position. Elsewhere it wraps, so it must provably fit
-    its type; only symbolic sizes are taken to leave room.
+    its type.
     """
     if not ir.dtypes.is_integer(expr.dtype):
         raise NotAffine
@@ -65,12 +77,18 @@ def to_cases(expr: ir.Expr, env: Environment, *, exact: bool = True) -> Cases:
     if len(cases) > _MAX_CASES:
         raise NotAffine
     wraps = not exact and not isinstance(expr, ir.Var | ir.Const)
-    if wraps:
-        (low, high), (least, most) = hull(cases), ir.dtypes.integer_range(expr.dtype)
-        roomy = expr.dtype in ir.dtypes.INDEX_TYPES
-        if any(not (least <= b <= most or roomy and abs(b) == INFINITY) for b in (low, high)):
-            raise NotAffine
+    if wraps and not all(fits(value, value.bounds, expr.dtype) for _, value in cases):
+        raise NotAffine
     return cases
+
+
+def fits(value: Affine, bounds: tuple[Bound, Bound], dtype: str) -> bool:
+    """Whether a value is sure not to wrap, given that symbolic sizes leave some room."""
+    least, most = ir.dtypes.integer_range(dtype)
+    if INFINITY not in map(abs, bounds):
+        return bool(least <= bounds[0] and bounds[1] <= most)
+    growth, offset = magnitude(value)
+    return dtype in _ROOM and growth <= _ROOM[dtype] and offset <= most // 2
 
 
 def _to_cases(expr: ir.Expr, env: Environment, exact: bool) -> Cases:
@@ -170,9 +188,9 @@ def compare(op: str, gaps: Sequence[tuple[Region, Affine]]) -> Truth:
 
 
 @lru_cache(maxsize=1 << 16)
-def dim_for(key: object, name: str, low: Bound, high: Bound) -> Dim:
+def dim_for(key: object, name: str, low: Bound, high: Bound, growth: float = INFINITY) -> Dim:
     """The same variable whenever it is asked for, so that answers about it are remembered."""
-    return Dim(name, low, high)
+    return Dim(name, low, high, growth)
 
 
 Names: TypeAlias = Mapping[Dim, ir.Expr]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Model
+from tirsched.checker.bounds import is_assumed
 from tirsched.errors import ScheduleError
 from tirsched.primitives import edit, regions
 from tirsched.primitives.edit import Proposal, Proposals
@@ -34,7 +35,19 @@ def compute_inline(program: ir.Program, block: ir.Block) -> Proposals:
         for read in model.readers[buffer]
         if any(source.answer and source.answer.statement in own for source in model.sources(read))
     ]
+
+    def vouch(stmt: ir.Stmt) -> ir.Stmt:
+        """A copy that becomes a gather must say which of the original's gathers it is."""
+        match stmt:
+            case ir.Store(value=ir.Load() as load, claim=claim) if load.buffer is buffer:
+                if not claim or claim.definition not in program.reference.definitions:
+                    (inlined,) = ir.substitute((store,), iterators(load.indices))
+                    return replace(stmt, claim=getattr(inlined, "claim", None))
+        return stmt
+
     body = edit.removed(program.body, path)
+    if set(model.writers[buffer]) <= own and any(is_assumed(a) for s in own for a in s.accesses):
+        body = ir.map_stmts(body, vouch)
     if set(model.writers[buffer]) <= own:
         body = edit.rewritten(body, inline)
     else:  # the buffer has other values too, and keeps them

@@ -17,8 +17,8 @@ _STAGES, _AHEAD, _PENDING = "pipeline_stages", "pipeline_ahead", "pipeline_pendi
 _SPECIALIZED, _ENGINE = "pipeline_specialized", "async_copy"
 _TVM_STAGES = "software_pipeline_stage"
 _TVM_PREFETCHED = ("double_buffer_scope", "tirx.manifest_shared_memory_local_stage")
-LOOP_KEYS = (_STAGES, _AHEAD, _PENDING, _SPECIALIZED, _TVM_STAGES)
-LOOP_KEYS += ("software_pipeline_order", "software_pipeline_async_stages")
+_TVM_DETAILS = ("software_pipeline_order", "software_pipeline_async_stages")
+LOOP_KEYS = (_STAGES, _AHEAD, _PENDING, _SPECIALIZED, _TVM_STAGES, *_TVM_DETAILS)
 BLOCK_KEYS = (_ENGINE, *_TVM_PREFETCHED, "tir.manifest_shared_memory_local_stage")
 
 

@@ -16,6 +16,7 @@ from tirsched.ir.printer import print_expr
 from tirsched.polyhedra import Affine, Dim, NotAffine, Region, Span
 from tirsched.primitives import edit
 
+_ANY_INDEX = 2**31 - 1  # the length of a loop whose bounds depend on data
 Image = tuple[Region, Point]  # the values of some forms over a region
 
 
@@ -80,10 +81,11 @@ def spans(
 ) -> list[Span | None]:
     """A box around the images."""
     inner = set(inner_dims([*images, *((poly.EVERYWHERE, hint) for hint in hints)], outer))
-    return [
+    found = (
         poly.enclose([(r, point[n]) for r, point in images], inner, [hint[n] for hint in hints])
         for n in range(len(images[0][1]))
-    ]
+    )
+    return [span if span and span.length != _ANY_INDEX else None for span in found]
 
 
 def is_stencil(images: Sequence[Image]) -> bool:

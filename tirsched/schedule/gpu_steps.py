@@ -9,12 +9,12 @@ from tirsched.errors import ScheduleError
 from tirsched.primitives import grids, overlap
 from tirsched.primitives.edit import Proposals
 from tirsched.schedule.arguments import integer, name_or_position, string
-from tirsched.schedule.base import ScheduleBase
+from tirsched.schedule.buffer_steps import BufferSteps
 from tirsched.schedule.handles import Block, LoopHandle
 from tirsched.schedule.steps import step
 
 
-class GpuSteps(ScheduleBase):
+class GpuSteps(BufferSteps):
     def pipeline(
         self, loop: LoopHandle, stages: int, *, ahead: int | None = None, pending: int | None = None
     ) -> None:

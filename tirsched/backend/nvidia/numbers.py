@@ -12,7 +12,9 @@ from tirsched.backend.code import Code
 from tirsched.backend.floats import Floats
 from tirsched.backend.integers import Integers, Make
 from tirsched.backend.nodes import Node
-from tirsched.backend.values import NotVectorizable
+from tirsched.backend.values import NotVectorizable, Value, unknown
+
+_NATIVE = {"+": tirx.Add, "-": tirx.Sub, "*": tirx.Mul}
 
 
 class CudaCode(Code):
@@ -31,6 +33,13 @@ class CudaFloats(Floats):
     def storage(self, dtype: str) -> str:
         is_native = dtype == "bfloat16" and self.target.compute_capability >= 80
         return dtype if is_native else super().storage(dtype)
+
+    def apply(self, name: str, *args: Value) -> Value:
+        """float16 has instructions of its own, which round alike and which ptxas can pair."""
+        if args[0].dtype == "float16" and name in _NATIVE:
+            a, b = args
+            return unknown(_NATIVE[name](a.node, b.node), a.dtype, a.lanes, a.loaded or b.loaded)
+        return super().apply(name, *args)
 
     def library_call(self, name: str, dtype: str, lanes: int, *args: Node) -> Node:
         if lanes > 1:
