@@ -1,0 +1,95 @@
+"""Data keeps the original's accesses in bounds. That excuses no access that a step adds."""
+
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from support.arrays import assert_same, copy_arguments
+from support.workloads import original, program, refused, stage
+
+import tirsched
+from tirsched import Schedule, ScheduleError
+
+MASKED_GATHER = "T.if_then_else(P[i] >= 0, X[P[i]], 0)"
+PADDED_IDS = [0, 1, -1, 3, 4, 5, -99, 7]
+
+
+def assert_alike(sch, *values):
+    """The simulator raises on an access out of bounds."""
+    expected = [np.array(cells, "int32") for cells in values]
+    actual = copy_arguments(expected)
+    tirsched.simulate(original(sch), *expected)
+    tirsched.simulate(sch.program, *actual)
+    assert_same(expected, actual)
+
+
+def test_an_inlined_gather_keeps_its_guard():
+    stages = stage("U", "i:8", f"U[i] = {MASKED_GATHER}"), stage("Y", "i:8", "Y[i] = U[i] + 1")
+    sch = Schedule(program("X[8] P[8] Y[8] | U[8]", *stages))
+    sch.compute_inline("U")
+    assert_alike(sch, range(8), PADDED_IDS, [0] * 8)
+
+
+def test_reindex_takes_no_gather_out_of_its_guard():
+    sch = Schedule(program("X[8] P[8] Y[8]", stage("Y", "i:8", f"Y[i] = {MASKED_GATHER}")))
+    with suppress(ScheduleError):
+        sch.reindex("Y", ("read", 1))
+    assert_alike(sch, range(8), PADDED_IDS, [0] * 8)
+
+
+def test_a_gather_gains_no_iterations():
+    stages = stage("U", "i:10", "U[i] = X[P[i]]"), stage("Y", "i:10", "Y[i] = U[i] + 1")
+    sch = Schedule(program("X[8] P[12] Y[10] | U[12]", *stages))
+    with refused(sch, error=ScheduleError):
+        sch.split(sch.get_loops("U")[0], [None, 4], disable_predication=True)
+
+
+def test_a_store_that_data_keeps_in_bounds_gains_no_iterations():
+    sch = Schedule(program("M[12] Y[10]", stage("Y", "i:10", "if M[i] > 0:", "    Y[i + 1] = 7")))
+    with refused(sch, error=ScheduleError):
+        sch.split(sch.get_loops("Y")[0], [None, 4], disable_predication=True)
+
+
+def test_a_cached_scatter_leaves_the_other_cells_alone():
+    sch = Schedule(program("P[8] X[8] Y[8]", stage("Y", "i:8", "Y[P[i]] = X[i] * 2")))
+    sch.cache_write("Y", 0, "global")
+    assert_alike(sch, [1, 1, 6, 1, 0, 6, 1, 1], range(8), [5] * 8)
+
+
+def test_scratch_that_is_scattered_to_keeps_the_cells_that_nobody_reads():
+    sch = Schedule(
+        program(
+            "P[8] X[8] Y[2] | U[8]",
+            stage("Z", "i:2", "U[i] = 0"),
+            stage("U", "i:8", "U[P[i]] = X[i] * 2"),
+            stage("Y", "i:2", "Y[i] = U[i] + 1"),
+        )
+    )
+    ids, y = np.arange(8, dtype="int32"), np.zeros(2, "int32")
+    tirsched.simulate(tirsched.lower(sch.program), ids, ids.copy(), y)
+    assert y.tolist() == [1, 3]
+
+
+@pytest.mark.parametrize(
+    "guarded, unguarded",
+    [
+        (["if P[i] >= 0:", "    Y[i] = X[P[i]]"], ["x = X[P[i]]", "if P[i] >= 0:", "    Y[i] = x"]),
+        ([f"Y[i] = {MASKED_GATHER}"], ["Y[i] = T.Select(P[i] >= 0, X[P[i]], 0)"]),
+        (["Y[i] = T.if_then_else(i < 5, X[P[i]], 0)"], ["Y[i] = T.Select(i < 5, X[P[i]], 0)"]),
+    ],
+    ids=["hoisted", "eager", "eager on the loop"],
+)
+def test_a_gather_is_not_made_before_its_guard(guarded, unguarded):
+    before, after = (program("X[8] P[8] Y[8]", stage("Y", "i:8", *x)) for x in (guarded, unguarded))
+    with pytest.raises(ScheduleError):
+        tirsched.verify(before, after)
+
+
+@pytest.mark.parametrize(
+    "body", [["Y[0] = X[P[i, j]]"], ["V[i, j] = P[i, j] + 1", "Y[0] = X[V[i, j]]"]]
+)
+def test_a_dead_gather_still_needs_the_right_index(body):
+    stages = stage("U", "i:2 j:2", "P[j, i] = P[j, i] + 4"), stage("Y", "i:2 j:2", *body)
+    sch = Schedule(program("X[8] P[2, 2] Y[1] | V[2, 2]", *stages))
+    with refused(sch, error=ScheduleError):
+        sch.merge(sch.get_loops("U")[0], sch.get_loops("Y")[0])
