@@ -94,3 +94,18 @@ def test_a_narrow_cast_in_an_index_wraps():
     np.testing.assert_array_equal(y, x % 256 + 1)
     with pytest.raises(ScheduleError):
         tirsched.verify(wrapped, gather("i"))
+
+
+def test_a_float_index_cast_to_two_widths_is_two_values():
+    def using(dtype):
+        index = f'T.Cast("{dtype}", T.Cast("float32", i) * T.float32(1e9)) % 7'
+        return program("X[7] Y[8]", stage("Y", "i:8", f"Y[i] = X[{index}] + 1"))
+
+    with pytest.raises(tirsched.ScheduleError):
+        tirsched.verify(using("int64"), using("int32"))
+
+
+def test_an_update_that_loses_its_name_is_undecided_and_not_unfolded_for_ever():
+    sch = tirsched.Schedule(program("X[n, m] Y[1]", stage("Y", "i:n-3 j:m-3", "Y[0] = Y[0] + 1")))
+    with pytest.raises(tirsched.Undecided):
+        sch.fuse(*sch.get_loops("Y"))

@@ -176,7 +176,9 @@ class _Terms:
 
     def _fits(self, expr: ir.Expr) -> bool:
         """Whether exact and wrapping arithmetic are sure to agree on the last operation."""
-        is_wrapping_cast = isinstance(expr, ir.Cast) and expr.dtype not in ir.dtypes.INDEX_TYPES
+        is_wrapping_cast = isinstance(expr, ir.Cast) and (
+            expr.dtype not in ir.dtypes.INDEX_TYPES or ir.dtypes.is_float(expr.value.dtype)
+        )
         if not ir.dtypes.is_integer(expr.dtype) or is_wrapping_cast:
             return True
         if expr.dtype.startswith("u"):

@@ -93,6 +93,8 @@ def _misuse(site: Site, written: set[ir.Buffer]) -> str | None:
         node.action in ("acquire", "publish")
     ):
         return f"the wrong threads {node.action} the items of {node.ring.name}"
+    if isinstance(node, ir.Store) and node.is_async and not node.buffer.is_shared:
+        return f"an asynchronous store can fill only shared memory, not {node.buffer.name}"
     if isinstance(node, ir.BulkCopy):
         source, target = (tile.buffer for tile in node.tiles)
         if not target.is_shared == scope.is_producer == bool(node.ring):

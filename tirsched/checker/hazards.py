@@ -100,8 +100,8 @@ def block_hazards(model: Model, launch: Site) -> Iterator[Hazard]:
         both = rivals(accesses.get(a, []) + accesses.get(b, []))
         pairs += [(first, second) for first, second in both if first.buffer is not second.buffer]
     for buffer, found in by_buffer(launch.statements).items():
-        if buffer not in accesses:  # instructions in one queue take an accumulator in turn
-            pairs += [(x, y) for x, y in rivals(found) if _queue(x) and _queue(x) != _queue(y)]
+        if buffer not in accesses:
+            pairs += [(x, y) for x, y in rivals(found) if _queue(x) and not _take_turns(x, y)]
     syncs = synchronisation(launch)
     for first, second in pairs:
         relevant = tuple(sync for sync in syncs if _may_order(sync.node, first, second))
@@ -109,6 +109,12 @@ def block_hazards(model: Model, launch: Site) -> Iterator[Hazard]:
         pair = Pair(first, second, len(launch.inside.loops))
         is_earlier = model.is_earlier(first.statement, second.statement)
         yield from _unordered(pair, is_earlier, one.position, other)
+
+
+def _take_turns(first: Access, second: Access) -> bool:
+    """Instructions in one queue are ordered on the accumulator that they both update."""
+    writes = (access.statement.write for access in (first, second))
+    return _queue(first) == _queue(second) and all(w and w.buffer is first.buffer for w in writes)
 
 
 def _may_order(sync: ir.Stmt | None, first: Access, second: Access) -> bool:
