@@ -88,11 +88,15 @@ def test_miscompiles_are_caught_at_any_size(miscompile, kind, cell):
 def test_straddling_tiles_go_wrong_only_once_tvm_moves_the_allocation():
     function, sch = _tiles_that_straddle_rows(64, 48)
     assert "TVM's build allocates B afresh" in str(_refusal(function, sch))
-    for imported in from_tvm(sch.mod), parse(sch.mod["main"].script()):
-        with pytest.warns(UserWarning, match=r"TVM's build allocates B afresh(.|\n)*B\[0, 0\]"):
-            verify(from_tvm(function), imported)
+    imported, parsed = from_tvm(sch.mod), parse(sch.mod["main"].script())
+    cause = r"TVM's build allocates B afresh(.|\n)*B\[0, 0\]"
+    with pytest.raises(IllegalSchedule, match=cause):
+        verify(from_tvm(function), imported)
+    with pytest.warns(UserWarning, match=cause):
+        verify(from_tvm(function), parsed)
+    for program in imported, parsed:
         inputs, expected = inputs_and_results(function)
-        assert_same(expected, results_of(build(imported), inputs))
+        assert_same(expected, results_of(build(program), inputs))
     planned = tvm.s_tir.transform.PlanAndUpdateBufferAllocationLocation()(sch.mod)
     with pytest.raises(IllegalSchedule) as caught:
         verify(function, from_tvm(planned))

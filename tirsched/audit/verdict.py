@@ -31,9 +31,9 @@ def verify(before: Any, after: Any) -> None:
 
     Each is a Program, or TVM's PrimFunc or IRModule. Parameters pair by position. Raises
     `IllegalSchedule` with a witness if they differ, `Undecided` if neither can be shown, and a
-    plain `ScheduleError` if their signatures differ. If `after` is TVM's, it must also stay right
-    with its scratch allocated where TVM's build puts it. If it was imported or parsed, that gives a
-    warning instead, since `build` compiles it as written.
+    plain `ScheduleError` if their signatures differ. If `after` is TVM's, or fresh from `from_tvm`,
+    it must also stay right with its scratch allocated where TVM's build puts it. If it was parsed,
+    that gives a warning instead, since `build` compiles it as written.
     """
     original = bare(_program(before, "before"))
     scheduled = with_signature_of(original, bare(_program(after, "after")))
@@ -44,7 +44,14 @@ def verify(before: Any, after: Any) -> None:
         try:
             _verify_as_tvm_allocates(original, scheduled)
         except (IllegalSchedule, Undecided) as error:
+            if _is_imported(after):
+                raise
             warnings.warn(str(error), stacklevel=3)
+
+
+def _is_imported(program: ir.Program) -> bool:
+    places = (stmt.location for stmt in ir.walk(*program.body) if isinstance(stmt, ir.Store))
+    return any(place and place.file == f"<tvm {program.name}>" for place in places)
 
 
 def _verify(before: ir.Program, after: ir.Program) -> None:

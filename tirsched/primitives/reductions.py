@@ -191,8 +191,10 @@ class _Factoring:
         axes, loops = [factor], {loop.var: loop for loop in self.chain}
         named: dict[ir.Var, ir.Expr] = {self.loop.var: factor.var}
         values: dict[ir.Var, ir.Expr] = {}
+        reduced = [ir.variables(axis.binding) for axis in block.axes if axis.kind == "reduce"]
+        opened = {var for used in reduced if self.loop.var in used for var in used}
         for axis in block.axes:
-            if self.loop.var not in ir.variables(axis.binding):
+            if axis.kind != "reduce" or opened.isdisjoint(ir.variables(axis.binding)):
                 axes.append(axis)
                 continue
             for loop in (
