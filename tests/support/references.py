@@ -49,5 +49,7 @@ def assert_computes(run, program, reference):
     run(*inputs, output)
     expected = reference(*(array.astype(np.float64) for array in inputs))
     precision = 0 if output.dtype.kind == "i" else float(ml_dtypes.finfo(output.dtype).eps)
-    slack = 1e-5 * np.abs(expected).max() if precision else 0
+    # Below the normal range, rounding errs by a fixed amount.
+    tiniest = precision and float(ml_dtypes.finfo(output.dtype).smallest_subnormal)
+    slack = 1e-5 * np.abs(expected).max() + tiniest / 2 if precision else 0
     np.testing.assert_allclose(output.astype(np.float64), expected, rtol=precision, atol=slack)

@@ -65,6 +65,8 @@ def schedule_product(sch: Schedule, block: BlockHandle, problem: Problem, tiling
         sch.pipeline(k0, tiling.stages, ahead=tiling.ahead)
         if problem.has_tensor_maps(problem.k):
             sch.specialize(k0)
+        if unit.load_a and tiling.fragment_stages > 1:
+            sch.pipeline(k1, tiling.fragment_stages)
 
 
 def _fetch(

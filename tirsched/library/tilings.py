@@ -39,6 +39,12 @@ class Tiling(NamedTuple):
     chunk: int = 64  # columns of the result that TMA stores at a time
     chunks: int = 1  # that may be on their way at once
     ahead: int | None = None
+    fragment_stages: int = 2
+
+
+def _blocks(tiles: int) -> int:
+    """The fewest persistent blocks that take no more turns than one on each multiprocessor."""
+    return -(-tiles // -(-tiles // MULTIPROCESSORS))
 
 
 def choose(problem: Problem) -> Tiling:
@@ -53,17 +59,20 @@ def choose(problem: Problem) -> Tiling:
 
     if problem.using == "wgmma" and not problem.has_tensor_maps(problem.k):
         return (
-            Tiling((2, 1), (64, 128), depth, 3)
+            Tiling((2, 1), (64, 128), depth, 4, ahead=2)
             if fills(128, 128)
             else Tiling((1, 1), (64, 64), depth, 3)
         )
     if problem.using == "wgmma":
         if fills(128, 256):
-            return Tiling((2, 1), (64, 256), depth, 4, blocks=MULTIPROCESSORS, chunks=2)
+            return Tiling(
+                (2, 1), (64, 256), depth, 4, 16, _blocks(problem.tiles(128, 256)), chunks=2
+            )
         if fills(128, 128):
-            return Tiling((2, 1), (64, 128), depth, 6, blocks=MULTIPROCESSORS, chunks=2)
-        columns = 128 if fills(64, 128) else 64
-        return Tiling((1, 1), (64, columns), depth, 8, chunk=columns)
+            return Tiling(
+                (2, 1), (64, 128), depth, 6, 16, _blocks(problem.tiles(128, 128)), chunks=2
+            )
+        return Tiling((1, 2 if fills(64, 128) else 1), (64, 64), depth, 8)
     stages = 1 if problem.using == "mfma" else 3
     if problem.using != "mfma" and fills(128, 256):
         return Tiling((2, 4), (64, 64), depth, stages)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from tirsched import ir
 from tirsched.analysis import Model, Site, Statement, model_of
@@ -36,14 +37,15 @@ class _Placer:
             model, site, hazards = self._survey(launch)
             if not hazards:
                 return self._pruned(launch)
-            hazard = min(hazards, key=lambda h: _urgency(model, h))
             is_one_warp = site.inside.thread_index.bounds[1] < launch.warp_size
-            barrier = ir.Barrier("warp" if hazard.reach == "warp" and not is_one_warp else "block")
-            target = _place(model, launch, hazard)
-            siblings = ir.children(next(s for s in ir.walk(launch) if target in ir.children(s)))
-            previous = siblings[: siblings.index(target)][-1:]
-            if any(isinstance(s, ir.Barrier) and s.scope == barrier.scope for s in previous):
-                break  # it did not help, and the final check will say why
+            for hazard in sorted(hazards, key=partial(_urgency, model)):
+                is_local = hazard.reach == "warp" and not is_one_warp
+                barrier = ir.Barrier("warp" if is_local else "block")
+                target = _place(model, launch, hazard)
+                if not _follows(launch, target, barrier):
+                    break
+            else:
+                break  # no barrier has helped, and the final check will say why
             body = ir.map_stmts(
                 ir.replace_stmt(launch.body, target, (barrier, target)), _unvectored
             )
@@ -57,6 +59,12 @@ class _Placer:
             if not self._survey(without)[2]:
                 launch = without
         return launch
+
+
+def _follows(launch: ir.Launch, stmt: ir.Stmt, barrier: ir.Barrier) -> bool:
+    siblings = ir.children(next(s for s in ir.walk(launch) if stmt in ir.children(s)))
+    previous = siblings[: siblings.index(stmt)][-1:]
+    return any(isinstance(s, ir.Barrier) and s.scope == barrier.scope for s in previous)
 
 
 def _unvectored(stmt: ir.Stmt) -> ir.Stmt:

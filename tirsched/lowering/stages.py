@@ -185,6 +185,13 @@ class _Stager:
 
         step = ir.index_op("-", loop.var, loop.start)
         later = ir.index_op("+", step, plan.ahead)
+        background = [stmt for stmt in fetches if _queue(stmt)]
+        registers, loads, stores = prefetch.in_two_steps([s for s in fetches if not _queue(s)])
+        prologue = _prologue(loop, plan.ahead, lambda early: fetch(early, fetches) + commit)
+        if plan.ahead and (inner := _rotatable(rest, staged)):
+            start = *fetch(later, loads), *fetch(later, background), *commit
+            first, rotated = self._rotated(loops, inner, staged, start, fetch(later, stores), wait)
+            return *staged.allocations, *prologue, *first, replace(loop, body=(*registers, rotated))
         work = self.body(staged.at(step, rest), loops)
         drain: ir.Body = ()
         if not plan.ahead:
@@ -192,12 +199,55 @@ class _Stager:
             return *staged.allocations, replace(loop, body=body)
         if plan.ahead + 1 < plan.stages:
             work, drain = _lagging(work)
-        background = [stmt for stmt in fetches if _queue(stmt)]
-        registers, loads, stores = prefetch.in_two_steps([s for s in fetches if not _queue(s)])
         work = prefetch.amid(work, (*fetch(later, background), *commit))
         body = *wait, *registers, *fetch(later, loads), *work, *fetch(later, stores)
-        prologue = _prologue(loop, plan.ahead, lambda early: fetch(early, fetches) + commit)
         return *staged.allocations, *prologue, replace(loop, body=body), *drain
+
+    def _rotated(
+        self,
+        loops: Loops,
+        inner: ir.For,
+        outer: _Staged,
+        start: ir.Body,
+        end: ir.Body,
+        wait: ir.Body,
+    ) -> tuple[ir.Body, ir.For]:
+        """An inner pipeline that runs on from one outer iteration into the next.
+
+        Its last step waits for the next stage, so arithmetic is under way across the barrier.
+        Returns what comes before the outer loop, and the new inner loop.
+        """
+        loop, fetches = loops[-1], _fetches(inner)
+        staged = _Staged.of(_own(inner.body, written_in(*fetches)), 2)
+        step, zero = ir.index_op("-", loop.var, loop.start), ir.integer(0)
+
+        def fetch(outer_step: ir.Expr, inner_step: ir.Expr) -> ir.Stmt:
+            values = {loop.var: ir.index_op("+", loop.start, outer_step), inner.var: inner_step}
+            copy = ir.substitute(ir.fresh_copy(tuple(fetches)), values)
+            exists = ir.index_op("<", outer_step, loop.extent)
+            return _when(exists, outer.at(outer_step, staged.at(inner_step, copy)))
+
+        following = ir.index_op("+", inner.var, 1)
+        turn = *end, *wait, fetch(ir.index_op("+", step, 1), zero)
+        rest = staged.at(inner.var, (stmt for stmt in inner.body if stmt not in fetches))
+        body = (
+            ir.If(ir.index_op("<", following, inner.extent), (fetch(step, following),), turn),
+            _when(ir.index_op("==", inner.var, 0), start),
+            *self.body(outer.at(step, rest), (*loops, inner)),
+        )
+        first = *staged.allocations, *map(replace, wait), fetch(zero, zero)
+        return first, replace(inner, body=body, kind="unrolled")
+
+
+def _rotatable(work: Sequence[ir.Stmt], staged: _Staged) -> ir.For | None:
+    """The work's one loop, if it double-buffers registers over an even number of steps."""
+    match [stmt for stmt in work if getattr(stmt, "buffer", None) not in staged.wider]:
+        case [ir.For(start=ir.Const(value=0), extent=ir.Const(value=steps)) as loop]:
+            plan, filled = pipeline_of(loop), written_in(*_fetches(loop))
+            is_double = plan and plan[:2] == (2, 1) and steps % 2 == 0
+            if is_double and filled and not any(buffer.is_shared for buffer in filled):
+                return loop
+    return None
 
 
 def _prologue(loop: ir.For, count: int, fetch: Callable[[ir.Expr], ir.Body]) -> ir.Body:
