@@ -78,8 +78,7 @@ def test_symbolic_sizes_and_fused_tile_loops():
 def test_loops_fused_and_split_again(shape, factor, block, view):
     declared = "({}, {})".format(*shape)
     sch, loops = elementwise({"A": declared, "B": declared}, shape, "B[i, j] = A[i, j]")
-    with sch.unchecked(), pytest.warns(UserWarning):  # products of sizes are beyond the checker
-        sch.split(sch.fuse(*loops), [None, factor])
+    sch.split(sch.fuse(*loops), [None, factor])
     sizes = {"m": 3, "n": 7} if "m" in shape else {}
     for tile in checked(sch.program, "x_y_fused_0", **sizes):
         assert (tile.block_shape, text(tile.shape), tile.irregular) == (block, view, ())

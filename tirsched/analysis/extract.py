@@ -60,7 +60,7 @@ def _describe(scope: Scope, stmt: ir.Stmt) -> Found:
         case ir.Allocate():
             inside = scopes.allocate(scope, stmt.buffer)
             return (Site(stmt, scope, inside),), inside
-        case ir.For() | ir.Launch() if whole := unsplit(scope, stmt):
+        case ir.For() | ir.Launch() if scope.may_merge and (whole := unsplit(scope, stmt)):
             return _unsplit(scope, stmt, whole), scope
         case ir.For():
             return _loop(scope, stmt), scope

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from tirsched import ir
@@ -39,9 +39,13 @@ class Flow:
 
 
 class Model:
-    def __init__(self, params: tuple[ir.Buffer | ir.Var, ...], body: ir.Body) -> None:
+    def __init__(
+        self, params: tuple[ir.Buffer | ir.Var, ...], body: ir.Body, may_merge: bool
+    ) -> None:
         self.params = params
-        self.root = root_scope(params)
+        self.root = (
+            root_scope(params) if may_merge else replace(root_scope(params), may_merge=False)
+        )
         try:
             items, _ = extract(self.root, body)
         except NotAffine:
@@ -112,8 +116,9 @@ class Model:
                 return flow
 
 
-def model_of(program: ir.Program) -> Model:
-    return _model(program.params, program.body)
+def model_of(program: ir.Program, *, may_merge: bool = True) -> Model:
+    """Without `may_merge`, the pieces of a split loop stay apart even if that is not affine."""
+    return _model(program.params, program.body, may_merge)
 
 
 _model = lru_cache(maxsize=32)(Model)

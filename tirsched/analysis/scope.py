@@ -86,6 +86,7 @@ class Scope:
     guards: tuple[ir.Expr, ...] = ()  # the conditions that `domain` cannot express
     storage: Mapping[ir.Buffer, Storage] = field(default_factory=dict)
     fused: Mapping[ir.Var, tuple[ir.Var, ir.Var, ir.Expr]] = field(default_factory=dict)
+    may_merge: bool = True
     merged: tuple[Merged, ...] = ()
     block: str | None = None
     launch: ir.Launch | None = None  # without its body
