@@ -11,6 +11,7 @@ result of ours is wrong, or if a kernel has less than 0.9 times the speed of TVM
 """
 
 import argparse
+import hashlib
 import multiprocessing
 import os
 import re
@@ -18,14 +19,17 @@ import statistics
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 import tvm
+import tvm_ffi
 from support import topi
 from support.replay import ROWS, replayed, trace_text
+from tvm.support import nvcc
 
 import tirsched
 from tirsched import ir
@@ -71,8 +75,24 @@ def build(case, folder):
         kernel = tirsched.build(program, "cuda", arch="sm_90", fast_math=name == "fast")
         kernel.export(folder / f"{case}.{name}.so")
     with tvm.target.Target(topi.H100) as target:
-        tvm.compile(schedule.mod, target).export_library(str(folder / f"{case}.tvm.so"))
+        executable = tvm.compile(schedule.mod, target)
+        machine_code(executable.mod.imports[0].inspect_source("cuda"), folder)
+    executable.export_library(str(folder / f"{case}.tvm.so"))
     return True
+
+
+def machine_code(source, folder):
+    """What TVM exports without a GPU holds only source. This spares compiling it on loading."""
+    path = folder / f"{hashlib.sha256(source.encode()).hexdigest()}.fatbin"
+    if not path.exists():
+        with tvm.target.Target(topi.H100):
+            path.write_bytes(nvcc.compile_cuda(source, "fatbin", compiler="nvcc"))
+    return bytearray(path.read_bytes())
+
+
+def start_measuring(folder):
+    compiler = partial(machine_code, folder=folder)
+    tvm_ffi.register_global_func("tvm_callback_cuda_compile", compiler, override=True)
 
 
 def is_built(case, folder):
@@ -188,7 +208,7 @@ def measure_all(cases, folder):
     """In a process of its own, which is replaced if a kernel's fault has spoilt it."""
 
     def worker():
-        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start_measuring, [folder])
 
     pool, failures = worker(), 0
     name = pool.submit(device_name)

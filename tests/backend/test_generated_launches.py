@@ -101,7 +101,8 @@ def reduction(extents, reduced, op="+", dtype="int32"):
 
 SUBSETS = ["x", "y", "z", "xy", "xz", "yz", "xyz"]
 REDUCTIONS = [
-    *(((n, 1, 1), "x", "+", "int32") for n in (1, 2, 7, 32, 33, 100, 256, 1023)),
+    *(((n, 1, 1), "x", "+", "int32") for n in (1, 2, 7, 32, 33, 100, 256, 1023, 1024)),
+    *(((extent, 2, 1), reduced, "+", "int32") for extent, reduced in [(512, "x"), (256, "xy")]),
     *(
         (extents, reduced, "+", "int32")
         for extents in [(4, 8, 4), (3, 5, 7), (48, 3, 2), (2, 37, 3)]

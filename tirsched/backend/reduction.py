@@ -17,6 +17,7 @@ from tirsched.ir.layout import round_up
 SHUFFLE = "shuffle"
 SCRATCH_ALIGNMENT = 16
 _MOST_THREADS = 1024
+_FEW_PIECES = 8  # which a thread reads and combines sooner than it could shuffle them
 
 
 def reduction_scratch_bytes(launch: ir.Launch) -> int:
@@ -136,15 +137,29 @@ class Reduction:
         zero = ir.integer(0)
         yield ir.If(writes, (ir.Store(scratch, slot(outer, piece), ir.Load(total, ())),))
         yield ir.Barrier()
-        yield ir.Store(total, (), ir.Load(scratch, slot(zero, zero)))
-        is_new = index_op(">", index_op("+", other_team, other_piece), 0)
-        step = ir.If(
-            ir.all_of([is_new, index_op("<=", other_piece, last_piece)]),
-            (self._add(total, ir.Load(scratch, slot(other_team, other_piece))),),
-        )
-        pieces = ir.For(other_piece, zero, self._pieces, (step,))
-        yield ir.For(other_team, zero, _product(self._outer), (pieces,))
+        if warps := self._warps_for_a_butterfly():
+            lane = index_op("%", self._thread, self._warp)
+            yield ir.Store(total, (), ir.Load(scratch, slot(zero, index_op("%", lane, warps))))
+            for level in range(warps.bit_length() - 1):
+                other, source = ir.Var("other", total.dtype), index_op("^", lane, 1 << level)
+                yield ir.Let(other, ir.Call(SHUFFLE, (ir.Load(total, ()), source)))
+                yield self._add(total, other)
+        else:
+            yield ir.Store(total, (), ir.Load(scratch, slot(zero, zero)))
+            is_new = index_op(">", index_op("+", other_team, other_piece), 0)
+            step = ir.If(
+                ir.all_of([is_new, index_op("<=", other_piece, last_piece)]),
+                (self._add(total, ir.Load(scratch, slot(other_team, other_piece))),),
+            )
+            pieces = ir.For(other_piece, zero, self._pieces, (step,))
+            yield ir.For(other_team, zero, _product(self._outer), (pieces,))
         yield ir.Barrier()  # the next reduction may overwrite the scratch
+
+    def _warps_for_a_butterfly(self) -> int:
+        """A team's warps, if each should take a piece per lane and shuffle again; else 0."""
+        is_plain = self._shuffles and self._stride == 1 and not self._outer
+        warps = self._size // self._warp
+        return warps if is_plain and self._size.bit_count() == 1 and warps > _FEW_PIECES else 0
 
     def _warps_between(self, first: ir.Expr, last: ir.Expr) -> ir.Expr:
         return index_op("-", index_op("//", last, self._warp), index_op("//", first, self._warp))
