@@ -56,6 +56,15 @@ SNIPPETS = {
         "for i in range(4):\n for v in T.vectorized(4):\n"
         "  B[@, i * 4 + v] = T.if_then_else(i >= 1, A[i * 4 + v - 4], 0.0)"
     ),
+    "vector, padded term": (
+        "for i in range(4):\n for v in T.vectorized(4):\n"
+        "  B[@, i * 4 + v] += A[v] * T.if_then_else(i < k, A[i * 4 + v], 2.0)"
+    ),
+    "padding in padding": (
+        "for i in range(9):\n"
+        " B[@, i] = T.if_then_else(i < 6, T.if_then_else(i >= k, A[i - k], 2.0), 2.0)\n"
+        " B[@, i + 9] = T.if_then_else(i < 6, T.if_then_else(i >= k, A[i - k], 2.0), 5.0)"
+    ),
     "vector, erf": "for v in T.vectorized(4): B[@, v] = T.erf(A[v])",
     "vector in vector": (
         "for u in T.vectorized(2):\n for v in T.vectorized(4): B[@, u * 4 + v] = A[v * 2 + u]"
@@ -65,6 +74,10 @@ SNIPPETS = {
         "for v in T.vectorized(4):\n B[@, v] = T.if_then_else(v < k - 2, A[v * 1000000000], 0.0)"
     ),
     "lazy and": "for v in range(4):\n if v < k - 2 and A[v * 1000000000] != 0.0: B[@, v] = 1.0",
+    "lazy, nested": (
+        "for v in range(4):\n B[@, v] = T.if_then_else("
+        "v < k - 2, T.if_then_else(A[v * 1000000000] != 0.0, A[v], 0.0), 0.0)"
+    ),
     "lazy or": (
         "for v in T.vectorized(4):\n"
         " B[@, v] = T.float32(k > 2 or T.if_then_else(k > 1, A[k * 400000000 + v], 0.0) > 0.0)"
@@ -111,6 +124,18 @@ def test_loops_agree_with_the_simulator(where):
     expected, actual = run_both(with_alignment(program, 16), where, k=3)
     for name, wanted, got in zip(SNIPPETS, expected[1], actual[1]):
         np.testing.assert_allclose(got, wanted, rtol=1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize("where", EVERYWHERE)
+def test_the_digits_of_one_number_are_rejoined_in_loads_as_in_stores(where):
+    cell = "[i // 35, i // 7 % 5, i % 7]"
+    body = f"for i in range(105):\n for r in range(2): B{cell} += A{cell} * T.float32(r + 1)"
+    text = function("A: T.Buffer((3, 5, 7)), B: T.Buffer((3, 5, 7))", body)
+    program = placed(text, on_gpu=where != "cpu")
+    assert_same(*run_both(program, where))
+    if where != "cpu":
+        source = build(program, where).source
+        assert "%" not in source[source.index("__global__") :]
 
 
 def test_heap_scratch_belongs_to_one_iteration():

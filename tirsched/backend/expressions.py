@@ -63,6 +63,10 @@ class Translator:
         """The value and its depth. Compilers overflow their stacks on deep ones, so we cut them."""
         if isinstance(expr, ir.Select) or isinstance(expr, ir.Binary) and expr.op in LOGICAL:
             value, depth = self._choice(expr, exact)
+        elif isinstance(expr, ir.Load) and (whole := rejoined(expr.buffer, expr.indices)):
+            # Compilers keep an accumulator in a register only if it is read as it is written.
+            offset, depth = self._evaluate(whole.indices[0], True)
+            value = self.read(expr.buffer, self._flatten(whole.buffer, [offset]))
         else:
             inner = exact or isinstance(expr, ir.Load)
             operands = [self._evaluate(operand, inner) for operand in ir.operands(expr)]
@@ -227,6 +231,7 @@ class Translator:
     def _choice(self, expr: ir.Select | ir.Binary, exact: bool) -> tuple[Value, int]:
         """Only a load can go wrong on the side not taken: every operation has a result."""
         if isinstance(expr, ir.Select):
+            expr = _as_one_choice(expr)
             test, sides = expr.condition, (expr.then, expr.otherwise)
         else:
             test, sides = expr.a, (expr.b, ir.FALSE) if expr.op == "and" else (ir.TRUE, expr.b)
@@ -265,7 +270,7 @@ class Translator:
             if isinstance(expr, ir.Select):
                 node = tirx.Select(chooser, *branches)
             elif expr.op == "and":
-                node = chooser if then.constant else tirx.And(chooser, branches[0])
+                node = chooser if then.constant else self.integers.both(chooser, branches[0])
             else:
                 node = tirx.Or(chooser, branches[1])
         low, high = min(then.low, otherwise.low), max(then.high, otherwise.high)
@@ -279,6 +284,15 @@ class Translator:
         arms = (nodes.sequence([*setup, cell.write(node)]) for setup, node in zip(setups, results))
         self.code.add(tirx.IfThenElse(test, *arms))
         return cell.read()
+
+
+def _as_one_choice(outer: ir.Select) -> ir.Select:
+    """Padding around padding takes one test, which compilers can turn into a predicate."""
+    while isinstance(inner := outer.then, ir.Select) and not (inner.eager or outer.eager):
+        if inner.otherwise != outer.otherwise:
+            break
+        outer = replace(inner, condition=ir.Binary("and", outer.condition, inner.condition))
+    return outer
 
 
 def _is_lazy(expr: ir.Expr) -> bool:

@@ -70,6 +70,10 @@ class Integers:
         self.code = code
         self.width = 1
 
+    def both(self, x: Node, y: Node) -> Node:
+        """`and`, where evaluating `y` can do no harm."""
+        return tirx.And(x, y)
+
     def modular(self, make: Make, x: Node, y: Node, dtype: str, lanes: int) -> Node:
         """An operation on int32 or int64 that wraps.
 

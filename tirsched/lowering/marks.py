@@ -74,7 +74,8 @@ def _steps(stmt: ir.Stmt) -> float:
 def _branches(loop: ir.For) -> bool:
     """Whether a vector may need code for each lane, in which case each counts as a step."""
     values = (stmt.value for stmt in ir.walk(loop) if isinstance(stmt, ir.Store | ir.Let))
-    return any(isinstance(e, ir.Select) and not e.eager for e in ir.subexpressions(*values))
+    choices = (e for e in ir.subexpressions(*values) if isinstance(e, ir.Select) and not e.eager)
+    return any(loop.var in ir.variables(choice.condition) for choice in choices)
 
 
 def with_outer_parallelism(body: ir.Body, allowed: bool) -> ir.Body:

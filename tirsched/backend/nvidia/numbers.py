@@ -23,6 +23,9 @@ class CudaCode(Code):
 
 
 class CudaIntegers(Integers):
+    def both(self, x: Node, y: Node) -> Node:
+        return tirx.BitwiseAnd(x, y)  # nvcc branches on && rather than divide
+
     def modular(self, make: Make, x: Node, y: Node, dtype: str, lanes: int) -> Node:
         unsigned = nodes.vector_type(f"u{dtype}", lanes)
         result = make(tirx.Cast(unsigned, x), tirx.Cast(unsigned, y))
@@ -44,7 +47,20 @@ class CudaFloats(Floats):
     def library_call(self, name: str, dtype: str, lanes: int, *args: Node) -> Node:
         if lanes > 1:
             raise NotVectorizable
+        if name == "hypot" and dtype == "float64":
+            return self._hypot(*args)
         return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *args)
+
+    def _hypot(self, *args: Node) -> Node:
+        """CUDA's may round the largest number up to infinity, beside a side too short to count."""
+
+        def call(name: str, *operands: Node) -> Node:
+            return tirx.call_pure_extern("float64", name, *operands)
+
+        sides = [self.code.keep(call("fabs", arg)) for arg in args]
+        short, long = call("fmin", *sides), self.code.keep(call("fmax", *sides))
+        is_negligible = tirx.LT(tirx.Mul(short, self.literal(2.0**27, "float64")), long)
+        return tirx.Select(is_negligible, long, call("hypot", *sides))
 
     def add(self, dtype: str, lanes: int, a: Node, b: Node) -> Node:
         return tirx.Add(a, b)  # nvcc fuses

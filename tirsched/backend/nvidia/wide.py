@@ -16,6 +16,7 @@ from tvm import tirx
 from tirsched import ir
 from tirsched.backend import nodes
 from tirsched.backend.emitter import Emitter
+from tirsched.backend.nodes import Node
 from tirsched.backend.nvidia.async_stores import as_fetch
 from tirsched.backend.values import NotVectorizable, Value, constant
 from tirsched.ir import dtypes, layout
@@ -31,6 +32,13 @@ _COPY = """\
 template <typename Word>
 __device__ __forceinline__ void tirsched_copy(void* to, const void* from) {
   *static_cast<Word*>(to) = *static_cast<const Word*>(from);
+}
+"""
+# A test that nvcc cannot see through becomes a predicate, not a second copy of what follows.
+_OPAQUE = """\
+__device__ __forceinline__ bool tirsched_opaque(int test) {
+  asm volatile("" : "+r"(test));
+  return test;
 }
 """
 _HALVES = {"float16": ("half", "f16x2"), "bfloat16": ("nv_bfloat16", "bf16x2")}
@@ -166,6 +174,11 @@ class WideLoop:
             ends = [emitter.address(end.buffer, end.indices) for end in (to, source)]
             emitter.code.add(emitter.call(f"tirsched_copy<{word}>", *ends))
 
+    def _copy_if(self, test: Node, to: ir.Load, source: ir.Load, width: int) -> None:
+        with self._emitter.code.scope() as copies:
+            self._copy(to, source, width)
+        self._emitter.code.add(tirx.IfThenElse(test, nodes.sequence(copies), None))
+
     def _stage(self, access: ir.Load, width: int) -> ir.Load:
         size = width * dtypes.itemsize(access.dtype)
         return self._registers(f"{access.buffer.name}_lanes", access.dtype, size)
@@ -186,20 +199,42 @@ class WideLoop:
 
     def _load_ahead(self, value: ir.Expr) -> ir.Expr:
         """Fetches what can be loaded wide, and makes the expression read the registers."""
+        value = self._with_padded_vectors(value)
         guards: dict[ir.Load, list[ir.Expr]] = {}
         for load, guard in self._guarded_loads(value):
             guards.setdefault(load, []).append(guard)
-        code, staged = self._emitter.code, {}
+        staged = {}
         for load, conditions in guards.items():
             width, guard = self._width(load), ir.any_of(conditions)
             if width == 1 or self._varies(guard) or load.dtype in _NEVER_UNPACKED:
                 continue
             staged[load], needed = self._stage(load, width), self._emitter.evaluate(guard)
-            with code.scope() as copies:
+            if needed.constant:
                 self._copy(staged[load], load, width)
-            fetch = nodes.sequence(copies)
-            code.add(fetch if needed.constant else tirx.IfThenElse(needed.node, fetch, None))
+            else:
+                self._copy_if(needed.node, staged[load], load, width)
         return ir.map_expr(value, lambda e: staged.get(e, e) if isinstance(e, ir.Load) else e)
+
+    def _with_padded_vectors(self, value: ir.Expr) -> ir.Expr:
+        """Settles `load if test else constant` once for all lanes, ahead of the arithmetic."""
+        match value:
+            case ir.Select(test, ir.Load() as load, ir.Const() as padding, eager=False):
+                width = self._width(load)
+                if width == 1 or self._varies(test) or load.dtype in _NEVER_UNPACKED:
+                    return value
+                cell = self._stage(load, width)
+                self._each_lane(ir.Store(cell.buffer, cell.indices, padding))
+                self._emitter.helper(_OPAQUE)
+                needed = tirx.call_extern(
+                    "bool", "tirsched_opaque", self._emitter.evaluate(test).node
+                )
+                self._copy_if(needed, cell, load, width)
+                return cell
+            case ir.Binary(op, a, b) if op not in LOGICAL:
+                return ir.Binary(op, self._with_padded_vectors(a), self._with_padded_vectors(b))
+            case ir.Cast(dtype, operand):
+                return ir.Cast(dtype, self._with_padded_vectors(operand))
+        return value
 
     def _guarded_loads(self, value: ir.Expr) -> Iterator[tuple[ir.Load, ir.Expr]]:
         """Each load, with the condition under which it is made."""
