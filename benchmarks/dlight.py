@@ -208,7 +208,9 @@ def measure_all(cases, folder):
     """In a process of its own, which is replaced if a kernel's fault has spoilt it."""
 
     def worker():
-        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start_measuring, [folder])
+        return ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn"), start_measuring, [folder]
+        )
 
     pool, failures = worker(), 0
     name = pool.submit(device_name)
