@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import combinations, islice
+from itertools import islice
 from typing import Literal
 
 from tirsched import ir
@@ -22,7 +22,7 @@ from tirsched.analysis.scope import CACHE_SIZE
 from tirsched.checker.conflicts import Pair, by_buffer, rivals, unequal
 from tirsched.checker.faults import Fault, cell_text, details, doubt, who
 from tirsched.checker.ordering import Frontier, Reach, Timeline, frontiers
-from tirsched.ir import layout
+from tirsched.checker.pool import overlapping_buffers
 from tirsched.polyhedra import Region
 
 
@@ -196,33 +196,3 @@ def _apart(pair: Pair, regions: list[Region], reach: Reach, is_simultaneous: boo
         return unequal(regions, (mine // size,), (theirs // size,))
     threads = tuple(loop.dim.value for loop in one.threads)
     return unequal(regions, threads, pair.theirs(threads))
-
-
-def pool_spans(launch: Site) -> dict[ir.Buffer, range]:
-    """The bytes of shared memory that each buffer has."""
-    shared = (s for s in ir.walk(launch.node) if isinstance(s, ir.Allocate) and s.buffer.is_shared)
-    return {
-        s.buffer: range(s.pool_offset, s.pool_offset + (layout.size_in_bytes(s.buffer) or 0))
-        for s in shared
-        if s.pool_offset is not None
-    }
-
-
-def overlapping_buffers(launch: Site) -> Iterator[tuple[ir.Buffer, ir.Buffer]]:
-    spans = pool_spans(launch)
-    return ((a, b) for a, b in combinations(spans, 2) if overlap(spans[a], spans[b]))
-
-
-def overlap(a: range, b: range) -> bool:
-    return max(a.start, b.start) < min(a.stop, b.stop)
-
-
-def live_span(launch: Site, buffer: ir.Buffer) -> range:
-    """The positions, among the kernel's statements, at which a buffer may hold a needed value."""
-    statements, positions = launch.statements, []
-    for n, statement in enumerate(statements):
-        for access in (a for a in statement.accesses if a.buffer is buffer):
-            depth = len(access.storage.lifetime)
-            inside = (m for m, s in enumerate(statements) if s.common_depth(statement) > depth)
-            positions += [n, *inside]
-    return range(min(positions, default=0), max(positions, default=-1) + 1)

@@ -3,26 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from tirsched import ir
-from tirsched import polyhedra as poly
-from tirsched.analysis import Model, Scope, Site, Statement
-from tirsched.checker import hazards
+from tirsched.analysis import Model, Site
 from tirsched.checker.asynchrony import asynchrony_faults
-from tirsched.checker.faults import Example, Fault, cell_text, details, who
+from tirsched.checker.contracts import call_faults, contract_faults, divergence, fragment_faults
+from tirsched.checker.faults import Fault
+from tirsched.checker.pool import pool_faults, pool_spans
 from tirsched.checker.vectors import misaligned
-from tirsched.errors import Witness
 from tirsched.ir import layout
-from tirsched.polyhedra import Dim, NotAffine, Region
 from tirsched.target import Target
-
-if TYPE_CHECKING:
-    from tirsched.intrinsics import Clause
-
 
 _PRODUCER_THREADS = 128
 _BLOCK_WIDE = {
@@ -39,20 +31,20 @@ def placement_faults(model: Model, target: Target | None) -> Iterator[Fault]:
     for site in model.sites:
         match site.node:
             case ir.Launch():
-                yield from _fragment_faults(site)
+                yield from fragment_faults(site)
                 if target:
                     yield from _limit_faults(site, site.node, target)
-                yield from _pool_faults(site)
+                yield from pool_faults(site)
                 yield from islice(asynchrony_faults(model, site), 1)
             case node if type(node) in _BLOCK_WIDE:
-                yield from _divergence(site, _BLOCK_WIDE[type(node)], None)
+                yield from divergence(site, _BLOCK_WIDE[type(node)], None)
             case ir.BulkCopy():
                 from tirsched.backend import bulk_copies
 
                 needs = bulk_copies.alignments(site.node), bulk_copies.clauses(site.node, target)
-                yield from _contract_faults(site, site.node, "a TMA copy", *needs)
+                yield from contract_faults(site, site.node, "a TMA copy", *needs)
             case ir.IntrinsicCall():
-                yield from _call_faults(site, site.node, target)
+                yield from call_faults(site, site.node, target)
             case ir.For(kind="vectorized") if site.inside.launch:
                 for access in misaligned(site):
                     summary = f"a vector access to {access.buffer.name} may be misaligned"
@@ -73,7 +65,7 @@ def _limit_faults(site: Site, launch: ir.Launch, target: Target) -> Iterator[Fau
     yield from exceeds("the number of threads in a block", threads, target.max_threads_per_block)
     for axis, extent in extents.items() if threads <= target.max_threads_per_block else ():
         yield from exceeds(f"the extent of {axis}", extent, target.max_extents[axis])
-    spans = hazards.pool_spans(site)
+    spans = pool_spans(site)
     shared = max((span.stop for span in spans.values()), default=0)
     shared = layout.round_up(shared, 16) + added_shared_bytes(launch)
     what = f"the shared memory ({', '.join(buffer.name for buffer in spans)}) in bytes"
@@ -94,167 +86,3 @@ def _limit_faults(site: Site, launch: ir.Launch, target: Target) -> Iterator[Fau
 
 def _first_location(site: Site) -> ir.Location | None:
     return next((s.location for s in site.statements if s.location), None)
-
-
-def _pool_faults(launch: Site) -> Iterator[Fault]:
-    for buffer, span in hazards.pool_spans(launch).items():
-        if span.start % layout.alignment(buffer):
-            yield Fault("pool", f"{buffer.name} is misaligned in shared memory")
-        if buffer.swizzle and not layout.fits_swizzle(buffer):
-            summary = f"{buffer.name} is swizzled, so needs whole panels of {buffer.swizzle} bytes"
-            yield Fault("pool", f"{summary} and eight rows, without padding")
-    for a, b in hazards.overlapping_buffers(launch):
-        if hazards.overlap(hazards.live_span(launch, a), hazards.live_span(launch, b)):
-            yield Fault("pool", f"{a.name} and {b.name} share memory while both are in use")
-
-
-def _fragment_faults(launch: Site) -> Iterator[Fault]:
-    calls = [stmt for stmt in ir.walk(launch.node) if isinstance(stmt, ir.IntrinsicCall)]
-    if calls:
-        from tirsched import intrinsics
-
-        yield from (Fault("contract", text) for text in intrinsics.fragment_conflicts(calls))
-    uses = {(c.intrinsic, n, t.buffer, t.dims) for c in calls for n, t in enumerate(c.tiles)}
-    for stmt in (stmt for stmt in ir.walk(launch.node) if isinstance(stmt, ir.Unpack)):
-        if (stmt.intrinsic, stmt.operand, stmt.source, stmt.dims) not in uses:
-            yield Fault("contract", f"{stmt.source.name} is unpacked in a layout that it lacks")
-    for statement in launch.statements:
-        for access in statement.accesses:
-            buffer, is_collective = access.buffer, bool(statement.scope.collective)
-            if buffer.is_fragment and not is_collective and not statement.scope.may_unpack:
-                summary = (
-                    f'{buffer.name} is in scope "{buffer.scope}", which only intrinsics can '
-                    "touch; tensorize the block, or if the lane layout is published, read whole "
-                    "fragments in plain loops"
-                )
-                yield Fault("contract", summary, location=statement.location)
-                return
-            if is_collective and access.storage.owner and not buffer.is_fragment:
-                summary = f"a collective cannot use {buffer.name}, which each thread has its own of"
-                yield Fault("contract", summary, location=statement.location)
-                return
-
-
-def _moment(site: Site) -> Statement:
-    scope = site.outside
-    return Statement(site.node, scope, scope.loops + scope.threads, scope.domain)
-
-
-def _teammates(scope: Scope, lanes: int | None) -> tuple[list[Region], dict[Dim, poly.Affine]]:
-    """Where a thread runs, paired with any other of its group."""
-    twins = {loop.dim: loop.dim.twin.value for loop in scope.threads}
-    index = scope.thread_index
-    same = [index // lanes] if lanes else []
-    return [r.equating(same, [x.substitute(twins) for x in same]) for r in scope.domain], twins
-
-
-def _two_threads(site: Site, regions: list[Region], kind: str) -> Witness:
-    moment = _moment(site)
-    twins = [loop.dim.twin for loop in site.outside.threads]
-    example = Example(regions, moment, *moment.dims, *twins)
-    other = moment.point[: len(moment.point) - len(twins)] + tuple(dim.value for dim in twins)
-    events = tuple(example.event(moment, at, writes=False) for at in (moment.point, other))
-    return Witness(kind, "", (), events, example.sizes)
-
-
-def _divergence(site: Site, what: str, lanes: int | None) -> Iterator[Fault]:
-    """All the threads of a block, or all the lanes of a group, must get there together."""
-    scope, location = site.outside, getattr(site.node, "location", None)
-    if scope.guards:
-        summary = f"{what} is under a condition that depends on data, and may differ by thread"
-        yield Fault("divergence", summary, location=location, severity="undecided")
-        return
-    pairs, twins = _teammates(scope, lanes)
-    if apart := poly.subtract(poly.inhabited(pairs), [r.substitute(twins) for r in scope.domain]):
-        witness = _two_threads(site, apart, "divergence")
-        one, other = (who(event, witness) for event in witness.events)
-        lines = details(witness, f"{one} gets there", f"{other} does not")
-        summary = f"{what} is under a guard that depends on the {'lane' if lanes else 'thread'}"
-        yield Fault("divergence", summary, lines, witness, location)
-
-
-def _call_faults(site: Site, call: ir.IntrinsicCall, target: Target | None) -> Iterator[Fault]:
-    from tirsched import intrinsics
-
-    scope, lanes = site.outside, intrinsics.lookup(call.intrinsic).lanes
-    needs, clauses = f"{call.intrinsic} needs", intrinsics.clauses(call, target)
-    if foreign := [clause for clause in clauses if clause.name == "target"]:
-        yield from _contract_faults(site, call, call.intrinsic, {}, foreign)
-        return
-    if scope.launch and lanes > 1:
-        threads = scope.thread_index.bounds[1] + 1
-        if threads % lanes:
-            summary = f"{needs} full sets of {lanes} lanes, but a block has {threads} threads"
-            yield Fault("contract", f"{summary} (clause: lanes)", location=call.location)
-            return
-        yield from _divergence(site, call.intrinsic, lanes)
-        yield from _operand_faults(site, call, lanes)
-    contract = intrinsics.alignments(call), clauses
-    yield from _contract_faults(site, call, call.intrinsic, *contract)
-
-
-def _contract_faults(
-    site: Site,
-    call: ir.IntrinsicCall | ir.BulkCopy,
-    name: str,
-    alignments: Mapping[ir.Buffer, int],
-    clauses: Iterable[Clause],
-) -> Iterator[Fault]:
-    scope, needs = site.outside, f"{name} needs"
-    for buffer, alignment in alignments.items():
-        if layout.alignment(buffer) % alignment:
-            summary = f"{needs} {buffer.name} aligned to {alignment} bytes (clause: address)"
-            yield Fault("contract", summary, location=call.location)
-    for clause in clauses:
-        summary = f"{needs} {clause.text} (clause: {clause.name})"
-        try:
-            failing = poly.intersect(scope.domain, scope.truth(clause.condition)[1])
-        except NotAffine:
-            yield Fault(
-                "contract", f"{summary}, which is not affine", (), None, call.location, "undecided"
-            )
-            continue
-        if failing:
-            yield _violation(site, call, summary, clause.text, failing)
-
-
-def _violation(
-    site: Site, call: ir.IntrinsicCall | ir.BulkCopy, summary: str, text: str, failing: list[Region]
-) -> Fault:
-    moment = _moment(site)
-    example = Example(failing, moment)
-    named = [tile for tile in call.tiles if f" {tile.buffer.name}" in text]
-    tile = max(named or call.tiles, key=lambda tile: len(tile.buffer.name))
-    try:
-        origin = poly.combine(map(site.outside.cases, tile.origin))[0][1]
-    except NotAffine:
-        origin = ()
-    event = example.event(moment, moment.point, writes=False)
-    witness = example.witness("contract", tile.buffer, origin, event)
-    said = f"that fails in {who(event, witness)}, where the tile starts at {cell_text(witness)}"
-    fault = Fault("contract", summary, details(witness, said), witness, call.location)
-    return fault if example.is_exact else replace(fault, severity="undecided")
-
-
-def _operand_faults(site: Site, call: ir.IntrinsicCall, lanes: int) -> Iterator[Fault]:
-    pairs, twins = _teammates(site.outside, lanes)
-    for tile in call.tiles:
-        summary = f"the lanes of {call.intrinsic} must all name the same tile of {tile.buffer.name}"
-        try:
-            cases = poly.combine(map(site.outside.cases, tile.origin))
-        except NotAffine:
-            summary += ", but its origin depends on data"
-            yield Fault("contract", summary, location=call.location, severity="undecided")
-            continue
-        apart = [
-            part
-            for mine, a in cases
-            for theirs, b in cases
-            for region in poly.intersect(pairs, [mine & theirs.substitute(twins)])
-            for part in poly.differing(region, a, (form.substitute(twins) for form in b))
-        ]
-        if apart:
-            witness = replace(_two_threads(site, apart, "contract"), buffer=tile.buffer.name)
-            one, other = (who(event, witness) for event in witness.events)
-            lines = details(witness, f"{one} names one", f"{other} names another")
-            yield Fault("contract", f"{summary} (clause: lanes)", lines, witness, call.location)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tirsched import ir
 from tirsched.analysis import Site, model_of
-from tirsched.checker.hazards import live_span, overlap
+from tirsched.checker.pool import live_span, overlap
 from tirsched.ir import layout
 
 # Reusing memory costs barriers, so it is done only once the pool is large enough to matter.

@@ -1,0 +1,106 @@
+"""What every kind of pipeline is built from: staged buffers, queues and a prologue."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from tirsched import ir
+from tirsched.errors import ScheduleError
+from tirsched.ir import layout
+from tirsched.lowering.copies import is_bulk_load
+from tirsched.lowering.narrow import in_part, with_leading_dimension
+
+_STAGE_ALIGNMENT = 128  # bytes
+Loops = tuple[ir.For, ...]
+
+
+def _with_stages(buffer: ir.Buffer, stages: int) -> ir.Buffer:
+    """Each stage in shared memory starts where the copy engine and any vector can."""
+    wider = with_leading_dimension(buffer, ir.integer(stages))
+    first, *rest = layout.strides(wider)
+    cells, multiple = ir.constant_value(first), _STAGE_ALIGNMENT // ir.dtypes.itemsize(buffer.dtype)
+    if not buffer.is_shared or not cells or cells % multiple == 0:
+        return wider
+    return replace(wider, strides=(ir.integer(layout.round_up(cells, multiple)), *rest))
+
+
+@dataclass
+class Staged:
+    """Buffers with a part for each stage."""
+
+    wider: dict[ir.Buffer, ir.Buffer]
+    stages: int
+
+    @staticmethod
+    def of(buffers: Iterable[ir.Buffer], stages: int) -> Staged:
+        return Staged({b: _with_stages(b, stages) for b in buffers}, stages)
+
+    def at(self, count: ir.Expr, body: Iterable[ir.Stmt]) -> ir.Body:
+        result = tuple(
+            s for s in body if not (isinstance(s, ir.Allocate) and s.buffer in self.wider)
+        )
+        for buffer, wider in self.wider.items():
+            result = in_part(result, buffer, wider, ir.index_op("%", count, self.stages))
+        return result
+
+    @property
+    def allocations(self) -> ir.Body:
+        return tuple(map(ir.Allocate, self.wider.values()))
+
+
+def allocated_among(body: ir.Body, buffers: Iterable[ir.Buffer]) -> list[ir.Buffer]:
+    wanted = set(buffers)
+    return [s.buffer for s in body if isinstance(s, ir.Allocate) and s.buffer in wanted]
+
+
+def queue_of(stmt: ir.Stmt) -> ir.Queue | None:
+    """The queue that all of a statement's work goes into, if it does."""
+
+    def of(leaf: ir.Stmt) -> ir.Queue | None:
+        if isinstance(leaf, ir.IntrinsicCall):
+            from tirsched import intrinsics
+
+            return "mma" if intrinsics.lookup(leaf.intrinsic).asynchronous else None
+        if isinstance(leaf, ir.BulkCopy) and not is_bulk_load(leaf):
+            return "store"
+        return "copy" if isinstance(leaf, ir.Store) and leaf.is_async else None
+
+    queues = {of(inner) for inner in ir.walk(stmt) if not isinstance(inner, ir.For | ir.If)}
+    return queues.pop() if len(queues) == 1 else None
+
+
+def lagging(work: ir.Body) -> tuple[ir.Body, ir.Body]:
+    """With a stage to spare, a multiplication may run on into the next iteration."""
+    match work:
+        case (_, ir.Commit(queue="mma"), ir.Wait() as wait):
+            return (*work[:2], replace(wait, pending=1)), (wait,)
+    return work, ()
+
+
+def when(condition: ir.Expr, body: Iterable[ir.Stmt]) -> ir.Stmt:
+    return ir.If(condition, tuple(body))
+
+
+def prologue(loop: ir.For, count: int, fetch: Callable[[ir.Expr], ir.Body]) -> ir.Body:
+    var = ir.Var(f"{loop.var.name}_early", loop.var.dtype)
+    first, extent = ir.as_type(0, var.dtype), ir.as_type(count, var.dtype)
+    return (ir.For(var, first, extent, fetch(var), "unrolled"),) if count else ()
+
+
+def iteration_number(loops: Loops) -> ir.Expr:
+    """How many times the body of the innermost of these loops has run before."""
+    count: ir.Expr = ir.integer(0)
+    for loop in loops:
+        if loop is not loops[0] and ir.constant_value(loop.extent) is None:
+            raise ScheduleError(
+                f"TMA copies are counted, so loop {loop.var.name} needs a constant extent: "
+                "only a kernel's outermost loop can do without"
+            )
+        step = ir.index_op("-", loop.var, loop.start)
+        count = (
+            ir.index_op("+", ir.index_op("*", count, loop.extent), step)
+            if loop is not loops[0]
+            else step
+        )
+    return count
