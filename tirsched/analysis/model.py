@@ -81,7 +81,8 @@ class Model:
         node = self.loops[loop.var].node if loop.var in self.loops else None
         return node.thread if isinstance(node, ir.For) else loop.thread
 
-    def under(self, site: Site) -> list[Statement]:
+    @staticmethod
+    def under(site: Site) -> list[Statement]:
         """The statements in a loop, less those that work out its bounds."""
         depth, loop = len(site.inside.loops), site.inside.loops[-1]
         return [s for s in site.statements if s.loops[depth - 1 : depth] == (loop,)]

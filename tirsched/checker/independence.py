@@ -36,7 +36,7 @@ def independence_faults(model: Model, reference: Reference, *, placed: bool) -> 
         if loop.kind not in CONCURRENT:
             continue
         yield from _cooperation_faults(model, site, loop)
-        for buffer, accesses in by_buffer(model.under(site)).items():
+        for buffer, accesses in _contested(site):
             if not placed and can_be_private(model, site, buffer):
                 continue
             found = conflicts(site, accesses)
@@ -44,6 +44,18 @@ def independence_faults(model: Model, reference: Reference, *, placed: bool) -> 
                 found = _unorderable(model, reference, site, found)
             if first := next(found, None):
                 yield _race(loop, *first)
+
+
+@lru_cache(maxsize=CACHE_SIZE)
+def _contested(site: Site) -> tuple[tuple[ir.Buffer, list[Access]], ...]:
+    """The accesses to each buffer whose indices do not plainly keep the iterations apart."""
+    return tuple(
+        (buffer, accesses)
+        for buffer, accesses in by_buffer(Model.under(site)).items()
+        if not all(
+            _tells_apart(*pair, level) for level in levels(site) for pair in rivals(accesses)
+        )
+    )
 
 
 def levels(site: Site) -> range:

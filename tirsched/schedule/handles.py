@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from tirsched import ir
@@ -65,11 +66,15 @@ def handles(nodes: Iterable[ir.For | ir.Block]) -> list[Any]:
 
 def find(program: ir.Program, handle: Handle) -> ir.Body | None:
     """The path to what a handle names."""
-    for path in ir.walk_paths(program.body):
-        node = path[-1]
-        if isinstance(handle, LoopHandle):
-            if isinstance(node, ir.For) and node.var is handle._var:
-                return path
-        elif isinstance(node, ir.Block) and node.identity is handle._identity:
-            return path
-    return None
+    key = handle._var if isinstance(handle, LoopHandle) else handle._identity
+    return next(filter(None, (_paths(nest).get(key) for nest in program.body)), None)
+
+
+@lru_cache(maxsize=4096)
+def _paths(nest: ir.Stmt) -> dict[object, ir.Body]:
+    """To each loop and block. Most steps leave most nests alone."""
+    paths: dict[object, ir.Body] = {}
+    for path in ir.walk_paths((nest,)):
+        if isinstance(node := path[-1], ir.For | ir.Block):
+            paths.setdefault(node.var if isinstance(node, ir.For) else node.identity, path)
+    return paths
