@@ -11,6 +11,7 @@ from tirsched.cli import files
 from tirsched.cli.report import BadInput, Report
 from tirsched.errors import IllegalSchedule, ScheduleError, Undecided
 from tirsched.schedule import Schedule
+from tirsched.schedule.saving import write_whole
 
 if TYPE_CHECKING:
     from tirsched.backend import Kernel
@@ -65,7 +66,7 @@ def build(options: argparse.Namespace, report: Report) -> None:
         text = _text(emit, sch, options).rstrip("\n")
         if output:
             report.file = output
-            files.write(output, f"{text}\n".encode())
+            write_whole(output, f"{text}\n".encode())
         else:
             report.facts["text"] = text
             report.say(text)

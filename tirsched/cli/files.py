@@ -1,11 +1,10 @@
-"""Reads programs and schedules, and writes results."""
+"""Reads programs and schedules, and checks targets and destinations."""
 
 from __future__ import annotations
 
 import argparse
 import runpy
 import sys
-import tempfile
 import traceback
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -104,16 +103,3 @@ def check_output(path: str | None, *inputs: str | None) -> None:
     for source in filter(None, inputs):
         if output.exists() and Path(source).exists() and output.samefile(source):
             raise BadInput(f"the output would overwrite {source}, which is an input")
-
-
-def write(path: str, data: bytes) -> None:
-    """Replaces a file whole or not at all."""
-    output = Path(path)
-    if output.exists() and not output.is_file():  # a device or a pipe must stay what it is
-        output.write_bytes(data)
-        return
-    output = output.resolve()
-    with tempfile.TemporaryDirectory(prefix=".tirsched-", dir=output.parent) as folder:
-        draft = Path(folder, "draft")
-        draft.write_bytes(data)
-        draft.replace(output)

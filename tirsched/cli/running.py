@@ -14,6 +14,7 @@ import tirsched
 from tirsched import ir
 from tirsched.cli import commands, files
 from tirsched.cli.report import BadInput, Report
+from tirsched.schedule.saving import write_whole
 
 if TYPE_CHECKING:
     import numpy as np
@@ -51,7 +52,7 @@ def run(options: argparse.Namespace, report: Report) -> None:
         report.say(", ".join((f"{name}: {facts['dtype']}{facts['shape']}", *figures, *strays)))
     if options.output:
         report.file = options.output
-        files.write(options.output, _archive(results))
+        write_whole(options.output, _archive(results))
 
 
 def _setting(text: str) -> tuple[str, str]:

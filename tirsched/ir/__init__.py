@@ -43,6 +43,7 @@ from tirsched.ir.rewrite import (
     with_operands,
 )
 from tirsched.ir.stmt import (
+    BINDABLE_AXES,
     BLOCK_AXES,
     THREAD_AXES,
     VIRTUAL_AXES,
@@ -90,6 +91,7 @@ from tirsched.ir.traverse import (
 )
 
 __all__ = [
+    "BINDABLE_AXES",
     "BLOCK_AXES",
     "FALSE",
     "SCOPES",

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import operator
 from collections import Counter
 from dataclasses import replace
-from typing import SupportsIndex
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
+from tirsched.ir.spelling import ROOT_PREFIX
 from tirsched.primitives import edit
 from tirsched.primitives.edit import Proposal, Proposals
 
-ROOT_PREFIX = "root."
 # These guide TVM's search or describe a block, and change no code in TVM either.
 INERT = (
     "schedule_rule",
@@ -32,6 +30,8 @@ def annotate(
     program: ir.Program, target: ir.For | ir.Block | None, key: str, value: ir.AttributeValue | None
 ) -> Proposals:
     """Sets an annotation, or with no value removes it. No target means the root block."""
+    if not key or key.startswith("tirsched."):
+        raise ScheduleError(f"{key!r} cannot be the name of an annotation")
     stored = key if target else ROOT_PREFIX + key
     entries = dict(target.annotations if target else program.attributes)
     if value is not None:
@@ -54,15 +54,3 @@ def dropped(before: ir.Program, after: ir.Program) -> list[str]:
 
     had = keys(before)
     return list(had - keys(after)) if had else []
-
-
-def checked_value(key: object, value: object) -> ir.AttributeValue:
-    if not isinstance(key, str) or not key or key.startswith("tirsched."):
-        raise ScheduleError(f"{key!r} cannot be the name of an annotation")
-    if isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, list | tuple):
-        return tuple(checked_value(key, item) for item in value)
-    if isinstance(value, SupportsIndex):
-        return operator.index(value)
-    raise ScheduleError(f"an annotation is a number, a string or a list of them, not {value!r}")

@@ -9,7 +9,7 @@ from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Model, Scope, Statement
 from tirsched.errors import ScheduleError
-from tirsched.primitives import edit, regions
+from tirsched.primitives import edit, regions, relatives
 from tirsched.primitives.edit import Proposal, Proposals
 from tirsched.primitives.regions import Image
 from tirsched.primitives.storage import require_scope
@@ -66,7 +66,7 @@ def cache_write(
     cache, path = _cache(buffer, storage_scope), edit.path_to(program, block)
     model = regions.local_model(program, path)
     readers = _with_siblings(program, block, consumers)
-    for blocks in dict.fromkeys(((*_initialisers(program, path, buffer), block), (block,))):
+    for blocks in dict.fromkeys(((*_initialisers(program, block, buffer), block), (block,))):
         own = model.inside(*blocks)
         others = [*model.writers[buffer], *(read.statement for read in model.readers[buffer])]
         others = [s for s in others if s not in model.inside(*blocks, *readers)]
@@ -94,16 +94,11 @@ def _cache(buffer: ir.Buffer, scope: str) -> ir.Buffer:
     return ir.Buffer(f"{buffer.name}_{scope}", buffer.shape, buffer.dtype, require_scope(scope))
 
 
-def _siblings(program: ir.Program, path: edit.Path) -> list[ir.Block]:
-    start = edit.scope_start(path)
-    return edit.child_blocks(ir.children(path[start - 1]) if start else program.body)
-
-
 def _with_siblings(
     program: ir.Program, block: ir.Block, more: Sequence[ir.Block]
 ) -> list[ir.Block]:
     """The blocks, in the order written."""
-    siblings = _siblings(program, edit.path_to(program, block))
+    siblings = relatives.siblings(program, block)
     if stray := [other for other in more if other not in siblings]:
         raise ScheduleError(f'"{stray[0].name}" and "{block.name}" are not in the same block')
     return [other for other in siblings if other is block or other in more]
@@ -131,14 +126,11 @@ def _anchor(
     return path[-1], model.site(path[-1]).outside
 
 
-def _initialisers(program: ir.Program, path: edit.Path, buffer: ir.Buffer) -> list[ir.Block]:
+def _initialisers(program: ir.Program, block: ir.Block, buffer: ir.Buffer) -> list[ir.Block]:
     """The init that was decomposed from a block belongs in the same cache."""
-    block = path[-1]
-    assert isinstance(block, ir.Block)
     name = block.name.removesuffix("_update") + "_init"
-    return [
-        b for b in _siblings(program, path) if b.name == name and buffer in edit.written_buffers(b)
-    ]
+    named = (other for other in relatives.siblings(program, block) if other.name == name)
+    return [other for other in named if buffer in edit.written_buffers(other)]
 
 
 def _from_outside(model: Model, own: list[Statement], buffer: ir.Buffer, depth: int) -> list[Image]:

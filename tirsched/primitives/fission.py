@@ -11,12 +11,12 @@ from tirsched.errors import ScheduleError
 from tirsched.polyhedra import Simplifier
 from tirsched.primitives import edit
 from tirsched.primitives.edit import Proposal, Proposals
+from tirsched.primitives.loops import require_unbound
 
 
 def loop_partition(program: ir.Program, loop: ir.For, factors: Sequence[int | None]) -> Proposals:
     """The parts stand in blocks without iterators, under the names that TVM gives them."""
-    if loop.thread:
-        raise ScheduleError(f"loop {loop.var.name} is bound to {loop.thread}; reshape it first")
+    require_unbound(loop)
     known = edit.simplifier(program, edit.path_to(program, loop)[:-1])
     stem = "".join(f"{block.name}_" for block in edit.child_blocks(loop.body)[:1])
     cuts = [_clamped(known, cut, loop.extent) for cut in _cuts(loop, factors)]

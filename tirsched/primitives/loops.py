@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial, reduce
 
 from tirsched import ir
 from tirsched.errors import ScheduleError, Undecided
@@ -12,14 +13,13 @@ from tirsched.polyhedra import INFINITY, NotAffine, to_cases
 from tirsched.primitives import edit
 from tirsched.primitives.edit import Proposal, Proposals
 
-AXES = (*ir.BLOCK_AXES, *ir.THREAD_AXES, *ir.VIRTUAL_AXES)
 _MAX_EXTENT = 2**62
 
 
 def split(
     program: ir.Program, loop: ir.For, factors: Sequence[int | None], disable_predication: bool
 ) -> Proposals:
-    _require_unbound(loop)
+    require_unbound(loop)
     extents = _extents(loop, factors)
     above = edit.path_to(program, loop)[:-1]
     dtype = max((loop.var.dtype, *(extent.dtype for extent in extents)), key=ir.dtypes.bits)
@@ -74,18 +74,16 @@ def fuse(program: ir.Program, loops: Sequence[ir.For]) -> Proposals:
             f"loops to fuse must be adjacent and in order, but they nest as {order}"
         )
     for loop in loops:
-        _require_unbound(loop)
+        require_unbound(loop)
     above = edit.path_to(program, loops[0])[:-1]
     chain, body = _rectangular(program, above, chain, body, [set(_vars(chain))] * len(chain))
-    simplifier, extent = edit.simplifier(program, above), None
+    simplifier = edit.simplifier(program, above)
     sizes = [loop.extent for loop in chain]
     # Two negative extents would multiply to a positive one.
     sizes = [s if simplifier.bounds(s)[0] >= 0 else ir.index_op("max", s, 0) for s in sizes]
     if sum(ir.constant_value(size) is None for size in sizes) and len(sizes) > 1:
         sizes = [ir.as_type(size, "int64") for size in sizes]  # their product may be large
-    for size in sizes:
-        extent = size if extent is None else ir.index_op("*", extent, size)
-    assert extent is not None
+    extent = reduce(partial(ir.index_op, "*"), sizes)
     dtype = max((extent.dtype, *(var.dtype for var in _vars(chain))), key=ir.dtypes.bits)
     var = ir.Var("_".join(loop.var.name for loop in chain) + "_fused", dtype)
     values: dict[ir.Var, ir.Expr] = {}
@@ -195,7 +193,7 @@ def _rectangular(
     return result, body
 
 
-def _require_unbound(loop: ir.For) -> None:
+def require_unbound(loop: ir.For) -> None:
     if loop.thread:
         raise ScheduleError(f"loop {loop.var.name} is bound to {loop.thread}; reshape it first")
 
@@ -205,8 +203,9 @@ def mark(program: ir.Program, loop: ir.For, kind: ir.LoopKind) -> Proposals:
 
 
 def bind(program: ir.Program, loop: ir.For, thread: str) -> Proposals:
-    if thread not in AXES:
-        raise ScheduleError(f"unknown thread axis {thread!r}: choose from {', '.join(AXES)}")
+    if thread not in ir.BINDABLE_AXES:
+        choices = ", ".join(ir.BINDABLE_AXES)
+        raise ScheduleError(f"unknown thread axis {thread!r}: choose from {choices}")
     yield Proposal(edit.replaced(program, loop, replace(loop, kind="bound", thread=thread)))
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
+from tirsched.ir.layout import SWIZZLES
 from tirsched.primitives import edit
 from tirsched.primitives.edit import Proposal, Proposals
 
 MOST_STAGES = 16
-SWIZZLES = (32, 64, 128)
 ENGINES = ("cp.async", "tma")
 _STAGES, _AHEAD, _PENDING = "pipeline_stages", "pipeline_ahead", "pipeline_pending"
 _SPECIALIZED, _ENGINE = "pipeline_specialized", "async_copy"

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tirsched import ir
 from tirsched import polyhedra as poly
-from tirsched.analysis import Model, Statement
+from tirsched.analysis import Model, Statement, model_of
 from tirsched.checker.grouping import regroup
 from tirsched.checker.labels import why_not_a_reduction
 from tirsched.errors import ScheduleError
@@ -64,7 +64,7 @@ def _runs_for_some(
     """The condition that a block runs, and passes `test`, in some iteration of the loops `around`
     it that are not `kept`.
     """
-    regions.bindings(model, block)
+    regions.bindings(model, block)  # refuses those that depend on data
     inside = model.site(block).inside
     outside = context = model.site(around[0]).outside
     for loop in kept:
@@ -80,7 +80,7 @@ def rfactor(program: ir.Program, loop: ir.For, factor_axis: int) -> Proposals:
     if len(blocks) != 1:
         raise ScheduleError(f"loop {loop.var.name} must hold just one block, the reduction")
     block, path = blocks[0], edit.path_to(program, blocks[0])
-    model = regions.model_of(program)
+    model = model_of(program)
     store, update = edit.lone_store(block, "to be factored"), model.inside(block)[-1]
     if fault := why_not_a_reduction(model, program.reference, update, model.site(loop)):
         raise fault.error(f"rfactor({loop.var.name})")
@@ -152,7 +152,7 @@ class _Factoring:
         assert isinstance(path[-1], ir.Block)
         self.program, self.path, self.block, self.chain = program, path, path[-1], chain
         self.loop, self.store, self.position = loop, store, position
-        self.model = model = regions.model_of(program)
+        self.model = model = model_of(program)
         shape = self._with_factor(store.buffer.shape, loop.extent)
         self.partials = ir.Buffer(f"{store.buffer.name}_rf", shape, store.buffer.dtype)
         self.op, self.operand = split_update(store)

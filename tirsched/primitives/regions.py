@@ -130,6 +130,30 @@ def loops_over(
     )
 
 
+def loops_over_images(scope: Scope, block: ir.Block, images: Sequence[Image]) -> ir.Body:
+    """`block` under a loop for each iterator, run for just the values in `images`."""
+    outer, dims = outer_dims(scope), iterator_dims(block.axes, images)
+    moving = any(not form.dims.isdisjoint(scope.dims) for _, point in images for form in point)
+    moving |= any(not region.dims.isdisjoint(scope.dims) for region, _ in images)
+    box = spans(images, outer) if moving else [None] * len(dims)
+    return loops_over(scope, block, dims, box, [covered(images, dims, outer)], True)
+
+
+def iterator_dims(axes: Sequence[ir.Axis], images: Sequence[Image]) -> tuple[Dim, ...]:
+    """A variable for each iterator, bounded by the values that it takes in `images`."""
+    hulls = (poly.hull(tuple((r, at[n]) for r, at in images)) for n in range(len(axes)))
+    return tuple(Dim(axis.var.name, *hull) for axis, hull in zip(axes, hulls))
+
+
+def cell_axes(buffer: ir.Buffer) -> tuple[ir.Axis, ...]:
+    """Iterators over all of a buffer's cells, for `loops_over` to bind."""
+    variables = (ir.Var(f"v{n}", extent.dtype) for n, extent in enumerate(buffer.shape))
+    return tuple(
+        ir.Axis(var, "spatial", ir.as_type(0, var.dtype), extent, var)
+        for var, extent in zip(variables, buffer.shape)
+    )
+
+
 def affine(scope: Scope, expr: ir.Expr) -> Affine:
     try:
         cases = scope.cases(expr)
@@ -183,8 +207,7 @@ def detach(model: Model, block: ir.Block, outer: Scope, relaxed: Iterable[Dim] =
     inside, images = model.site(block).inside, bindings(model, block)
     if not images:
         raise ScheduleError(f'block "{block.name}" never runs')
-    hulls = (poly.hull(tuple((r, at[n]) for r, at in images)) for n in range(len(block.axes)))
-    dims = tuple(Dim(axis.var.name, *hull) for axis, hull in zip(block.axes, hulls))
+    dims = iterator_dims(block.axes, images)
     shared = [dim for dim in inside.names if dim in outer.names and dim not in relaxed]
     domain = covered(images, dims, frozenset(shared))
     scope = with_dims(outer, [axis.var for axis in block.axes], dims)
@@ -226,12 +249,9 @@ def copy_block(
     location: ir.Location | None,
 ) -> ir.Body:
     """A block that copies the cells in `images`, or if not `exact`, the box around them."""
-    variables = [ir.Var(f"v{n}", extent.dtype) for n, extent in enumerate(source.shape)]
-    axes = tuple(
-        ir.Axis(var, "spatial", ir.as_type(0, var.dtype), extent, var)
-        for var, extent in zip(variables, source.shape)
-    )
-    store = ir.Store(target, tuple(variables), ir.Load(source, tuple(variables)), location)
+    axes = cell_axes(source)
+    variables = tuple(axis.var for axis in axes)
+    store = ir.Store(target, variables, ir.Load(source, variables), location)
     block = ir.Block(name, axes, (store,), location=location)
     shape = [affine(scope, extent) for extent in source.shape]
     dims = [Dim(var.name, 0, max(0, e.bounds[1] - 1)) for var, e in zip(variables, shape)]

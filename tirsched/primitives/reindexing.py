@@ -1,4 +1,4 @@
-"""Indexing a buffer by a block's iterators, and giving a block other iterators."""
+"""Staging a buffer through a copy that a block's iterators index."""
 
 from __future__ import annotations
 
@@ -7,13 +7,12 @@ from dataclasses import replace
 
 from tirsched import ir
 from tirsched import polyhedra as poly
-from tirsched.analysis import Model, Point, Scope
-from tirsched.errors import ScheduleError, Undecided
+from tirsched.analysis import Model, Scope
+from tirsched.errors import ScheduleError
 from tirsched.ir.printer import print_expr
 from tirsched.primitives import edit, regions
 from tirsched.primitives.edit import Proposal, Proposals
-from tirsched.primitives.index_maps import IndexMap
-from tirsched.primitives.regions import Detached, Image
+from tirsched.primitives.regions import Image
 
 
 def reindex(program: ir.Program, block: ir.Block, buffer: ir.Buffer, is_write: bool) -> Proposals:
@@ -127,106 +126,5 @@ def _copy(
     fresh = {axis.var: ir.Var(f"v{n}", axis.var.dtype) for n, axis in enumerate(axes)}
     body = ir.substitute((ir.Store(target.buffer, target.indices, source, location),), fresh)
     spatial = tuple(replace(axis, var=fresh[axis.var], kind="spatial") for axis in axes)
-    return _over(scope, ir.Block(name, spatial, body, location=location), images)
-
-
-def _dims(axes: Sequence[ir.Axis], images: Sequence[Image]) -> list[poly.Dim]:
-    hulls = (poly.hull(tuple((r, at[n]) for r, at in images)) for n in range(len(axes)))
-    return [poly.Dim(axis.var.name, *hull) for axis, hull in zip(axes, hulls)]
-
-
-def _over(scope: Scope, block: ir.Block, images: Sequence[Image]) -> ir.Body:
-    """`block` under a loop for each iterator, run for just the values in `images`."""
-    outer, dims = regions.outer_dims(scope), _dims(block.axes, images)
-    moving = any(not form.dims.isdisjoint(scope.dims) for _, point in images for form in point)
-    moving |= any(not region.dims.isdisjoint(scope.dims) for region, _ in images)
-    box = regions.spans(images, outer) if moving else [None] * len(dims)
-    return regions.loops_over(scope, block, dims, box, [regions.covered(images, dims, outer)], True)
-
-
-def transform_block_layout(program: ir.Program, block: ir.Block, index_map: IndexMap) -> Proposals:
-    """The loops that hold nothing but the block give way to one for each new iterator."""
-    path = edit.path_to(program, block)
-    model, top = regions.local_model(program, path), _own_nest(path)
-    outside = model.site(top).outside
-    moved = regions.detach(model, block, outside)
-    results = index_map([axis.var for axis in block.axes])
-    point = tuple(regions.affine(moved.scope, result) for result in results)
-    images = [(region, point) for region in moved.domain]
-    axes = tuple(_axis(moved, outside, f"v{n}", *new) for n, new in enumerate(zip(results, point)))
-    values = _inverse(moved, axes, _dims(axes, images), results, point)
-    body, init = (ir.substitute(part, values) for part in (moved.block.body, moved.block.init))
-    new = replace(edit.undeclared(moved.block), axes=axes, body=body, init=init)
-    nest = edit.simplified(program, path[: path.index(top)], *_over(outside, new, images))
-    yield Proposal(edit.replaced(program, top, *nest))
-
-
-def _own_nest(path: edit.Path) -> ir.Stmt:
-    """The outermost of the loops that hold nothing but a block, or else the block."""
-    top = path[-1]
-    for loop in reversed(path[:-1]):
-        if not isinstance(loop, ir.For) or len(loop.body) > 1:
-            break
-        if loop.kind != "serial" or loop.annotations:
-            raise ScheduleError(
-                f"loop {loop.var.name} would be replaced, and lose its marks; mark loops afterwards"
-            )
-        top = loop
-    return top
-
-
-def _axis(
-    moved: Detached, outside: Scope, name: str, result: ir.Expr, form: poly.Affine
-) -> ir.Axis:
-    old = [axis for axis in moved.block.axes if axis.var in ir.variables(result)]
-    kinds = {a.kind for a in old if ir.constant_value(a.extent) != 1} or {a.kind for a in old}
-    if len(kinds) > 1 and "reduce" in kinds and moved.block.init:
-        raise ScheduleError(f"{print_expr(result)} mixes a reduce iterator with another kind")
-    kind = "opaque" if len(kinds) > 1 else kinds.pop() if kinds else "spatial"
-    dtype = max(("int32", *(axis.var.dtype for axis in moved.block.axes)), key=ir.dtypes.bits)
-    if isinstance(result, ir.Var):
-        start, extent = old[0].start, old[0].extent
-    else:
-        first = -_highest(moved, outside, -form, result)
-        count = _highest(moved, outside, form, result) - first + 1
-        start, extent = outside.expression(first), outside.expression(count)
-    var = ir.Var(name, dtype)
-    return ir.Axis(var, kind, ir.as_type(start, dtype), ir.as_type(extent, dtype), var)
-
-
-def _highest(moved: Detached, outside: Scope, form: poly.Affine, shown: ir.Expr) -> poly.Affine:
-    """The greatest value of a form, in terms of the symbolic sizes if no constant bounds it."""
-    if (high := poly.maximum(moved.domain, form)) != poly.INFINITY:
-        return poly.constant(high)
-    value = poly.Dim("value", -poly.INFINITY, poly.INFINITY)
-    systems = (region.equating([form], [value.value]) for region in moved.domain)
-    unknowns = [value, *outside.dims, *moved.dims]
-    found = [at[value] for s in systems for _, at in poly.greatest(poly.EVERYWHERE, s, unknowns)]
-    for candidate in found:
-        if poly.maximum(moved.domain, form - candidate) <= 0:
-            return candidate
-    raise Undecided(f"the range of {print_expr(shown)} is not affine in the sizes")
-
-
-def _inverse(
-    moved: Detached,
-    axes: Sequence[ir.Axis],
-    dims: Sequence[poly.Dim],
-    results: Sequence[ir.Expr],
-    point: Point,
-) -> dict[ir.Var, ir.Expr]:
-    """The old iterators in terms of the new. Of several instances that collide it picks one, and
-    the checker then shows what the others are missed for.
-    """
-    meeting = poly.EVERYWHERE.equating(point, (dim.value for dim in dims))
-    solved = poly.fixed_values(meeting, moved.dims) or {}
-    if len(solved) < len(moved.dims):
-        systems = (region & meeting for region in moved.domain)
-        found = [at for s in systems for _, at in poly.greatest(poly.EVERYWHERE, s, moved.dims)]
-        if not found:
-            raise ScheduleError(f'block "{moved.block.name}" never runs')
-        solved = found[0]
-    scope = regions.with_dims(moved.scope, [axis.var for axis in axes], dims)
-    values = {a.var: scope.expression(solved[dim]) for a, dim in zip(moved.block.axes, moved.dims)}
-    # An iterator with one value would have become a constant, and later steps look for it.
-    return values | {old: new.var for old, new in zip(results, axes) if isinstance(old, ir.Var)}
+    block = ir.Block(name, spatial, body, location=location)
+    return regions.loops_over_images(scope, block, images)

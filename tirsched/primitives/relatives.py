@@ -12,16 +12,16 @@ from tirsched.primitives import edit
 
 def producers(program: ir.Program, block: ir.Block) -> list[ir.Block]:
     """The earlier blocks that write what this one reads or writes, buffer by buffer."""
-    siblings = _siblings(program, block)
-    earlier = [(b, edit.block_buffers(b, "write")) for b in siblings[: siblings.index(block)]]
+    beside = siblings(program, block)
+    earlier = [(b, edit.block_buffers(b, "write")) for b in beside[: beside.index(block)]]
     found = (other for buffer in _touched(block) for other, own in earlier if buffer in own)
     return list(dict.fromkeys(found))
 
 
 def consumers(program: ir.Program, block: ir.Block) -> list[ir.Block]:
     """The later blocks that read or write what this one writes."""
-    siblings, written = _siblings(program, block), set(edit.block_buffers(block, "write"))
-    return [b for b in siblings[siblings.index(block) + 1 :] if written.intersection(_touched(b))]
+    beside, written = siblings(program, block), set(edit.block_buffers(block, "write"))
+    return [b for b in beside[beside.index(block) + 1 :] if written.intersection(_touched(b))]
 
 
 def outputs(body: ir.Body) -> list[ir.Block]:
@@ -33,7 +33,7 @@ def outputs(body: ir.Body) -> list[ir.Block]:
 def is_movable(program: ir.Program, block: ir.Block) -> bool:
     """Whether the block alone writes its buffers, and they are scratch."""
     written = set(edit.written_buffers(block))
-    others = (other for other in _siblings(program, block) if other is not block)
+    others = (other for other in siblings(program, block) if other is not block)
     return block not in outputs(_scope_body(program, block)) and all(
         written.isdisjoint(edit.written_buffers(other)) for other in others
     )
@@ -76,5 +76,6 @@ def _scope_body(program: ir.Program, block: ir.Block) -> ir.Body:
     return ir.children(path[start - 1]) if start else program.body
 
 
-def _siblings(program: ir.Program, block: ir.Block) -> list[ir.Block]:
+def siblings(program: ir.Program, block: ir.Block) -> list[ir.Block]:
+    """The blocks in the same enclosing block, this one too, in the order written."""
     return edit.child_blocks(_scope_body(program, block))

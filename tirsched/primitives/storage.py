@@ -103,19 +103,16 @@ def _padded(
     body: ir.Body, scope: Scope, buffer: ir.Buffer, used: list[regions.Image], value: float
 ) -> ir.Body:
     """Fills the cells that the map leaves unused, before anything else writes the buffer."""
-    variables = [ir.Var(f"v{n}", extent.dtype) for n, extent in enumerate(buffer.shape)]
+    axes = regions.cell_axes(buffer)
+    variables = tuple(axis.var for axis in axes)
     dims = [poly.Dim(var.name, 0, poly.INFINITY) for var in variables]
     unused = poly.subtract(
         [poly.EVERYWHERE], regions.covered(used, dims, regions.outer_dims(scope))
     )
-    axes = tuple(
-        ir.Axis(var, "spatial", ir.as_type(0, var.dtype), extent, var)
-        for var, extent in zip(variables, buffer.shape)
-    )
     filler = ir.Const(
         float(value) if ir.dtypes.is_float(buffer.dtype) else int(value), buffer.dtype
     )
-    block = ir.Block(f"{buffer.name}_padding", axes, (ir.Store(buffer, tuple(variables), filler),))
+    block = ir.Block(f"{buffer.name}_padding", axes, (ir.Store(buffer, variables, filler),))
     nest = regions.loops_over(scope, block, dims, [None] * len(dims), [unused], True)
     if edit.child_blocks(nest)[0].guard == ir.FALSE:
         return body

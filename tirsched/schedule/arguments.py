@@ -1,4 +1,4 @@
-"""Turns what a step is given into plain data that a trace can hold, or refuses it."""
+"""Turns what a step is given into plain data that a trace can hold, and finds the buffers named."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
+from tirsched.primitives import edit
 from tirsched.schedule.handles import Sample
 from tirsched.script.host import Phrase
 from tirsched.script.limits import MAX_BLOCKS, MAX_LOOP_NESTING
@@ -79,7 +80,7 @@ def factors(values: Any) -> tuple[list[int | None], list[int | None]]:
         f if f is None or isinstance(f, Sample) else integer(f, "a factor")
         for f in listed(values, "factors", MAX_LOOP_NESTING)
     ]
-    return given, without_samples(given)
+    return given, [None if factor is None else int(factor) for factor in given]
 
 
 def literal(value: Any, depth: int = 0) -> Any:
@@ -99,9 +100,10 @@ def literal(value: Any, depth: int = 0) -> Any:
     return [literal(item, depth + 1) for item in listed(value, "an annotation")]
 
 
-def without_samples(value: Any) -> Any:
+def attribute(value: Any) -> ir.AttributeValue:
+    """What `literal` gave, as a program holds it."""
     if isinstance(value, list):
-        return [without_samples(item) for item in value]
+        return tuple(map(attribute, value))
     return int(value) if isinstance(value, Sample) else value
 
 
@@ -119,6 +121,33 @@ def kind_and_position(buffer: Any) -> tuple[str, int] | str:
         case [str() as kind, position] if kind in ("read", "write"):
             return string(kind, "a kind"), integer(position, "a buffer index")
     raise ScheduleError(f'name a buffer, or give ("read", n) or ("write", n), not {buffer!r}')
+
+
+def buffer_of(block: ir.Block, kind: str, which: int | str) -> ir.Buffer:
+    """A block's "read" or "write" buffer, by position or by name."""
+    buffers = edit.block_buffers(block, kind)
+    for position, buffer in enumerate(buffers):
+        if which in (position, buffer.name):
+            return buffer
+    known = ", ".join(f"{n}: {buffer.name}" for n, buffer in enumerate(buffers))
+    raise ScheduleError(
+        f'block "{block.name}" has no {kind} buffer {which!r}; it has {known or "none"}'
+    )
+
+
+def either_buffer_of(block: ir.Block, which: tuple[str, int] | str) -> tuple[ir.Buffer, bool]:
+    """The buffer, and whether it was named as one that the block writes."""
+    if not isinstance(which, str):
+        return buffer_of(block, *which), which[0] == "write"
+    named = {
+        buffer.name: (buffer, kind == "write")
+        for kind in ("read", "write")
+        for buffer in reversed(edit.block_buffers(block, kind))
+    }
+    if which not in named:
+        known = ", ".join(sorted(named)) or "none"
+        raise ScheduleError(f'block "{block.name}" has no buffer {which!r}; it has {known}')
+    return named[which]
 
 
 def filler(value: Any, rank: int, dtype: str) -> int | float:

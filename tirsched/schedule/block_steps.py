@@ -7,28 +7,14 @@ from functools import partial
 from typing import Any
 
 from tirsched import ir
-from tirsched.primitives import (
-    annotating,
-    blocks,
-    inlining,
-    placement,
-    reductions,
-    reindexing,
-)
+from tirsched.primitives import annotating, block_layout, blocks, inlining, placement, reductions
 from tirsched.primitives.edit import Proposal, Proposals
 from tirsched.primitives.index_maps import IndexMap
 from tirsched.primitives.padding import pad_einsum
 from tirsched.schedule import advice, arguments
 from tirsched.schedule.arguments import flag, integer, listed, string
 from tirsched.schedule.base import ScheduleBase
-from tirsched.schedule.handles import (
-    AT_ROOT,
-    INLINED,
-    ROOT,
-    Block,
-    BlockHandle,
-    LoopHandle,
-)
+from tirsched.schedule.handles import AT_ROOT, INLINED, ROOT, Block, BlockHandle, LoopHandle
 from tirsched.schedule.steps import step
 
 
@@ -95,10 +81,8 @@ class BlockSteps(ScheduleBase):
     def decompose_reduction(self, block: Block, loop: LoopHandle) -> BlockHandle:
         """Makes a block's init a block of its own, just before a loop. Returns the new block."""
         node, target = self._block(block), self._loop(loop)
-        name, rewrite = (
-            "decompose_reduction",
-            partial(reductions.decompose_reduction, self.program, node),
-        )
+        name = "decompose_reduction"
+        rewrite = partial(reductions.decompose_reduction, self.program, node)
         return self._rewrite(
             step(name, block, loop),
             partial(rewrite, target),
@@ -143,16 +127,14 @@ class BlockSteps(ScheduleBase):
         """Gives a block the iterators that `index_map` makes of its own, with a loop for each."""
         node = self._block(block)
         mapped = IndexMap.of(index_map, len(node.axes))
-        rewrite = partial(reindexing.transform_block_layout, self.program, node, mapped)
+        rewrite = partial(block_layout.transform_block_layout, self.program, node, mapped)
         self._rewrite(step("transform_block_layout", block, mapped), rewrite)
 
     def annotate(self, block_or_loop: Block | LoopHandle, ann_key: str, ann_val: Any) -> None:
         """Attaches a value to a block or a loop."""
         key, given = string(ann_key, "ann_key"), arguments.literal(ann_val)
-        value = annotating.checked_value(key, arguments.without_samples(given))
-        rewrite = partial(
-            annotating.annotate, self.program, self._holder(block_or_loop), key, value
-        )
+        holder, value = self._holder(block_or_loop), arguments.attribute(given)
+        rewrite = partial(annotating.annotate, self.program, holder, key, value)
         self._rewrite(step("annotate", block_or_loop, key, given), rewrite)
 
     def unannotate(self, block_or_loop: Block | LoopHandle, ann_key: str) -> None:

@@ -6,23 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from tirsched import ir
-from tirsched.errors import ScheduleError
-from tirsched.primitives import (
-    caching,
-    edit,
-    reindexing,
-    rolling,
-    storage,
-)
+from tirsched.primitives import caching, reindexing, rolling, storage
 from tirsched.primitives.index_maps import IndexMap
 from tirsched.schedule import arguments
 from tirsched.schedule.arguments import integer, listed, string
 from tirsched.schedule.base import ScheduleBase
-from tirsched.schedule.handles import (
-    Block,
-    BlockHandle,
-)
+from tirsched.schedule.handles import Block, BlockHandle
 from tirsched.schedule.steps import step
 
 
@@ -50,13 +39,12 @@ class BufferSteps(ScheduleBase):
     def _cache(
         self, kind: str, block: Block, which: int | str, scope: str, others: Sequence[Block] | None
     ) -> BlockHandle:
-        node, consumers = (
-            self._block(block),
-            listed(() if others is None else others, "consumer_blocks"),
-        )
+        node = self._block(block)
+        consumers = listed(() if others is None else others, "consumer_blocks")
         which, scope = arguments.name_or_position(which), string(scope, "storage_scope")
         cache = caching.cache_read if kind == "read" else caching.cache_write
-        buffer, readers = self._buffer(node, kind, which), list(map(self._block, consumers))
+        buffer = arguments.buffer_of(node, kind, which)
+        readers = list(map(self._block, consumers))
         return self._rewrite(
             step(f"cache_{kind}", block, which, scope, consumer_blocks=(consumers, [])),
             partial(cache, self.program, node, buffer, scope, readers),
@@ -66,14 +54,14 @@ class BufferSteps(ScheduleBase):
         """Has a block use a copy of a buffer that plain iterators index. Returns the copying."""
         node, buffer = self._block(block), arguments.kind_and_position(buffer)
         rewrite = partial(
-            reindexing.reindex, self.program, node, *self._either_buffer(node, buffer)
+            reindexing.reindex, self.program, node, *arguments.either_buffer_of(node, buffer)
         )
         return self._rewrite(step("reindex", block, buffer), rewrite)
 
     def rolling_buffer(self, block: Block, write_buffer_index: int | str) -> None:
         """Keeps the overlap of a block's tiles in a circular buffer, to compute it only once."""
         node, which = self._block(block), arguments.name_or_position(write_buffer_index)
-        buffer = self._buffer(node, "write", which)
+        buffer = arguments.buffer_of(node, "write", which)
         rewrite = partial(rolling.rolling_buffer, self.program, node, buffer)
         self._rewrite(step("rolling_buffer", block, which), rewrite)
 
@@ -81,7 +69,7 @@ class BufferSteps(ScheduleBase):
         """Moves a scratch buffer that a block writes to another kind of memory."""
         buffer_index = arguments.name_or_position(buffer_index)
         storage_scope = string(storage_scope, "storage_scope")
-        buffer = self._buffer(self._block(block), "write", buffer_index)
+        buffer = arguments.buffer_of(self._block(block), "write", buffer_index)
         rewrite = partial(storage.set_scope, self.program, buffer, storage_scope)
         self._rewrite(step("set_scope", block, buffer_index, storage_scope), rewrite)
 
@@ -90,7 +78,7 @@ class BufferSteps(ScheduleBase):
     ) -> None:
         """Pads a written buffer so that the stride of `axis` is `offset` modulo `factor`."""
         which = arguments.name_or_position(buffer_index)
-        buffer = self._buffer(self._block(block), "write", which)
+        buffer = arguments.buffer_of(self._block(block), "write", which)
         numbers = [integer(n, "an axis, a factor or an offset") for n in (axis, factor, offset)]
         rewrite = partial(storage.storage_align, self.program, buffer, *numbers)
         self._rewrite(step("storage_align", block, which, *numbers), rewrite)
@@ -106,7 +94,7 @@ class BufferSteps(ScheduleBase):
     ) -> None:
         """Keeps each cell of a scratch buffer at `index_map` of its indices."""
         buffer = arguments.kind_and_position(buffer)
-        found, _ = self._either_buffer(self._block(block), buffer)
+        found, _ = arguments.either_buffer_of(self._block(block), buffer)
         mapped = IndexMap.of(index_map, len(found.shape))
         if pad_value is not None:
             pad_value = arguments.filler(pad_value, len(mapped.results), found.dtype)
@@ -114,23 +102,3 @@ class BufferSteps(ScheduleBase):
             step("transform_layout", block, buffer, mapped, pad_value=(pad_value, None)),
             partial(storage.transform_layout, self.program, found, mapped, pad_value),
         )
-
-    def _buffer(self, block: ir.Block, kind: str, which: int | str) -> ir.Buffer:
-        """A block's "read" or "write" buffer, by position or by name."""
-        buffers = edit.block_buffers(block, kind)
-        for position, buffer in enumerate(buffers):
-            if which in (position, buffer.name):
-                return buffer
-        known = ", ".join(f"{n}: {buffer.name}" for n, buffer in enumerate(buffers))
-        raise ScheduleError(
-            f'block "{block.name}" has no {kind} buffer {which!r}; it has {known or "none"}'
-        )
-
-    def _either_buffer(
-        self, block: ir.Block, which: tuple[str, int] | str
-    ) -> tuple[ir.Buffer, bool]:
-        """The buffer, and whether it was named as one that the block writes."""
-        if isinstance(which, str):
-            writes = any(buffer.name == which for buffer in edit.block_buffers(block, "write"))
-            return self._buffer(block, "write" if writes else "read", which), writes
-        return self._buffer(block, *which), which[0] == "write"

@@ -8,13 +8,13 @@ from tirsched import ir, lowering
 from tirsched.errors import ScheduleError
 from tirsched.primitives import grids, overlap
 from tirsched.primitives.edit import Proposals
-from tirsched.schedule.arguments import integer, name_or_position, string
-from tirsched.schedule.buffer_steps import BufferSteps
+from tirsched.schedule.arguments import buffer_of, integer, name_or_position, string
+from tirsched.schedule.base import ScheduleBase
 from tirsched.schedule.handles import Block, LoopHandle
 from tirsched.schedule.steps import step
 
 
-class GpuSteps(BufferSteps):
+class GpuSteps(ScheduleBase):
     def pipeline(
         self, loop: LoopHandle, stages: int, *, ahead: int | None = None, pending: int | None = None
     ) -> None:
@@ -50,7 +50,7 @@ class GpuSteps(BufferSteps):
     def swizzle(self, block: Block, buffer_index: int | str, width: int = 128) -> None:
         """Permutes a written shared buffer, in rows of `width` bytes, to avoid bank conflicts."""
         which, width = name_or_position(buffer_index), integer(width, "width")
-        buffer = self._buffer(self._block(block), "write", which)
+        buffer = buffer_of(self._block(block), "write", which)
         rewrite = partial(overlap.swizzle, self.program, buffer, width)
         self._rewrite(step("swizzle", block, which, width), rewrite)
 

@@ -6,17 +6,12 @@ from collections.abc import Sequence
 from functools import partial
 
 from tirsched import ir
-from tirsched.primitives import (
-    fission,
-)
+from tirsched.primitives import fission
 from tirsched.primitives import loops as nests
 from tirsched.schedule import advice, arguments
 from tirsched.schedule.arguments import flag, string
 from tirsched.schedule.base import ScheduleBase
-from tirsched.schedule.handles import (
-    Block,
-    LoopHandle,
-)
+from tirsched.schedule.handles import Block, LoopHandle
 from tirsched.schedule.steps import REQUIRED, step
 
 

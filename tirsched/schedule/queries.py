@@ -7,20 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
-from tirsched.primitives import (
-    edit,
-    relatives,
-)
+from tirsched.primitives import edit, relatives
 from tirsched.schedule import views
 from tirsched.schedule.arguments import string
 from tirsched.schedule.base import ScheduleBase
-from tirsched.schedule.handles import (
-    ROOT,
-    Block,
-    BlockHandle,
-    LoopHandle,
-    handles,
-)
+from tirsched.schedule.handles import ROOT, Block, BlockHandle, LoopHandle, handles
 from tirsched.schedule.steps import step
 
 if TYPE_CHECKING:

@@ -22,7 +22,7 @@ from tirsched.schedule.sampling import Sampling
 from tirsched.schedule.steps import INSTEAD_OF_TVM, step
 
 
-class Schedule(Queries, LoopSteps, BlockSteps, GpuSteps, BufferSteps, Sampling, Inspection):
+class Schedule(Queries, LoopSteps, BlockSteps, BufferSteps, GpuSteps, Sampling, Inspection):
     """Rewrites a program step by step. A step is proved to keep the result, or is refused with a
     `ScheduleError` and changes nothing.
 

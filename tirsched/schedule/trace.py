@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import inspect
 import os
-import uuid
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tirsched.errors import ParseError, ScheduleError
 from tirsched.primitives.index_maps import IndexMap
 from tirsched.schedule import trace_json
+from tirsched.schedule.saving import write_whole
 from tirsched.schedule.steps import Step, variable_names
 
 if TYPE_CHECKING:
@@ -91,18 +90,7 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes `to_json()`. The file is replaced whole or not at all."""
-        target = Path(path).resolve()
-        draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-        try:
-            with draft.open("w", encoding="utf-8") as file:
-                file.write(self.to_json())
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        except OSError as error:
-            raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
-        finally:
-            draft.unlink(missing_ok=True)
+        write_whole(path, self.to_json().encode())
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Trace:

@@ -8,8 +8,8 @@ from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 from tirsched import ir
+from tirsched.ir.spelling import ROOT_PREFIX
 from tirsched.primitives import edit
-from tirsched.primitives.annotating import ROOT_PREFIX
 
 Size: TypeAlias = int | ir.Expr  # an expression only where it is not constant
 _ITER_TYPES = {"spatial": 0, "reduce": 2, "opaque": 4}

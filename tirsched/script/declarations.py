@@ -8,10 +8,8 @@ from typing import Any
 
 from tirsched.errors import ParseError
 from tirsched.ir import (
-    BLOCK_AXES,
+    BINDABLE_AXES,
     SCOPES,
-    THREAD_AXES,
-    VIRTUAL_AXES,
     AxisAlignment,
     AxisKind,
     Buffer,
@@ -28,9 +26,9 @@ from tirsched.ir import (
 from tirsched.ir.layout import SWIZZLES
 from tirsched.ir.spelling import converted, index_dtype, range_extent
 from tirsched.script.values import (
+    BlockIterator,
     BufferType,
     Directive,
-    Iterator,
     Loop,
     View,
     as_attributes,
@@ -43,7 +41,6 @@ from tirsched.script.values import (
     expected,
 )
 
-_THREADS = (*BLOCK_AXES, *THREAD_AXES, *VIRTUAL_AXES)
 _REMAP_KINDS: dict[str, AxisKind] = {"S": "spatial", "R": "reduce"}
 # TVM's options for a buffer that change nothing in what a program computes.
 _IGNORED_OPTIONS = ("offset_factor", "buffer_type", "buffer_name")
@@ -108,8 +105,8 @@ def _thread_binding(
 ) -> Loop:
     if thread is None and isinstance(stop, str):
         stop, thread = None, stop
-    if not isinstance(thread, str) or thread not in _THREADS:
-        raise expected(f"a thread axis ({', '.join(_THREADS)})", thread)
+    if not isinstance(thread, str) or thread not in BINDABLE_AXES:
+        raise expected(f"a thread axis ({', '.join(BINDABLE_AXES)})", thread)
     return _loop("bound", thread, start, stop, annotations=annotations, dtype=dtype)
 
 
@@ -124,22 +121,22 @@ def _domain(value: Any) -> tuple[Expr, Expr]:
     return _bounds(*value) if isinstance(value, tuple) else _bounds(value, None)
 
 
-def _axis(kind: AxisKind, dom: Any, binding: Any, dtype: Any = None) -> Iterator:
+def _axis(kind: AxisKind, dom: Any, binding: Any, dtype: Any = None) -> BlockIterator:
     start, stop = _domain(dom)
     binding = as_index(binding, "a binding")
     dtype = index_dtype(start, stop, binding) if dtype is None else _index_type(dtype)
     domain = widened(start, dtype), widened(range_extent(start, stop), dtype)
-    return Iterator(kind, widened(binding, dtype), domain, dtype)
+    return BlockIterator(kind, widened(binding, dtype), domain, dtype)
 
 
-def _remap(kinds: Any, bindings: Any, dtype: Any = None) -> tuple[Iterator, ...]:
+def _remap(kinds: Any, bindings: Any, dtype: Any = None) -> tuple[BlockIterator, ...]:
     kinds, bindings = as_text(kinds, "the first argument of T.axis.remap"), as_tuple(bindings)
     if set(kinds) - set(_REMAP_KINDS):
         raise expected('the letters "S" and "R"', kinds)
     if len(kinds) != len(bindings):
         raise ParseError(f"T.axis.remap has {len(kinds)} kinds for {len(bindings)} loops")
     return tuple(
-        Iterator(_REMAP_KINDS[k], as_index(b, "a binding")) for k, b in zip(kinds, bindings)
+        BlockIterator(_REMAP_KINDS[k], as_index(b, "a binding")) for k, b in zip(kinds, bindings)
     )
 
 

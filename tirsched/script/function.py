@@ -18,7 +18,8 @@ from tirsched.ir import (
     walk,
 )
 from tirsched.ir.spelling import ROOT_PREFIX, root_block
-from tirsched.script.blocks import BlockBuilder, with_axis_alignments
+from tirsched.script.alignments import with_axis_alignments
+from tirsched.script.blocks import BlockBuilder
 from tirsched.script.expressions import Evaluator
 from tirsched.script.scope import Scope, Surroundings
 from tirsched.script.signature import Signature

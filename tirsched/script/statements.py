@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator as Generator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -37,11 +37,11 @@ from tirsched.script.signature import Signature
 from tirsched.script.source import Source
 from tirsched.script.values import (
     Binding,
+    BlockIterator,
     BufferType,
     Directive,
     Handle,
     Inlined,
-    Iterator,
     Loop,
     NewSize,
     Word,
@@ -121,7 +121,7 @@ class BodyReader:
                 raise unsupported(node)
 
     @contextmanager
-    def _inside(self, block: BlockBuilder | None = None, levels: int = 1) -> Generator[list[Stmt]]:
+    def _inside(self, block: BlockBuilder | None = None, levels: int = 1) -> Iterator[list[Stmt]]:
         """Opens a body with a scope of its own."""
         if self._nesting + levels > MAX_STATEMENT_NESTING:
             raise ParseError(
@@ -217,10 +217,10 @@ class BodyReader:
             return
         inlined = isinstance(value, Inlined)
         value = value.value if inlined else value
-        lone_iterator = isinstance(value, tuple) and value and isinstance(value[0], Iterator)
+        lone_iterator = isinstance(value, tuple) and value and isinstance(value[0], BlockIterator)
         values = (value,) if isinstance(target, ast.Name) and not lone_iterator else as_tuple(value)
         for name, each in zip(_names(target, len(values), "value"), values):
-            if not isinstance(each, Iterator | NewSize | BufferType):
+            if not isinstance(each, BlockIterator | NewSize | BufferType):
                 self._check_unassigned(name)
             self._scope.define(name, self._declared(name, each, inlined, location))
 
@@ -235,7 +235,7 @@ class BodyReader:
     def _declared(self, name: str, value: Any, inlined: bool, location: Location) -> Any:
         """What `name` stands for after `name = value`."""
         match value:
-            case Iterator():
+            case BlockIterator():
                 return self._axis(name, value)
             case NewSize():
                 return self._signature.size(name, value.dtype, self._block is self._root)
@@ -260,7 +260,7 @@ class BodyReader:
         )
 
     def _annotated(self, name: str, annotation: Any, value: Any, location: Location) -> None:
-        if isinstance(value, BufferType | Iterator | NewSize):
+        if isinstance(value, BufferType | BlockIterator | NewSize):
             self._scope.define(name, self._declared(name, value, False, location))
             return
         self._check_unassigned(name)
@@ -282,7 +282,7 @@ class BodyReader:
             Store(target.buffer, target.indices, convert(value, target.dtype), location)
         )
 
-    def _axis(self, name: str, iterator: Iterator) -> Var:
+    def _axis(self, name: str, iterator: BlockIterator) -> Var:
         block = self._explicit_block("T.axis")
         if any(axis.var.name == name for axis in block.axes) and name != "_":
             raise ParseError(f"block {block.name!r} already has an iterator {name}")

@@ -132,7 +132,7 @@ class Loop:
 
 
 @dataclass(frozen=True)
-class Iterator:
+class BlockIterator:
     """One `T.axis.*`. With no domain, it takes that of the loop it is bound to."""
 
     kind: AxisKind
@@ -172,7 +172,7 @@ def describe(value: Any) -> str:
         dict: "a dict",
         slice: "a slice",
         Loop: "a loop range",
-        Iterator: "a block iterator",
+        BlockIterator: "a block iterator",
         BufferType: "a buffer declaration",
         NewSize: "a size declaration",
     }
