@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import re
 from dataclasses import dataclass
 
@@ -27,11 +28,16 @@ _CUDA_SHARED_KIB = {
     121: 99,
 }
 _CUDA_ARCH = re.compile(r"sm_([1-9][0-9]{1,2})[af]?")
+_THREAD_SETTINGS = ("TIRSCHED_NUM_THREADS", "TVM_NUM_THREADS", "OMP_NUM_THREADS")
+_MOST_CPU_THREADS = 1024
 
 
 @dataclass(frozen=True)
 class Target:
-    """`kind` is "cpu", "cuda" or "rocm". The CPU's `arch` is "native" or an LLVM processor."""
+    """`kind` is "cpu", "cuda" or "rocm". The CPU's `arch` is "native" or an LLVM processor.
+
+    Those two are public. The limits serve the checker and the backend, and may change.
+    """
 
     kind: str
     arch: str
@@ -114,6 +120,14 @@ class Target:
     def max_local_bytes(self) -> int:
         """The private storage of one thread. On the CPU, large buffers go on the heap."""
         return {"cpu": 2**63 - 1, "cuda": 512 * _KIB, "rocm": 128 * _KIB}[self.kind]
+
+
+def cpu_threads() -> int:
+    """How many threads a parallel loop gets. `backend/runtime/threads.c` has the same rule."""
+    settings = (os.environ.get(name, "") for name in _THREAD_SETTINGS)
+    asked = (int(text) for text in settings if text.isdecimal())
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(next(filter(None, asked), cores or 1), _MOST_CPU_THREADS)
 
 
 @functools.cache

@@ -6,11 +6,13 @@ import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
 from tirsched.intrinsics import Intrinsic, Operand, expand, family, lookup
+from tirsched.intrinsics.record import lane_cells
 from tirsched.intrinsics.registry import builtins
 
 
@@ -108,7 +110,7 @@ def test_every_built_in_record_is_valid_and_can_be_emitted():
             continue  # one maker serves every width, and the wide ones are slow to tabulate
         record = lookup(name)
         assert record.name == name
-        assert record.implementation or record.lane_cells, name
+        assert record.implementation or lane_cells(record), name
 
 
 def test_tvms_names_exist():
@@ -141,6 +143,17 @@ def test_tvms_names_exist():
 def test_a_family_that_does_not_exist_lists_the_choices(options, words):
     with pytest.raises(ScheduleError, match=words):
         family(**options)
+
+
+def test_a_transposition_is_any_truth_value():
+    given = family("wmma", transpose_a=None, transpose_b=np.True_)
+    assert given == family("wmma", transpose_b=True)
+
+
+def test_a_record_shows_only_its_documented_attributes():
+    options = {"name", "meaning", "lanes", "targets", "operands", "implementation", "asynchronous"}
+    shown = {name for name in dir(lookup("dot_32_s8s8s32")) if not name.startswith("_")}
+    assert shown == {*options, "outputs", "register"}
 
 
 @pytest.mark.parametrize(

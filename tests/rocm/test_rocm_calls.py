@@ -13,7 +13,7 @@ import tvm_ffi
 
 import tirsched
 from tirsched import ir
-from tirsched.backend.kernel import _capsule_pointer
+from tirsched.backend import dlpack
 from tirsched.backend.rocm import RocmBinary, linker
 from tirsched.errors import ToolchainError
 
@@ -60,8 +60,8 @@ def on_device(gpu):
         view = np.frombuffer((ctypes.c_char * array.nbytes).from_address(memory.value), array.dtype)
         view[:] = array
         capsule = view.__dlpack__()
-        device = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + 8)
-        device[:] = ROCM_DEVICE, index
+        tensor = dlpack.header(capsule)
+        tensor.device_type, tensor.device_id = ROCM_DEVICE, index
         return tvm_ffi.from_dlpack(capsule), view
 
     yield place
@@ -77,9 +77,9 @@ def test_numpy_arrays_are_copied_there_and_back(gpu, scale):
 
 @pytest.mark.parametrize("sizes", ["84", "48"])
 def test_the_stand_in_notices_a_wrong_argument_buffer(gpu, monkeypatch, sizes):
-    table = RocmBinary._kernel_table
+    table = RocmBinary.kernel_table
     monkeypatch.setattr(
-        RocmBinary, "_kernel_table", lambda self: table(self).replace(sizes, sizes[0] * 2)
+        RocmBinary, "kernel_table", lambda self: table(self).replace(sizes, sizes[0] * 2)
     )
     with pytest.raises(ToolchainError, match="arguments take|does not point"):
         gpu.build(SCALE)(np.zeros(4), np.zeros(4), *SCALARS)

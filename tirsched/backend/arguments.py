@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 from tvm import tirx
 
 from tirsched import ir
-from tirsched.backend import nodes
+from tirsched.backend import dlpack, nodes
 from tirsched.backend.emitter import Emitter
 from tirsched.backend.nodes import Node
 from tirsched.backend.signature import inferences, label, printable, written_buffers
 from tirsched.backend.values import Value, constant, unknown
 from tirsched.ir import dtypes, layout
+from tirsched.ir.expr_printer import tuple_text
 from tirsched.ir.printer import print_expr
 
 # The fields that `tvm_struct_get` knows.
@@ -23,10 +24,6 @@ _DATA, _SHAPE, _STRIDES, _RANK, _CODE, _BITS, _LANES, _BYTE_OFFSET = range(1, 9)
 _DEVICE_ID, _DEVICE_TYPE, _TYPE_INDEX, _PAYLOAD, _ELEMENT = 9, 10, 13, 15, 17
 # tvm-ffi's type indices, and the size of the header before a Tensor's DLTensor.
 _INT, _BOOL, _FLOAT, _DLTENSOR, _TENSOR, _OBJECT_HEADER = 1, 2, 3, 7, 70, 24
-# DLPack's codes.
-_TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
-_DEVICE_TYPES = {"cpu": 1, "cuda": 2, "rocm": 10}
-_PINNED_HOST = 3
 
 
 @dataclass
@@ -118,13 +115,15 @@ class Arguments:
             self._require(_among(kind, _INT, _BOOL), TypeError, f"{name} must be {noun}")
             if dtypes.bits(param.dtype) < 64:  # a uint64 comes as its bits
                 low, high = dtypes.integer_range(param.dtype)
-                inside = ir.all_of([_test(">=", whole, low), _test("<=", whole, high)])
+                inside = ir.all_of([ir.index_op(">=", whole, low), ir.index_op("<=", whole, high)])
                 self._require(inside, ValueError, f"{name} does not fit in {param.dtype}")
             value = emitter.evaluate(ir.Cast(param.dtype, whole))
         emitter.variables[param] = emitter.named(param.name, value)
         if param in self._program.sizes:
             self._origins[param] = name
-            self._require(_test(">=", param, 0), ValueError, f"{name} is a size, but is negative")
+            self._require(
+                ir.index_op(">=", param, 0), ValueError, f"{name} is a size, but is negative"
+            )
 
     def _tensor(self, position: int, buffer: ir.Buffer, is_written: bool) -> Tensor:
         name, handle = label(self._program, buffer), nodes.pointer_type()
@@ -135,7 +134,7 @@ class Arguments:
         struct = self._code.keep(tirx.handle_add_byte_offset(payload, self._emitter.index(header)))
 
         expected = (
-            (_CODE, "uint8", _TYPE_CODES[buffer.dtype.rstrip("0123456789")]),
+            (_CODE, "uint8", dlpack.TYPE_CODES[buffer.dtype.rstrip("0123456789")]),
             (_BITS, "uint8", dtypes.bits(buffer.dtype)),
             (_LANES, "uint16", 1),
         )
@@ -167,14 +166,12 @@ class Arguments:
 
     def _check_device(self, name: str, device_type: ir.Var) -> ir.Var:
         kind = self._emitter.target.kind
-        is_on_host = self._let(
-            "is_on_host", _among(device_type, _DEVICE_TYPES["cpu"], _PINNED_HOST)
-        )
+        is_on_host = self._let("is_on_host", _among(device_type, *dlpack.HOST_DEVICE_TYPES))
         if kind == "cpu":
             self._require(is_on_host, ValueError, f"{name} must be on the device 'cpu'")
         else:
-            is_copied = ir.all_of([is_on_host, _test("!=", self._accepts_host, 0)])
-            allowed = ir.any_of([_among(device_type, _DEVICE_TYPES[kind]), is_copied])
+            is_copied = ir.all_of([is_on_host, ir.index_op("!=", self._accepts_host, 0)])
+            allowed = ir.any_of([_among(device_type, dlpack.DEVICE_TYPES[kind]), is_copied])
             self._require(allowed, ValueError, f"{name} must be on a {kind} device")
         return is_on_host
 
@@ -200,11 +197,9 @@ class Arguments:
             if step.from_stride:
                 # A stride that is never taken can be anything, so we choose a valid one.
                 is_unused = ir.any_of([tensor.is_empty, _among(given, 1)])
-                stride, least = (
-                    tensor.strides[step.dimension],
-                    ir.index_op("+", step.scale, step.shift),
-                )
-                is_free = ir.all_of([is_unused, _test("<", stride, least)])
+                stride = tensor.strides[step.dimension]
+                least = ir.index_op("+", step.scale, step.shift)
+                is_free = ir.all_of([is_unused, ir.index_op("<", stride, least)])
                 given = ir.Select(is_free, ir.Cast("int64", least), stride)
             found = self._let(
                 "size", ir.index_op("//", ir.index_op("-", given, step.shift), step.scale)
@@ -214,10 +209,10 @@ class Arguments:
                 message = f"{tensor.label} must have positive strides {_tuple(step.buffer.strides)}"
             else:
                 message = f"{tensor.label} is too small for the shape {_tuple(step.buffer.shape)}"
-            self._require(_test(">=", found, int(step.from_stride)), ValueError, message)
+            self._require(ir.index_op(">=", found, int(step.from_stride)), ValueError, message)
             limit = min(dtypes.integer_range(size.dtype)[1], 2**63 - 1)
             message = f"{tensor.label} makes {name} too large for {size.dtype}: declare it as int64"
-            self._require(_test("<=", found, limit), ValueError, message)
+            self._require(ir.index_op("<=", found, limit), ValueError, message)
             value = self._emitter.integers.wrap(
                 replace(self._emitter.variable(found), low=0, high=limit), size.dtype
             )
@@ -234,7 +229,7 @@ class Arguments:
             ]
             where = f", where the size {' and '.join(sources)}" if sources else ""
             message = f"{tensor.label} must have shape {_tuple(shape)}{where}"
-            self._require(_test("==", given, declared), ValueError, message)
+            self._require(ir.index_op("==", given, declared), ValueError, message)
 
     def _settle_zero_sizes(self) -> None:
         """The proofs hold for sizes of at least 1."""
@@ -250,13 +245,13 @@ class Arguments:
                 f"{self._origins[size]} makes the size {printable(size.name)} 0, but an output is "
                 "not empty: a kernel is proved for sizes of at least 1"
             )
-            self._require(_test(">", size, 0), ValueError, message)
+            self._require(ir.index_op(">", size, 0), ValueError, message)
             emitter.variables[size] = replace(emitter.variable(size), low=1)
 
     def _check_layout(self, tensor: Tensor) -> None:
         buffer = tensor.buffer
         matches = (
-            ir.any_of([_among(extent, 1), _test("==", given, declared)])
+            ir.any_of([_among(extent, 1), ir.index_op("==", given, declared)])
             for extent, given, declared in zip(tensor.shape, tensor.strides, layout.strides(buffer))
         )
         message = f"{tensor.label} must be contiguous, with row-major strides"
@@ -280,7 +275,11 @@ class Arguments:
             return constant(0)
         chosen: ir.Expr = ir.Const(-1, "int64")
         for tensor in self.tensors:
-            agrees = [tensor.is_on_host, _among(chosen, -1), _test("==", tensor.device, chosen)]
+            agrees = [
+                tensor.is_on_host,
+                _among(chosen, -1),
+                ir.index_op("==", tensor.device, chosen),
+            ]
             message = f"{tensor.label} is on another device than the arguments before it"
             self._require(ir.any_of(agrees), ValueError, message)
             chosen = self._let("device", ir.Select(tensor.is_on_host, chosen, tensor.device))
@@ -304,7 +303,7 @@ class Arguments:
             for column in range(3)
         )
         ends = [ir.Binary("+", start, size) for start, size in zip(starts, sizes)]
-        overlaps = _test("<", ir.Binary("max", *starts), ir.Binary("min", *ends))
+        overlaps = ir.index_op("<", ir.Binary("max", *starts), ir.Binary("min", *ends))
         note = tuple(ir.Store(found, (ir.integer(n),), text) for n, text in enumerate(labels))
         later = ir.index_op("+", output, 1)
         pairs = ir.For(other, later, ir.index_op("-", count, later), (ir.If(overlaps, note),))
@@ -330,20 +329,15 @@ def _is_injective(tensor: Tensor) -> ir.Expr:
         for count, step in dimensions:
             if step is not stride:
                 length = ir.index_op("*", ir.index_op("-", count, 1), step)
-                if_inner = ir.Select(_test("<=", step, stride), length, ir.Const(0, "int64"))
+                if_inner = ir.Select(ir.index_op("<=", step, stride), length, ir.Const(0, "int64"))
                 reach = ir.index_op("+", reach, if_inner)
-        conditions.append(ir.any_of([_among(extent, 1), _test(">", stride, reach)]))
+        conditions.append(ir.any_of([_among(extent, 1), ir.index_op(">", stride, reach)]))
     return ir.all_of(conditions)
 
 
-def _test(op: str, a: ir.Expr, b: ir.Expr | int) -> ir.Expr:
-    return ir.index_op(op, a, b)
-
-
 def _among(expr: ir.Expr, *values: int) -> ir.Expr:
-    return ir.any_of(_test("==", expr, value) for value in values)
+    return ir.any_of(ir.index_op("==", expr, value) for value in values)
 
 
 def _tuple(exprs: tuple[ir.Expr, ...] | None) -> str:
-    items = [printable(print_expr(expr)) for expr in exprs or ()]
-    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+    return tuple_text(printable(print_expr(expr)) for expr in exprs or ())

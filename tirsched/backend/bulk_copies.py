@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tirsched import ir
-from tirsched.intrinsics.contracts import (
+from tirsched.intrinsics.conditions import (
     Clause,
     aligned,
     divides,

@@ -21,11 +21,13 @@ from tirsched.backend.host import HostEmitter
 from tirsched.backend.integers import widened
 from tirsched.backend.nodes import Node
 from tirsched.backend.values import Value, constant
+from tirsched.errors import ToolchainError
 from tirsched.ir import dtypes, layout
-from tirsched.target import Target
+from tirsched.target import Target, cpu_threads
 
 _LARGEST_ON_STACK = 64 * 1024  # bytes
 _STACK_BUDGET = 256 * 1024
+_REGISTER_TILE = 2048  # this much stays off the heap, however much of the stack has gone
 _CACHE_LINE = 64
 # Not "no NaNs" or "no infinities": masks and the identities of min and max rely on them.
 _FAST_MATH = ("fast-math-arcp", "fast-math-contract", "fast-math-nsz", "fast-math-reassoc")
@@ -78,8 +80,8 @@ class CpuEmitter(HostEmitter):
         if cells is None:
             return False
         size = cells * dtypes.itemsize(buffer.dtype)
-        # A register tile stays off the heap, however much of the stack has gone.
-        if size > _LARGEST_ON_STACK or size > 2048 and self._stack_bytes + size > _STACK_BUDGET:
+        is_over_budget = size > _REGISTER_TILE and self._stack_bytes + size > _STACK_BUDGET
+        if size > _LARGEST_ON_STACK or is_over_budget:
             return False
         self._stack_bytes += size
         return True
@@ -149,7 +151,7 @@ def _features(arch: str) -> set[str]:
 def _require_features(arch: str) -> None:
     """An instruction that the processor lacks would kill the process."""
     if arch != "native" and (missing := _features(arch) - _features("native")):
-        raise toolchain.ToolchainError(
+        raise ToolchainError(
             f"the kernel is for {arch}, but this processor lacks {', '.join(sorted(missing))}"
         )
 
@@ -157,10 +159,7 @@ def _require_features(arch: str) -> None:
 @functools.cache
 def _configure_threads() -> None:
     """Sets up TVM's thread pool, which reads the environment when a parallel loop starts."""
-    names = ("TIRSCHED_NUM_THREADS", "TVM_NUM_THREADS", "OMP_NUM_THREADS")
-    asked = [int(text) for name in names if (text := os.environ.get(name, "")).isdecimal()]
-    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    os.putenv("TVM_NUM_THREADS", str(min(next(filter(None, asked), available or 1), 1024)))
+    os.putenv("TVM_NUM_THREADS", str(cpu_threads()))
     # Pinned workers collide with those of every other process.
     os.putenv("TVM_BIND_THREADS", os.environ.get("TVM_BIND_THREADS", "0"))
     # A forked child has the pool without its threads, and would wait for them for ever.

@@ -10,11 +10,12 @@ import tvm
 from tvm import tirx
 
 from tirsched import ir
-from tirsched.backend import nodes, reduction
+from tirsched.backend import instructions, nodes, reduction
 from tirsched.backend.emitter import Emitter
 from tirsched.backend.integers import from_bool
 from tirsched.backend.nodes import Node
 from tirsched.backend.shared_memory import Pool
+from tirsched.backend.thread_axes import thread_index
 from tirsched.backend.values import Value, constant
 from tirsched.errors import ScheduleError
 from tirsched.ir import dtypes, layout
@@ -50,7 +51,7 @@ class DeviceEmitter(Emitter):
                 f"a kernel needs {self.pool_bytes} bytes of shared memory, and {self.target} has "
                 f"{self.target.max_shared_bytes}"
             )
-        self._pool: Node = None
+        self.pool: Node = None
 
     def barrier(self, scope: str) -> Node:
         raise NotImplementedError
@@ -64,14 +65,11 @@ class DeviceEmitter(Emitter):
         asked = any(buffer.scope == "shared.dyn" for buffer in self.shared.buffers)
         return asked or self.pool_bytes > self.target.max_static_shared_bytes
 
-    @property
-    def lane(self) -> ir.Expr:
-        return ir.index_op("%", reduction.thread_index(self.launch), self.launch.warp_size)
+    def lane(self, group: int) -> ir.Expr:
+        return ir.index_op("%", thread_index(self.launch), group)
 
     def kernel(self, extents: Mapping[str, Value]) -> Node:
         """The whole function, given the host's extents. Afterwards, `parameters` is complete."""
-        from tirsched.backend import instructions
-
         threads = [self._start_axis(axis, extents[axis.thread]) for axis in self.axes]
         if self.pool_bytes:
             self._allocate_pool()
@@ -144,28 +142,15 @@ class DeviceEmitter(Emitter):
             case ir.ThreadReduce():
                 self._reduce(stmt)
             case ir.Unpack():
-                from tirsched.backend import instructions
-
                 self.code.add(self.body(instructions.unpack(self, stmt)))
             case ir.Allocate() if stmt.buffer.is_shared:
-                self._place_in_pool(stmt.buffer, self.shared.buffers[stmt.buffer])
+                self.place_in_pool(stmt.buffer, self.shared.buffers[stmt.buffer])
             case ir.Allocate() if stmt.buffer.is_fragment:
-                self._allocate_fragment(stmt)
+                self.code.add(*instructions.allocate_fragment(self, stmt.buffer, self.launch))
             case ir.Allocate():
                 self.code.add(*self.declare(stmt.buffer))
             case _:
                 super().placed_statement(stmt)
-
-    def _allocate_fragment(self, stmt: ir.Allocate) -> None:
-        from tirsched.backend import instructions
-
-        calls = [
-            call
-            for call in ir.walk(*self.launch.body)
-            if isinstance(call, ir.IntrinsicCall)
-            and any(tile.buffer is stmt.buffer for tile in call.tiles)
-        ]
-        self.code.add(*instructions.allocate_fragment(self, stmt, calls))
 
     def _allocate_pool(self) -> None:
         alignment = self.shared.alignment
@@ -173,19 +158,19 @@ class DeviceEmitter(Emitter):
         if self.is_pool_dynamic:
             alignment = max(alignment, _DYNAMIC_POOL_ALIGNMENT)
         name = self.code.names.buffer("shared_memory")
-        self._pool = nodes.flat_buffer(name, "uint8", self.pool_bytes, scope, alignment)
-        self._prologue.append(tirx.AllocBuffer(self._pool))
+        self.pool = nodes.flat_buffer(name, "uint8", self.pool_bytes, scope, alignment)
+        self._prologue.append(tirx.AllocBuffer(self.pool))
 
-    def _place_in_pool(self, buffer: ir.Buffer, offset: int) -> None:
-        node = self.new_buffer(buffer, self._pool.scope(), layout.constant_cells(buffer) or 1)
-        start = tirx.BufferLoad(self._pool, [nodes.integer(offset)])
+    def place_in_pool(self, buffer: ir.Buffer, offset: int) -> None:
+        node = self.new_buffer(buffer, self.pool.scope(), layout.constant_cells(buffer) or 1)
+        start = tirx.BufferLoad(self.pool, [nodes.integer(offset)])
         self.code.add(nodes.view(node, tirx.address_of(start)))
 
     def _reduce(self, stmt: ir.ThreadReduce) -> None:
         plan = reduction.Reduction(self.launch, stmt)
         scratch = ir.Buffer("partials", (ir.integer(plan.slots),), stmt.result.dtype, "shared")
         if plan.slots:
-            self._place_in_pool(scratch, self.shared.reductions)
+            self.place_in_pool(scratch, self.shared.reductions)
         self.code.add(self.body(plan.expand(scratch)))
 
     def function(self, name: str, args: list[Value], dtype: str, exact: bool) -> Value:

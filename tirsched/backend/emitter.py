@@ -10,8 +10,9 @@ from typing import Any
 from tvm import tirx
 
 from tirsched import ir
-from tirsched.backend import nodes
+from tirsched.backend import instructions, nodes
 from tirsched.backend.expressions import Translator
+from tirsched.backend.instructions.fragments import Registers
 from tirsched.backend.integers import narrowed, widened
 from tirsched.backend.nodes import Node
 from tirsched.backend.values import NotVectorizable, Value, constant, spread
@@ -26,14 +27,13 @@ _WIDEST_VECTOR = 64  # lanes; LLVM is slow on more, and gains nothing
 class Emitter(Translator):
     """Emits one function: for the CPU, for a GPU's host, or for one GPU kernel.
 
-    `backend.instructions` may use `target`, `state`, `buffer` and the methods from `value` to
-    `call`. They take IR and give tirx nodes. No pass lowers TVM's own operators and functions, so
-    do arithmetic in IR, and pass it to `index` or `value`.
+    No pass lowers TVM's own operators and functions, so do arithmetic in IR, and pass it to `index`
+    or `value`.
     """
 
     def __init__(self, target: Target, helpers: dict[str, None]) -> None:
         super().__init__(target)
-        self.state: dict[Any, Any] = {}  # for `instructions`; each launch starts with an empty one
+        self.fragments: dict[ir.Buffer, Registers] = {}
         self.helpers = helpers  # source texts, in order, for the whole program
 
     def value(self, expr: ir.Expr) -> Node:
@@ -48,26 +48,17 @@ class Emitter(Translator):
         """The value of an index expression, if it is known here."""
         return self.evaluate(expr, exact=True).constant
 
-    def offset(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> Node:
-        """The index of a cell, which must be in bounds, in `self.buffer(buffer)`."""
-        return self.locate(buffer, indices).node
-
     def address(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> Node:
         """A pointer to a cell, of type `storage(buffer.dtype)`."""
         offset = self.locate(buffer, indices)
         return tirx.address_of(tirx.BufferLoad(self.buffer(buffer), [offset.node]))
 
-    def stride(self, buffer: ir.Buffer, dimension: int) -> Node:
-        """In cells."""
-        return self.index(layout.strides(buffer)[dimension])
-
     def storage(self, dtype: str) -> str:
         """The tirx type of a cell: uint8 for bool, and outside CUDA uint16 for bfloat16."""
         return self.floats.storage(dtype)
 
-    @property
-    def lane(self) -> ir.Expr:
-        """The thread's position in its warp, as IR."""
+    def lane(self, group: int) -> ir.Expr:
+        """The thread's position in its group of so many, such as its warp."""
         return ir.integer(0)
 
     def declare(self, buffer: ir.Buffer) -> list[Node]:
@@ -115,8 +106,6 @@ class Emitter(Translator):
             case _ if self.integers.width > 1:
                 raise NotVectorizable
             case ir.IntrinsicCall():
-                from tirsched.backend import instructions
-
                 self.code.add(instructions.emit_call(self, stmt))
             case ir.Commit() | ir.Wait():
                 self.queue_step(stmt)

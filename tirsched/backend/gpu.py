@@ -153,13 +153,13 @@ class GpuBinary:
 
     def link(self, folder: Path) -> Path:
         (folder / "image.bin").write_bytes(self.image())
-        (folder / "kernels.h").write_text(self._kernel_table())
+        (folder / "kernels.h").write_text(self.kernel_table())
         shutil.copy(toolchain.RUNTIME / self.driver_header, folder / "driver.h")
         host = nodes.generate(self._host_functions, tvm.target.Target({"kind": "llvm"}))
         host.write_to_file(str(folder / "host.o"))
         return toolchain.link(folder, [folder / "host.o", toolchain.RUNTIME / "gpu.c"], ["-I."])
 
-    def _kernel_table(self) -> str:
+    def kernel_table(self) -> str:
         rows = "".join(
             f'{{"{name}", {device.pool_bytes if device.is_pool_dynamic else 0}}}, '
             for name, device in self.devices.items()

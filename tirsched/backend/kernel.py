@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import operator
 import os
 import shutil
@@ -14,18 +13,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from tirsched.backend import dlpack
 from tirsched.backend.signature import label, printable, written_buffers
 from tirsched.errors import ToolchainError
 from tirsched.ir import Buffer, Program, Var, dtypes
+from tirsched.ir.printer import print_expr
 from tirsched.target import Target
 
 # A GPU kernel's second function, which copies arrays from the host and back. No program that is
 # exported under its own name can have this one.
 WITH_HOST_ARRAYS = "0_with_host_arrays"
-
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 class Binary(Protocol):
@@ -51,7 +48,7 @@ class Kernel:
         self._written = written_buffers(*program.body)
         self._functions: dict[str, Callable[..., None]] = {}
         self._plain_types: set[type] = set()  # those that tvm-ffi takes as they are
-        self._scalars = any(isinstance(param, Var) for param in program.params)
+        self._has_scalars = any(isinstance(param, Var) for param in program.params)
 
     @property
     def program(self) -> Program:
@@ -60,6 +57,7 @@ class Kernel:
 
     @property
     def target(self) -> Target:
+        """Its `kind` and its `arch`."""
         return self._target
 
     @property
@@ -91,7 +89,7 @@ class Kernel:
                 f"argument{'s' * (len(params) != 1)} ({names}), but was given {len(args)}"
             )
         converted: Any = args
-        if self._scalars or not plain.issuperset(map(type, args)):
+        if self._has_scalars or not plain.issuperset(map(type, args)):
             converted = list(map(self._convert, params, args))
             if self._is_gpu and any(isinstance(arg, np.ndarray) for arg in args):
                 self._refuse_host_tensors(args)
@@ -152,7 +150,7 @@ class Kernel:
         except BufferError as error:
             raise ValueError(f"{label(self._program, param)} cannot be used: {error}") from None
         if is_bfloat16:
-            _relabel_as_bfloat16(capsule)
+            dlpack.header(capsule).type_code = dlpack.TYPE_CODES["bfloat"]
         return tvm_ffi.from_dlpack(capsule)
 
     def _scalar(self, param: Var, arg: Any) -> Any:
@@ -176,7 +174,7 @@ class Kernel:
         """Only NumPy arrays are copied: any other tensor could have been put on the device."""
         for param, arg in zip(self._program.params, args):
             is_tensor = isinstance(param, Buffer) and not isinstance(arg, np.ndarray)
-            if is_tensor and arg.__dlpack_device__()[0] in (1, 3):  # ordinary or pinned memory
+            if is_tensor and arg.__dlpack_device__()[0] in dlpack.HOST_DEVICE_TYPES:
                 name = label(self._program, param)
                 raise ValueError(f"{name} must be on a {self._target.kind} device, not the CPU")
 
@@ -203,15 +201,13 @@ class Kernel:
         return ToolchainError(message) if isinstance(error, RuntimeError) else error
 
 
+def preload(kernel: Kernel) -> None:
+    """Runs the compilers now, and not in the first call."""
+    kernel._load("main")
+
+
 def _is_usual(array: np.ndarray) -> bool:
     return array.flags.writeable and array.dtype.isbuiltin == 1
-
-
-def _relabel_as_bfloat16(capsule: Any) -> None:
-    """Sets the type code in a fresh DLPack 1 capsule of 16-bit integers."""
-    code_offset, bfloat_code = 52, 4  # of DLManagedTensorVersioned.dl_tensor.dtype.code; kDLBfloat
-    address = _capsule_pointer(capsule, b"dltensor_versioned")
-    ctypes.c_uint8.from_address(address + code_offset).value = bfloat_code
 
 
 def _is_shareable(arg: Any) -> bool:
@@ -239,8 +235,6 @@ def _description(arg: Any) -> str:
 
 
 def _declaration(param: Buffer | Var) -> str:
-    from tirsched.ir.printer import print_expr
-
     if isinstance(param, Var):
         return f"{printable(param.name)}: {param.dtype}"
     return f"{printable(param.name)}: {param.dtype}[{', '.join(map(print_expr, param.shape))}]"

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tirsched import ir
+from tirsched.backend.thread_axes import count_along, index_along, thread_axes
 from tirsched.ir import dtypes, index_op
 from tirsched.ir.layout import round_up
 
@@ -30,20 +31,11 @@ def reduction_scratch_bytes(launch: ir.Launch) -> int:
     return round_up(max(needs, default=0), SCRATCH_ALIGNMENT)
 
 
-def thread_index(launch: ir.Launch) -> ir.Expr:
-    """The position of a thread in its block, counting along x first."""
-    return _flatten(_thread_axes(launch))
-
-
-def thread_count(launch: ir.Launch) -> ir.Expr:
-    return _product(_thread_axes(launch))
-
-
 class Reduction:
     def __init__(self, launch: ir.Launch, stmt: ir.ThreadReduce) -> None:
         self._stmt, self._warp = stmt, launch.warp_size
-        axes = _thread_axes(launch)
-        self._thread = _flatten(axes)
+        axes = thread_axes(launch)
+        self._thread = index_along(axes)
         is_reduced = [axis.thread in stmt.threads for axis in axes]
         first = is_reduced.index(True) if any(is_reduced) else len(axes)
         last = (is_reduced + [False]).index(False, first)
@@ -51,17 +43,17 @@ class Reduction:
         self._kept = [axis for axis, reduced in zip(axes, is_reduced) if not reduced]
         self._outer = [axis for axis in axes[last:] if axis.thread in stmt.threads]
 
-        total = ir.constant_value(_product(axes))
-        self._size = ir.constant_value(_product(self._team)) or 0
-        self._stride = ir.constant_value(_product(axes[:first])) or 0
+        total = ir.constant_value(count_along(axes))
+        self._size = ir.constant_value(count_along(self._team)) or 0
+        self._stride = ir.constant_value(count_along(axes[:first])) or 0
         self._shuffles = total is not None and 0 < self._stride < self._warp
-        self._pieces = _product(self._team)
+        self._pieces = count_along(self._team)
         if self._shuffles:
             self._pieces = ir.integer(max(self._piece_counts(total or 0)))
         if not self._team or self._shuffles and self._pieces == ir.integer(1) and not self._outer:
             self.slots = 0
         else:
-            teams = index_op("*", _product(self._kept), _product(self._outer))
+            teams = index_op("*", count_along(self._kept), count_along(self._outer))
             self.slots = ir.constant_value(index_op("*", teams, self._pieces)) or _MOST_THREADS
 
     def _piece_counts(self, total: int) -> Iterator[int]:
@@ -91,7 +83,7 @@ class Reduction:
 
     def _combine_pieces(self, total: ir.Buffer) -> Iterator[ir.Stmt]:
         """Leaves a piece's total in its first thread; in all of them if no memory follows."""
-        lane, member = index_op("%", self._thread, self._warp), _flatten(self._team)
+        lane, member = index_op("%", self._thread, self._warp), index_along(self._team)
         is_butterfly = (self._size * self._stride).bit_count() == 1
         for level in range((self._size - 1).bit_length()):
             distance = self._stride << level
@@ -110,7 +102,7 @@ class Reduction:
             yield ir.Store(total, (), ir.Call(SHUFFLE, (ir.Load(total, ()), leader)))
 
     def _through_memory(self, total: ir.Buffer, scratch: ir.Buffer) -> Iterator[ir.Stmt]:
-        member, outer = _flatten(self._team), _flatten(self._outer)
+        member, outer = index_along(self._team), index_along(self._outer)
         piece, last_piece = member, index_op("-", self._pieces, 1)
         writes: ir.Expr = ir.TRUE
         other_team, other_piece = ir.Var("team"), ir.Var("piece")
@@ -121,7 +113,7 @@ class Reduction:
             writes = ir.any_of([index_op("==", member, 0), index_op("<", lane, self._stride)])
             if self._outer:
                 # Only x and z can be reduced apart, so teams along z lie this far from each other.
-                apart = index_op("*", _product(self._kept), self._size)
+                apart = index_op("*", count_along(self._kept), self._size)
                 leader = index_op(
                     "+", leader, index_op("*", index_op("-", other_team, outer), apart)
                 )
@@ -132,7 +124,8 @@ class Reduction:
         def slot(team: ir.Expr, piece: ir.Expr) -> tuple[ir.Expr]:
             # The kept axes go last, so that neighbouring threads use neighbouring banks.
             row = index_op("+", index_op("*", team, self._pieces), piece)
-            return (index_op("+", index_op("*", row, _product(self._kept)), _flatten(self._kept)),)
+            start = index_op("*", row, count_along(self._kept))
+            return (index_op("+", start, index_along(self._kept)),)
 
         zero = ir.integer(0)
         yield ir.If(writes, (ir.Store(scratch, slot(outer, piece), ir.Load(total, ())),))
@@ -152,7 +145,7 @@ class Reduction:
                 (self._add(total, ir.Load(scratch, slot(other_team, other_piece))),),
             )
             pieces = ir.For(other_piece, zero, self._pieces, (step,))
-            yield ir.For(other_team, zero, _product(self._outer), (pieces,))
+            yield ir.For(other_team, zero, count_along(self._outer), (pieces,))
         yield ir.Barrier()  # the next reduction may overwrite the scratch
 
     def _warps_for_a_butterfly(self) -> int:
@@ -163,25 +156,3 @@ class Reduction:
 
     def _warps_between(self, first: ir.Expr, last: ir.Expr) -> ir.Expr:
         return index_op("-", index_op("//", last, self._warp), index_op("//", first, self._warp))
-
-
-def _thread_axes(launch: ir.Launch) -> list[ir.LaunchAxis]:
-    """x first, leaving out those of extent 1."""
-    axes = [
-        a for a in launch.axes if a.thread in ir.THREAD_AXES and ir.constant_value(a.extent) != 1
-    ]
-    return sorted(axes, key=lambda axis: axis.thread)
-
-
-def _product(axes: list[ir.LaunchAxis]) -> ir.Expr:
-    total: ir.Expr = ir.integer(1)
-    for axis in axes:
-        total = index_op("*", total, axis.extent)
-    return total
-
-
-def _flatten(axes: list[ir.LaunchAxis]) -> ir.Expr:
-    index: ir.Expr = ir.integer(0)
-    for axis in reversed(axes):
-        index = index_op("+", index_op("*", index, axis.extent), axis.var)
-    return index

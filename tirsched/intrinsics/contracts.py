@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import reduce
 
 from tirsched import ir
-from tirsched.intrinsics.record import Intrinsic, per_dimension, shape_of
+from tirsched.intrinsics.conditions import (
+    Clause,
+    aligned,
+    divides,
+    equal,
+    swizzled_alignment,
+    swizzled_shape,
+    truth,
+)
+from tirsched.intrinsics.operands import per_dimension, shape_of
+from tirsched.intrinsics.record import Intrinsic, lane_cells, scopes_of
 from tirsched.intrinsics.registry import lookup
 from tirsched.ir import layout
 from tirsched.ir.printer import print_expr
 from tirsched.target import Target
 
 _KIND_WITH_LANES = {32: "cuda", 64: "rocm", 128: "cuda"}
-
-
-@dataclass(frozen=True)
-class Clause:
-    """One requirement. `text` completes the sentence "the intrinsic needs ..."."""
-
-    name: str
-    text: str
-    condition: ir.Expr
 
 
 def clauses(call: ir.IntrinsicCall, target: Target | None) -> list[Clause]:
@@ -50,10 +48,6 @@ def alignments(call: ir.IntrinsicCall) -> dict[ir.Buffer, int]:
             least = needs.get(tile.buffer, ir.dtypes.itemsize(tile.buffer.dtype))
             needs[tile.buffer] = max(least, operand.alignment, swizzled_alignment(tile.buffer))
     return needs
-
-
-def swizzled_alignment(buffer: ir.Buffer) -> int:
-    return layout.SWIZZLE_ALIGNMENT if buffer.swizzle else 1
 
 
 def fragment_conflicts(calls: Iterable[ir.IntrinsicCall]) -> list[str]:
@@ -90,44 +84,32 @@ def tile_extents(operand: ir.Buffer, tile: ir.Tile) -> tuple[int, ...]:
     return tuple(extents.get(dim, 1) for dim in range(len(tile.origin)))
 
 
-def stride(buffer: ir.Buffer, dim: int) -> ir.Expr:
-    """The distance, in elements, between neighbours along a dimension."""
-    if buffer.strides is not None:
-        return buffer.strides[dim]
-    one: ir.Expr = ir.integer(1)
-    return reduce(lambda a, b: ir.index_op("*", a, b), buffer.shape[dim + 1 :], one)
-
-
 def _target_clauses(intrinsic: Intrinsic, target: Target) -> Iterator[Clause]:
+    def is_minimum(name: str) -> bool:
+        return name.startswith("sm_") and name[-1].isdigit()
+
     def admits(name: str) -> bool:
-        is_minimum = name.startswith("sm_") and name[-1].isdigit()
-        if is_minimum:
+        if is_minimum(name):
             return target.compute_capability >= int(name.removeprefix("sm_"))
         return name in (target.kind, target.arch)
 
     needed = _KIND_WITH_LANES.get(intrinsic.lanes, target.kind)
     if intrinsic.targets and not any(map(admits, intrinsic.targets)):
-        names = " or ".join(
-            f"{name} and later" if name.startswith("sm_") and name[-1].isdigit() else name
-            for name in intrinsic.targets
-        )
+        names = " or ".join(name + " and later" * is_minimum(name) for name in intrinsic.targets)
         yield Clause("target", f"the target {names}, not {target}", ir.FALSE)
     elif needed != target.kind:
         text = f"the target {needed}, where {intrinsic.lanes} lanes run together, not {target}"
         yield Clause("target", text, ir.FALSE)
     elif intrinsic.lanes > 1 and needed not in intrinsic.implementation:
         text = f"an implementation for {needed}, since its lanes must exchange values"
-        yield Clause("implementation", text, truth(intrinsic.lane_cells is not None))
+        yield Clause("implementation", text, truth(lane_cells(intrinsic) is not None))
 
 
 def _tile_clauses(intrinsic: Intrinsic, operand: ir.Buffer, tile: ir.Tile) -> Iterator[Clause]:
     needs, buffer = intrinsic.operands[operand.name], tile.buffer
-    scopes = " or ".join(map(repr, intrinsic.scopes(operand)))
-    yield Clause(
-        "scope",
-        f"{buffer.name} in scope {scopes}, not {buffer.scope!r}",
-        truth(buffer.scope in intrinsic.scopes(operand)),
-    )
+    scopes = scopes_of(intrinsic, operand)
+    text = f"{buffer.name} in scope {' or '.join(map(repr, scopes))}, not {buffer.scope!r}"
+    yield Clause("scope", text, truth(buffer.scope in scopes))
     multiples = (per_dimension(m, operand) for m in (needs.origin_multiple, needs.shape_multiple))
     for dim, of_origin, of_shape in zip(tile.dims, *multiples):
         if dim is not None:
@@ -182,18 +164,10 @@ def _descriptor_clauses(operand: ir.Buffer, tile: ir.Tile, major: str) -> Iterat
             f"{columns} columns of {buffer.name} from {print_expr(column)} to start a panel of "
             f"{panel}, or to lie within one"
         )
-        yield Clause("origin", text, starts_or_stays_in_panel(column, columns, panel))
+        yield Clause("origin", text, _starts_or_stays_in_panel(column, columns, panel))
 
 
-def swizzled_shape(buffer: ir.Buffer) -> Clause:
-    text = (
-        f"{buffer.name}, which is swizzled, to be dense, with a multiple of {layout.SWIZZLE_ROWS} "
-        f"rows that are each a multiple of {buffer.swizzle} bytes"
-    )
-    return Clause("swizzle", text, truth(layout.fits_swizzle(buffer)))
-
-
-def starts_or_stays_in_panel(column: ir.Expr, columns: int, panel: int) -> ir.Expr:
+def _starts_or_stays_in_panel(column: ir.Expr, columns: int, panel: int) -> ir.Expr:
     starts = divides(panel, column)
     if columns >= panel or starts == ir.TRUE:
         return starts
@@ -210,7 +184,7 @@ def _stride_clauses(operand: ir.Buffer, tile: ir.Tile, alignment: int) -> Iterat
     for position, dim in enumerate(tile.dims):
         if dim is None:
             continue
-        actual = stride(tile.buffer, dim)
+        actual = layout.strides(tile.buffer)[dim]
         subject = f"the stride of {tile.buffer.name} in dimension {dim}, {print_expr(actual)},"
         if wanted := declared.get(position):
             value = wanted if isinstance(wanted, ir.Const) else named.setdefault(wanted, actual)
@@ -243,44 +217,5 @@ def _overlap_clauses(intrinsic: Intrinsic, call: ir.IntrinsicCall) -> Iterator[C
         yield Clause("overlap", text, truth(load.buffer not in written))
 
 
-def aligned(tile: ir.Tile, multiple: int) -> ir.Expr:
-    """Whether the origin's offset is a multiple, in a form free of products of variables."""
-    offset: ir.Expr = ir.integer(0)
-    conditions = []
-    for dim, origin in enumerate(tile.origin):
-        step = stride(tile.buffer, dim)
-        if (value := ir.constant_value(step)) is None:
-            conditions.append(divides(multiple, ir.index_op("*", origin, step)))
-        elif value % multiple:
-            offset = ir.index_op("+", offset, ir.index_op("*", origin, value))
-    return ir.all_of((*conditions, divides(multiple, offset)))
-
-
-def divides(divisor: int, expr: ir.Expr) -> ir.Expr:
-    value = ir.constant_value(expr)
-    if divisor == 1 or value is not None:
-        return truth((value or 0) % divisor == 0)
-    if isinstance(expr, ir.Binary) and expr.op == "*":
-        for factor, other in ((expr.a, expr.b), (expr.b, expr.a)):
-            if (known := ir.constant_value(factor)) is not None:
-                return divides(divisor // math.gcd(divisor, known), other)
-        return ir.any_of(
-            ir.all_of((divides(part, expr.a), divides(divisor // part, expr.b)))
-            for part in range(1, divisor + 1)
-            if divisor % part == 0
-        )
-    return ir.index_op("==", ir.index_op("%", expr, divisor), 0)
-
-
-def equal(a: ir.Expr, b: ir.Expr) -> ir.Expr:
-    if isinstance(a, ir.Const) and isinstance(b, ir.Const):
-        return truth(a.value == b.value)
-    return ir.TRUE if a == b else ir.index_op("==", a, b)
-
-
 def _in_elements(size: int, buffer: ir.Buffer) -> int:
     return max(1, size // ir.dtypes.itemsize(buffer.dtype))
-
-
-def truth(holds: bool) -> ir.Expr:
-    return ir.TRUE if holds else ir.FALSE

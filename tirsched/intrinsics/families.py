@@ -87,7 +87,9 @@ def family(
     _choose(using, "store_scope", store_scope, ["global", "shared", "shared.dyn"])
     store_dtype = store_dtype or variant.accumulator
     _choose(using, "store_dtype", store_dtype, modules[using].store_types(variant))
-    arrangement = Arrangement(transpose_a, transpose_b, load_scope, store_scope, store_dtype)
+    arrangement = Arrangement(
+        bool(transpose_a), bool(transpose_b), load_scope, store_scope, store_dtype
+    )
     return modules[using].names(variant, arrangement)
 
 

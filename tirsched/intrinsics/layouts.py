@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -17,7 +17,9 @@ from tirsched.intrinsics import radix
 from tirsched.intrinsics.registry import lookup
 
 if TYPE_CHECKING:
-    from tirsched.intrinsics.record import Intrinsic
+    from tirsched.intrinsics.nests import Nest
+    from tirsched.intrinsics.operands import Operand
+    from tirsched.polyhedra import Affine
 
 Cell: TypeAlias = tuple[int, ...]
 
@@ -50,12 +52,8 @@ class LaneTable:
     def elements(self) -> int:
         return len(self.cells[0])
 
-    def of_element(self, element: int) -> radix.Table:
-        """A row for each lane."""
-        return np.array([cells[element] for cells in self.cells], np.int64)
-
-    def is_layout_of(self, shape: Cell, lanes: int) -> bool:
-        form = self.as_digits
+    def _is_layout_of(self, shape: Cell, lanes: int) -> bool:
+        form = self._as_digits
         is_whole = lanes * self.elements == math.prod(shape)
         fits = form is not None and (form.shape, form.lanes) == (shape, lanes)
         return fits and is_whole and self._is_one_to_one
@@ -66,7 +64,7 @@ class LaneTable:
         return len(set(held)) == len(held) and min(map(min, held)) >= 0
 
     @functools.cached_property
-    def as_digits(self) -> LaneLayout | None:
+    def _as_digits(self) -> LaneLayout | None:
         cells = np.array(self.cells, np.int64)
         by_lane, by_element = radix.digits_of(cells[:, 0]), radix.digits_of(cells[0])
         if by_lane is None or by_element is None or (cells != cells[:, :1] + cells[:1]).any():
@@ -100,7 +98,19 @@ def lane_layout(name: str, position: int) -> LaneLayout | None:
     intrinsic = lookup(name)
     operand = intrinsic.meaning.buffers[position]
     table = intrinsic.operands[operand.name].layout
-    return table.as_digits if isinstance(table, LaneTable) else None
+    return table._as_digits if isinstance(table, LaneTable) else None
+
+
+def cell_forms(table: LaneTable, element: int, lane: Affine) -> tuple[Affine, ...]:
+    """The indices of the cell in one element, as functions of the lane."""
+    forms = radix.formula(_of_element(table, element), lane)
+    assert forms is not None  # the record would have been refused
+    return forms
+
+
+def _of_element(table: LaneTable, element: int) -> radix.Table:
+    """A row for each lane."""
+    return np.array([cells[element] for cells in table.cells], np.int64)
 
 
 def _layout_digits(digits: list[radix.Digit]) -> tuple[LayoutDigit, ...]:
@@ -113,7 +123,7 @@ def _layout_digits(digits: list[radix.Digit]) -> tuple[LayoutDigit, ...]:
 
 
 def tabulate_layout(layout: Callable[..., Sequence[int]], shape: Cell, lanes: int) -> LaneTable:
-    if isinstance(layout, LaneTable) and layout.is_layout_of(shape, lanes):
+    if isinstance(layout, LaneTable) and layout._is_layout_of(shape, lanes):
         return layout
     elements, leftover = divmod(math.prod(shape), lanes)
     if leftover:
@@ -144,24 +154,26 @@ def _tabulate(
         return indices
 
     table = LaneTable(tuple(tuple(cell(n, e) for e in range(elements)) for n in range(lanes)))
-    if any(radix.digits_of(table.of_element(e)) is None for e in range(elements)):
+    if any(radix.digits_of(_of_element(table, e)) is None for e in range(elements)):
         raise ValueError(
             "each index must be a sum of digits of the lane, such as lane // 4 % 2 * 8"
         )
     return table
 
 
-def shared_out(intrinsic: Intrinsic) -> dict[ir.Load, LaneTable] | None:
-    """The cells that each lane touches, for each access, if the lanes can run the meaning apart.
+def shared_out(
+    nest: Nest, operands: Mapping[str, Operand], lanes: int
+) -> dict[ir.Load, LaneTable] | None:
+    """Deals the iterations of a meaning out to the lanes, and gives the cells of each access.
 
-    They can if it is one unconditional store of loaded values, and the fragment cells of each
+    That works if it is one unconditional store of loaded values, and the fragment cells of each
     iteration lie in the same element of the same lane.
     """
-    nest, (statement, *others) = intrinsic.nest, intrinsic.nest.statements
+    statement, *others = nest.statements
     if others or statement.guards or statement.conditions:
         return None
     blanked = ir.map_expr(statement.store.value, lambda e: ir.TRUE if isinstance(e, ir.Load) else e)
-    layouts = {a: intrinsic.operands[a.buffer.name].layout for a in statement.accesses}
+    layouts = {a: operands[a.buffer.name].layout for a in statement.accesses}
     anchor = next(((a, t) for a, t in layouts.items() if isinstance(t, LaneTable)), None)
     if anchor is None or ir.variables(blanked):
         return None
@@ -172,14 +184,14 @@ def shared_out(intrinsic: Intrinsic) -> dict[ir.Load, LaneTable] | None:
         visited[access] = [tuple(row) for row in iterations.table(forms).tolist()]
     iteration_of = {cell: n for n, cell in enumerate(visited[anchor[0]])}
     counts = {len(iteration_of), len(set(visited[statement.target])), len(iterations)}
-    if counts != {intrinsic.lanes * anchor[1].elements}:
+    if counts != {lanes * anchor[1].elements}:
         return None
     tables = {
         access: LaneTable(tuple(tuple(cells[iteration_of[c]] for c in n) for n in anchor[1].cells))
         for access, cells in visited.items()
     }
     for access, table in tables.items():
-        regular = all(radix.digits_of(table.of_element(e)) for e in range(table.elements))
+        regular = all(radix.digits_of(_of_element(table, e)) for e in range(table.elements))
         crosses = access.buffer is statement.store.buffer and table != tables[statement.target]
         if not regular or crosses or layouts[access] not in (None, table):
             return None

@@ -17,10 +17,10 @@ import numpy as np
 from tirsched import ir, polyhedra
 from tirsched.errors import ScheduleError
 from tirsched.intrinsics import radix
-from tirsched.intrinsics.contracts import stride
 from tirsched.intrinsics.nests import Irregular, Iterations, Nest, Ranges, Statement
 from tirsched.intrinsics.pairing import Pairs, difference, pairings
-from tirsched.intrinsics.record import Intrinsic
+from tirsched.intrinsics.record import Intrinsic, nest_of, scopes_of
+from tirsched.ir import layout
 from tirsched.ir.printer import print_expr
 from tirsched.polyhedra import ZERO, Affine, Dim
 
@@ -38,7 +38,7 @@ class _Mismatch(Exception):
 def match(intrinsic: Intrinsic, body: ir.Body, ranges: Ranges) -> ir.IntrinsicCall:
     """The call that `body` amounts to, where its free variables lie within `ranges`."""
     try:
-        return _match(intrinsic, intrinsic.nest, Nest(body, ranges))
+        return _match(intrinsic, nest_of(intrinsic), Nest(body, ranges))
     except (Irregular, _Mismatch) as reason:
         raise ScheduleError(f"the loops do not match {intrinsic.name}: {reason}") from None
 
@@ -158,7 +158,7 @@ class _Attempt:
 
     def operands_in_scope(self) -> int:
         return sum(
-            self._uses(operand)[0].found.buffer.scope in self.intrinsic.scopes(operand)
+            self._uses(operand)[0].found.buffer.scope in scopes_of(self.intrinsic, operand)
             for operand in self.intrinsic.meaning.buffers
         )
 
@@ -259,7 +259,7 @@ class _Attempt:
 
     def _tile(self, operand: ir.Buffer, placement: _Placement) -> ir.Tile:
         buffer, origin, dims = placement
-        scopes = self.intrinsic.scopes(operand)
+        scopes = scopes_of(self.intrinsic, operand)
         cache = "cache_write" if operand in self.intrinsic.outputs else "cache_read"
         if buffer.scope not in scopes:
             raise _Mismatch(
@@ -269,7 +269,7 @@ class _Attempt:
             )
         # Narrowing may yet make a staged column contiguous, so there the contract decides.
         last = dims[-1] if dims and buffer.scope == "global" and not operand.strides else None
-        step = None if last is None else ir.constant_value(stride(buffer, last))
+        step = None if last is None else ir.constant_value(layout.strides(buffer)[last])
         if step not in (None, 1):
             raise _Mismatch(
                 _STORAGE,

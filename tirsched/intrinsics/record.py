@@ -4,49 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from types import MappingProxyType
 
 from tirsched import ir
 from tirsched.intrinsics import layouts, registry
 from tirsched.intrinsics.nests import Irregular, Nest
+from tirsched.intrinsics.operands import Operand, as_strings, resolve, shape_of
 from tirsched.ir.printer import print_expr
 
 _GROUPS = {1: "a thread", 32: "a warp", 64: "a wavefront", 128: "a warpgroup"}
-_MEMORY = ("global", "shared", "shared.dyn", "local")
 _KINDS = ("cpu", "cuda", "rocm")
 _TARGET = re.compile(r"cpu|cuda|rocm|sm_[1-9][0-9]{1,2}a?|gfx[0-9a-f]{3,4}")
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_MAX_ALIGNMENT = 1024
-
-
-@dataclass(frozen=True, kw_only=True)
-class Operand:
-    """What an intrinsic requires of one operand. Sizes are those left after narrowing.
-
-    scope: one or several. By default the meaning's, where "global" stands for any memory.
-    alignment: bytes that the address of the tile's first cell is a multiple of.
-    stride_alignment: bytes that the distance between its rows is a multiple of.
-    origin_multiple, shape_multiple: a number, or one for each dimension, that divides
-        the tile's origin, or the buffer's extent. For a fragment, both are its shape.
-    layout: for a fragment, a function from (lane, element) to the cell held there. If the vendor
-        does not publish it, a string: fragments are compatible when their strings are equal.
-    lane_address: for memory, a function from a lane to the cell whose address that lane passes.
-    within_chunk: whether only the aligned 16 bytes around that address are touched, so that the
-        buffer may be swizzled.
-    descriptor: "k-major" or "mn-major", to pass a swizzled tile as wgmma's matrix descriptor.
-    """
-
-    scope: str | Sequence[str] = ()
-    alignment: int = 1
-    stride_alignment: int = 1
-    origin_multiple: int | Sequence[int] = ()
-    shape_multiple: int | Sequence[int] = ()
-    layout: Callable[[int, int], Sequence[int]] | str | None = None
-    lane_address: Callable[[int], Sequence[int]] | None = None
-    within_chunk: bool = False
-    descriptor: str | None = None
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -93,7 +64,7 @@ class Intrinsic:
             raise TypeError(f"the meaning of {name} must be a program or its text, not {meaning!r}")
         # Its variables are its own, even if the same program is being scheduled.
         meaning = ir.Program(meaning.name, meaning.params, ir.fresh_copy(meaning.body))
-        vars(self).update(name=name, meaning=meaning, lanes=lanes, targets=_strings(targets))
+        vars(self).update(name=name, meaning=meaning, lanes=lanes, targets=as_strings(targets))
         vars(self).update(implementation=_frozen("implementation", implementation, str))
         vars(self).update(asynchronous=bool(asynchronous))
         try:
@@ -138,31 +109,33 @@ class Intrinsic:
         return markup.page(lanes.intrinsic_html(self))
 
     @cached_property
-    def nest(self) -> Nest:
+    def outputs(self) -> frozenset[ir.Buffer]:
+        """The parameters of the meaning that it writes."""
+        return frozenset(statement.store.buffer for statement in self._nest.statements)
+
+    @cached_property
+    def _nest(self) -> Nest:
         return Nest(self.meaning.body, {})
 
     @cached_property
-    def outputs(self) -> frozenset[ir.Buffer]:
-        return frozenset(statement.store.buffer for statement in self.nest.statements)
-
-    @cached_property
-    def lane_cells(self) -> dict[ir.Load, layouts.LaneTable] | None:
-        return layouts.shared_out(self)
-
-    def scopes(self, operand: ir.Buffer) -> tuple[str, ...]:
-        return tuple(self.operands[operand.name].scope)
+    def _lane_cells(self) -> dict[ir.Load, layouts.LaneTable] | None:
+        return layouts.shared_out(self._nest, self.operands, self.lanes)
 
 
-def shape_of(operand: ir.Buffer) -> tuple[int, ...]:
-    return tuple(ir.constant_value(extent) or 0 for extent in operand.shape)
+# These are functions, so that they are no part of what users get.
 
 
-def per_dimension(numbers: int | Sequence[int], operand: ir.Buffer) -> tuple[int, ...]:
-    return (numbers,) * len(operand.shape) if isinstance(numbers, int) else tuple(numbers)
+def nest_of(intrinsic: Intrinsic) -> Nest:
+    return intrinsic._nest
 
 
-def _strings(value: str | Sequence[str]) -> tuple[str, ...]:
-    return (value,) if isinstance(value, str) else tuple(value)
+def lane_cells(intrinsic: Intrinsic) -> dict[ir.Load, layouts.LaneTable] | None:
+    """The cells that each lane touches, for each access, if the lanes can run the meaning apart."""
+    return intrinsic._lane_cells
+
+
+def scopes_of(intrinsic: Intrinsic, operand: ir.Buffer) -> tuple[str, ...]:
+    return tuple(intrinsic.operands[operand.name].scope)
 
 
 def _frozen(option: str, mapping: Mapping | None, kind: type) -> Mapping:
@@ -209,9 +182,9 @@ def _check_meaning(intrinsic: Intrinsic) -> None:
             raise ValueError("the loops and bindings of the meaning must not depend on data")
         if not set(meaning.sizes).isdisjoint(ir.variables(*ir.expressions(stmt))):
             raise ValueError("the meaning must not compute with its strides")
-    if not intrinsic.nest.statements:
+    if not nest_of(intrinsic).statements:
         raise ValueError("the meaning stores nothing")
-    _check_accesses(intrinsic.nest, meaning.buffers)
+    _check_accesses(nest_of(intrinsic), meaning.buffers)
 
 
 def _check_accesses(nest: Nest, operands: tuple[ir.Buffer, ...]) -> None:
@@ -246,57 +219,7 @@ def _resolve_operands(intrinsic: Intrinsic, given: Mapping[str, Operand]) -> dic
     resolved = {}
     for name, buffer in buffers.items():
         try:
-            resolved[name] = _resolve(given.get(name, Operand()), buffer, intrinsic.lanes)
+            resolved[name] = resolve(given.get(name, Operand()), buffer, intrinsic.lanes)
         except ValueError as problem:
             raise ValueError(f"operand {name}: {problem}") from None
     return resolved
-
-
-def _check_descriptor(operand: Operand, buffer: ir.Buffer) -> None:
-    if operand.descriptor not in ("k-major", "mn-major"):
-        raise ValueError(f"a descriptor is 'k-major' or 'mn-major', not {operand.descriptor!r}")
-    shape = shape_of(buffer)
-    is_matrix = len(shape) == 2 and min(shape) > 1 and not operand.layout
-    if not is_matrix or operand.lane_address or ir.dtypes.itemsize(buffer.dtype) != 2:
-        raise ValueError("a descriptor is for a matrix of 16-bit cells, with no lane_address")
-
-
-def _resolve(operand: Operand, buffer: ir.Buffer, lanes: int) -> Operand:
-    """The same requirements with the defaults filled in, in a form that compares by value."""
-    shape = shape_of(buffer)
-    memory = _MEMORY if lanes == 1 else _MEMORY[:-1]  # lanes cannot see each other's local memory
-    scopes = _strings(operand.scope) or (memory if buffer.scope == "global" else (buffer.scope,))
-    is_fragment = len(scopes) == 1 and replace(buffer, scope=scopes[0]).is_fragment
-    if not set(scopes) <= set(ir.SCOPES if is_fragment else memory):
-        raise ValueError(f"the scope must be one fragment scope, or some of {', '.join(memory)}")
-    if is_fragment and (lanes == 1 or operand.layout is None or operand.lane_address):
-        raise ValueError(f"scope {scopes[0]!r} needs several lanes, a layout and no lane_address")
-    if not is_fragment and operand.layout is not None:
-        raise ValueError("only a fragment, in scope 'warp' or 'wmma.*', has a layout")
-    if operand.within_chunk and not operand.lane_address:
-        raise ValueError("within_chunk needs a lane_address")
-    if operand.descriptor is not None:
-        _check_descriptor(operand, buffer)
-    for size in (operand.alignment, operand.stride_alignment):
-        if type(size) is not int or not 0 < size <= _MAX_ALIGNMENT or size & (size - 1):
-            raise ValueError(f"an alignment is a power of two up to {_MAX_ALIGNMENT}, not {size!r}")
-
-    def multiples(given: int | Sequence[int]) -> tuple[int, ...]:
-        least = shape if is_fragment else (1,) * len(shape)
-        numbers = per_dimension(given, buffer) or least
-        valid = all(type(n) is int and n > 0 and n % k == 0 for n, k in zip(numbers, least))
-        if len(numbers) != len(shape) or not valid:
-            raise ValueError(f"{numbers} must be positive multiples of {least}, one a dimension")
-        return numbers
-
-    layout, address = operand.layout, operand.lane_address
-    if layout is not None and not isinstance(layout, str):
-        layout = layouts.tabulate_layout(layout, shape, lanes)
-    return replace(
-        operand,
-        scope=scopes,
-        origin_multiple=multiples(operand.origin_multiple),
-        shape_multiple=multiples(operand.shape_multiple),
-        layout=layout,
-        lane_address=address and layouts.tabulate_addresses(address, shape, lanes),
-    )

@@ -48,3 +48,8 @@ def register(intrinsic: Intrinsic) -> Intrinsic:
     if _records.get(intrinsic.name) != intrinsic:
         _records[intrinsic.name] = intrinsic
     return _records[intrinsic.name]
+
+
+def registered() -> list[Intrinsic]:
+    """The user's own records."""
+    return [record for name, record in _records.items() if name not in builtins()]

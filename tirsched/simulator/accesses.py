@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from tirsched.ir import Buffer, Location
 from tirsched.simulator import faults
 from tirsched.simulator.expressions import ExpressionTranslator
 from tirsched.simulator.source import tuple_of
 
+StorageKind: TypeAlias = Literal["parameter", "scratch", "shared", "thread's scratch"]
+
 
 @dataclass(frozen=True)
 class Storage:
     """Where a buffer lives. A parameter is a list, scratch a dict, and shared a `SharedBuffer`."""
 
-    kind: Literal["parameter", "scratch", "shared", "thread's scratch"]
+    kind: StorageKind
     name: str
     shape: Sequence[str]
     strides: Sequence[str]
@@ -62,7 +64,7 @@ class AccessTranslator(ExpressionTranslator):
         yield
         self.context = outer
 
-    def declare(self, buffer: Buffer, kind: Any, text: str, watched: bool = False) -> None:
+    def declare(self, buffer: Buffer, kind: StorageKind, text: str, watched: bool = False) -> None:
         shape = [self.index(extent) for extent in buffer.shape]
         if buffer.strides is not None and kind != "parameter":
             strides = [self.index(stride) for stride in buffer.strides]

@@ -93,7 +93,7 @@ class TransferTranslator(AccessTranslator):
     def unpack(self, stmt: Unpack) -> None:
         from tirsched.intrinsics import lookup
         from tirsched.intrinsics.layouts import LaneTable
-        from tirsched.intrinsics.record import shape_of
+        from tirsched.intrinsics.operands import shape_of
 
         intrinsic = lookup(stmt.intrinsic)
         operand = intrinsic.meaning.buffers[stmt.operand]

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from tirsched import ir
-from tirsched.backend.emitter import Emitter
 from tirsched.backend.instructions import lanes, source
 from tirsched.backend.instructions.fragments import allocate_fragment, unpack, unroll_fragment_loops
 from tirsched.backend.nodes import Node
 from tirsched.errors import ScheduleError
 from tirsched.intrinsics import expand, lookup
+from tirsched.intrinsics.record import lane_cells
+
+if TYPE_CHECKING:
+    from tirsched.backend.emitter import Emitter
 
 __all__ = ["allocate_fragment", "emit_call", "unpack", "unroll_fragment_loops"]
 
@@ -20,6 +25,6 @@ def emit_call(emitter: Emitter, call: ir.IntrinsicCall) -> Node:
         return source.call_function(emitter, intrinsic, call)
     if intrinsic.lanes == 1:
         return emitter.body(expand(call))
-    if intrinsic.lane_cells is not None:
+    if lane_cells(intrinsic) is not None:
         return emitter.body(lanes.own_share(emitter, intrinsic, call))
     raise ScheduleError(f"{intrinsic.name} has no implementation for {emitter.target}")

@@ -9,15 +9,18 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from tirsched import ir
-from tirsched.backend.emitter import Emitter
 from tirsched.backend.nodes import Node
 from tirsched.errors import ScheduleError
 from tirsched.intrinsics import lookup
 from tirsched.intrinsics.contracts import tile_extents
 from tirsched.intrinsics.layouts import OPAQUE_BYTES, LaneTable
 from tirsched.ir.layout import constant_cells
+
+if TYPE_CHECKING:
+    from tirsched.backend.emitter import Emitter
 
 _REGISTER_ALIGNMENT = 16
 
@@ -38,18 +41,14 @@ class Registers:
         return ir.Load(self.array, (row, ir.index_op("+", element, 0)))
 
 
-def registers_of(emitter: Emitter, tile: ir.Tile) -> Registers:
-    return emitter.state[tile.buffer]
-
-
-def allocate_fragment(
-    emitter: Emitter, allocate: ir.Allocate, calls: Sequence[ir.IntrinsicCall]
-) -> list[Node]:
+def allocate_fragment(emitter: Emitter, buffer: ir.Buffer, launch: ir.Launch) -> list[Node]:
     """Declares the registers. The calls agree about them, so any one of them says how many."""
-    if not calls:
+    calls = (stmt for stmt in ir.walk(*launch.body) if isinstance(stmt, ir.IntrinsicCall))
+    call = next((c for c in calls if any(tile.buffer is buffer for tile in c.tiles)), None)
+    if call is None:
         return []
-    buffer, intrinsic = allocate.buffer, lookup(calls[0].intrinsic)
-    uses = zip(intrinsic.meaning.buffers, calls[0].tiles)
+    intrinsic = lookup(call.intrinsic)
+    uses = zip(intrinsic.meaning.buffers, call.tiles)
     operand, tile = next(use for use in uses if use[1].buffer is buffer)
     extents, layout = tile_extents(operand, tile), intrinsic.operands[operand.name].layout
     counts = _counts(buffer, extents)
@@ -58,13 +57,13 @@ def allocate_fragment(
         dtype, elements = buffer.dtype, layout.elements
     shape = ir.integer(math.prod(counts)), ir.integer(elements)
     array = ir.Buffer(buffer.name, shape, dtype, "local", alignment=_REGISTER_ALIGNMENT)
-    emitter.state[buffer] = Registers(array, extents, counts)
+    emitter.fragments[buffer] = Registers(array, extents, counts)
     return emitter.declare(array)
 
 
 def unpack(emitter: Emitter, stmt: ir.Unpack) -> ir.Body:
     """Moves between registers, which vanish once the loops are unrolled."""
-    registers: Registers | None = emitter.state.get(stmt.source)
+    registers = emitter.fragments.get(stmt.source)
     if registers is None:
         return ()  # no call has written the fragment
     *numbers, element = indices = tuple(ir.Var("part") for _ in stmt.target.shape)

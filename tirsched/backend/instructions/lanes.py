@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from tirsched import ir, polyhedra
-from tirsched.backend import reduction
-from tirsched.backend.device import DeviceEmitter
-from tirsched.backend.emitter import Emitter
-from tirsched.backend.instructions.fragments import registers_of
-from tirsched.intrinsics import Intrinsic, radix
+from tirsched.intrinsics import Intrinsic
 from tirsched.intrinsics.expansion import cell
-from tirsched.intrinsics.layouts import LaneTable
+from tirsched.intrinsics.layouts import LaneTable, cell_forms
+from tirsched.intrinsics.record import lane_cells, nest_of
+
+if TYPE_CHECKING:
+    from tirsched.backend.emitter import Emitter
 
 
 def lane_cell(emitter: Emitter, table: LaneTable, element: int) -> tuple[ir.Expr, ...]:
     """The operand's indices that a table gives to the thread that is running."""
     lanes = len(table.cells)
-    lane, number = polyhedra.Dim("lane", 0, lanes - 1), emitter.lane
-    if isinstance(emitter, DeviceEmitter) and lanes != emitter.launch.warp_size:
-        number = ir.index_op("%", reduction.thread_index(emitter.launch), lanes)
-    forms = radix.formula(table.of_element(element), lane.value)
-    assert forms is not None  # the record would have been refused
-    return tuple(polyhedra.to_expr(form, {lane: number}) for form in forms)
+    lane = polyhedra.Dim("lane", 0, lanes - 1)
+    names = {lane: emitter.lane(lanes)}
+    return tuple(polyhedra.to_expr(form, names) for form in cell_forms(table, element, lane.value))
 
 
 def own_share(emitter: Emitter, intrinsic: Intrinsic, call: ir.IntrinsicCall) -> ir.Body:
@@ -30,7 +29,7 @@ def own_share(emitter: Emitter, intrinsic: Intrinsic, call: ir.IntrinsicCall) ->
 
     Neighbours in memory go in one vectorized loop, which moves them together if they are aligned.
     """
-    (statement,), tables = intrinsic.nest.statements, intrinsic.lane_cells or {}
+    (statement,), tables = nest_of(intrinsic).statements, lane_cells(intrinsic) or {}
     tiles = dict(zip(intrinsic.meaning.buffers, call.tiles))
     elements = tables[statement.target].elements
     in_memory = [t for access, t in tables.items() if not tiles[access.buffer].buffer.is_fragment]
@@ -42,7 +41,7 @@ def own_share(emitter: Emitter, intrinsic: Intrinsic, call: ir.IntrinsicCall) ->
         def place(access: ir.Load) -> ir.Load:
             tile = tiles[access.buffer]
             if tile.buffer.is_fragment:
-                return registers_of(emitter, tile).element(tile, ir.index_op("+", first, step))
+                return emitter.fragments[tile.buffer].element(tile, ir.index_op("+", first, step))
             *outer, last = lane_cell(emitter, tables[access], first)
             return ir.Load(tile.buffer, cell(tile, (*outer, ir.index_op("+", last, step))))
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from tirsched import ir
 from tirsched.backend import nodes
-from tirsched.backend.emitter import Emitter
-from tirsched.backend.instructions.fragments import registers_of
 from tirsched.backend.instructions.lanes import lane_cell
 from tirsched.backend.nodes import Node
 from tirsched.intrinsics import Intrinsic, Operand
 from tirsched.intrinsics.expansion import cell
 from tirsched.intrinsics.layouts import LaneTable
 from tirsched.ir import index_op, layout
+
+if TYPE_CHECKING:
+    from tirsched.backend.emitter import Emitter
 
 # The address takes 14 bits, in units of 16 bytes, and no tile lies beyond them.
 _DESCRIPTOR = """\
@@ -40,7 +42,7 @@ def _arguments(
     emitter: Emitter, operand: ir.Buffer, needs: Operand, tile: ir.Tile
 ) -> Iterator[Node]:
     if tile.buffer.is_fragment:
-        first = registers_of(emitter, tile).element(tile, 0)
+        first = emitter.fragments[tile.buffer].element(tile, 0)
         yield emitter.address(first.buffer, first.indices)
     elif needs.descriptor:
         yield _descriptor(emitter, tile, needs.descriptor)

@@ -34,12 +34,9 @@ class CopyEngine:
                 raise ScheduleError(f"a bulk copy needs {clause.text}")
         plan = bulk_copies.Plan(copy)
         tensor_map, rank = self._tensor_map(plan), len(plan.sides)
-        parameters = "void* cell, const TensorMap& map" + "".join(
-            f", int x{n}" for n in range(rank)
-        )
-        inputs = '"r"(tirsched_shared(cell)), "l"(&map)' + "".join(
-            f', "r"(x{n})' for n in range(rank)
-        )
+        xs = [f"x{n}" for n in range(rank)]
+        parameters = "void* cell, const TensorMap& map" + "".join(f", int {x}" for x in xs)
+        inputs = '"r"(tirsched_shared(cell)), "l"(&map)' + "".join(f', "r"({x})' for x in xs)
         box = "[%1, {" + ", ".join(f"%{2 + n}" for n in range(rank)) + "}]"
         name, barrier = f"store_box_{rank}d", []
         how = f"global.shared::cta.bulk_group {box}, [%0]"

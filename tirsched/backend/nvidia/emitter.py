@@ -9,7 +9,7 @@ from dataclasses import replace
 from tvm import tirx
 
 from tirsched import ir
-from tirsched.backend import nodes, reduction
+from tirsched.backend import nodes
 from tirsched.backend.device import DeviceEmitter
 from tirsched.backend.emitter import Emitter
 from tirsched.backend.nodes import Node
@@ -17,6 +17,7 @@ from tirsched.backend.nvidia import async_stores, ptx, roles, warpgroup, wide
 from tirsched.backend.nvidia.copy_engine import CopyEngine
 from tirsched.backend.nvidia.numbers import CudaCode, CudaFloats, CudaIntegers
 from tirsched.backend.nvidia.rings import RingBarriers
+from tirsched.backend.thread_axes import thread_count, thread_index
 from tirsched.backend.values import Value, constant
 from tirsched.errors import ScheduleError
 from tirsched.ir import index_op, layout
@@ -42,13 +43,13 @@ class CudaEmitter(DeviceEmitter):
         self._accumulators = warpgroup.fragments_of(warpgroup.asynchronous_calls(launch))
         self._in_scope: list[ir.Buffer] = []  # of those
         self._is_fenced = False
-        self._physical = reduction.thread_index(launch)
+        self._physical = thread_index(launch)
         if launch.specialized:
             self._add_producer()
 
     def _add_producer(self) -> None:
         """The thread block becomes one row: the producer's warpgroup, and then the consumers."""
-        count = ir.constant_value(reduction.thread_count(self.launch))
+        count = ir.constant_value(thread_count(self.launch))
         most = self.target.max_threads_per_block - roles.WARPGROUP
         if count is None or count > most:
             raise ScheduleError(
@@ -61,7 +62,7 @@ class CudaEmitter(DeviceEmitter):
     def whole_body(self, body: ir.Body) -> Node:
         with self.code.scope() as code:
             for ring, barriers in self.rings.items():
-                self._place_in_pool(barriers.buffer, self.shared.rings[ring])
+                self.place_in_pool(barriers.buffer, self.shared.rings[ring])
             with self.code.scope() as work:
                 if self.launch.specialized:
                     self._both_roles(body)
@@ -212,10 +213,10 @@ class CudaEmitter(DeviceEmitter):
 
     def _present_lanes(self) -> Node:
         """The mask of this warp's threads: the last warp of a block may be partial."""
-        everyone, count = nodes.integer(2**32 - 1, "uint32"), reduction.thread_count(self.launch)
+        everyone, count = nodes.integer(2**32 - 1, "uint32"), thread_count(self.launch)
         if self.constant(index_op("%", count, 32)) == 0:
             return everyone
-        first = index_op("-", reduction.thread_index(self.launch), self.lane)
+        first = index_op("-", thread_index(self.launch), self.lane(32))
         absent = index_op("max", index_op("-", index_op("+", first, 32), count), 0)
         return tirx.RShift(everyone, self.evaluate(absent, exact=True).cast_node("uint32"))
 

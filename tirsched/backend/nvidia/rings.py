@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from tirsched import ir
-from tirsched.backend import reduction
 from tirsched.backend.nodes import Node
 from tirsched.backend.nvidia import ptx
+from tirsched.backend.thread_axes import thread_count
 from tirsched.ir import index_op
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class RingBarriers:
 
     def initialise(self) -> None:
         """For one thread. The producer arrives at a full barrier, and each warp at an empty one."""
-        threads = reduction.thread_count(self._emitter.launch)
+        threads = thread_count(self._emitter.launch)
         warps = index_op("//", index_op("+", threads, 31), 32)
         for slot in map(ir.integer, range(self._slots)):
             for which, arrivals in ((_FULL, ir.integer(1)), (_EMPTY, warps)):
@@ -58,7 +58,8 @@ class RingBarriers:
             self._run("barrier_wait", _WAIT, _FULL, number, lap)
         else:
             emitter.converge()
-            self._run("arrive_if", _ARRIVE_IF, _EMPTY, number, index_op("==", emitter.lane, 0))
+            is_first = index_op("==", emitter.lane(32), 0)
+            self._run("arrive_if", _ARRIVE_IF, _EMPTY, number, is_first)
 
     def _address(self, which: ir.Expr, number: ir.Expr) -> Node:
         return self._emitter.address(self.buffer, (which, index_op("%", number, self._slots)))

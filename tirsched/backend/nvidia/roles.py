@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tirsched import ir
+from tirsched.intrinsics import lookup
 from tirsched.ir import dtypes, layout
 
 WARPGROUP = 128  # threads; the first of a specialized kernel is its producer's
@@ -41,8 +42,6 @@ def consumers_part(body: ir.Body) -> ir.Body:
 
 def fragment_words(launch: ir.Launch) -> int:
     """About how many registers of each thread hold fragments."""
-    from tirsched.intrinsics import lookup
-
     sizes = {}
     for call in (s for s in ir.walk(*launch.body) if isinstance(s, ir.IntrinsicCall)):
         for buffer in (tile.buffer for tile in call.tiles if tile.buffer.is_fragment):

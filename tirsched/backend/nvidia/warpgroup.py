@@ -37,7 +37,7 @@ def fragments_of(calls: Iterable[ir.IntrinsicCall]) -> list[ir.Buffer]:
 def pin(emitter: Emitter, fragments: Iterable[ir.Buffer]) -> None:
     """Keeps the compiler from moving a use of their registers past this point."""
     for fragment in fragments:
-        array = emitter.state[fragment].array
+        array = emitter.fragments[fragment].array
         word, constraint = ("float", "f") if array.dtype == "float32" else ("unsigned", "r")
         body = _PIN.format(word=word, constraint=constraint)
         name = ptx.function(emitter, f"pin_{word}", "void* registers, int count", body)

@@ -68,7 +68,7 @@ class RocmBinary(GpuBinary):
     def _code_object(self) -> bytes:
         return linker.link(self._object_file)
 
-    def _kernel_table(self) -> str:
+    def kernel_table(self) -> str:
         """Adds the size of each argument, a digit each, for `hip_driver.h` to pack them."""
         rows = [
             "".join(
@@ -79,7 +79,7 @@ class RocmBinary(GpuBinary):
         ]
         sizes = "".join(f'"{row}", ' for row in rows)
         return (
-            f"{super()._kernel_table()}"
+            f"{super().kernel_table()}"
             f"static const char *const argument_sizes[] = {{{sizes}0}};\n"
             f"enum {{ MOST_ARGUMENTS = {max([1, *map(len, rows)])} }};\n"
         )

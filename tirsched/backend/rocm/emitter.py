@@ -88,14 +88,14 @@ class RocmEmitter(DeviceEmitter):
             )
         return super().declare(buffer)
 
-    def _place_in_pool(self, buffer: ir.Buffer, offset: int) -> None:
+    def place_in_pool(self, buffer: ir.Buffer, offset: int) -> None:
         self._pool_starts[buffer] = offset
 
     def read(self, buffer: ir.Buffer, offset: Value) -> Value:
         if buffer not in self._pool_starts:
             return super().read(buffer, offset)
         lanes = self.integers.lanes(offset)
-        held = tirx.BufferLoad(self._pool, [self._bytes(buffer, offset)])
+        held = tirx.BufferLoad(self.pool, [self._bytes(buffer, offset)])
         cells = tirx.reinterpret(nodes.vector_type(self.storage(buffer.dtype), lanes), held)
         return self.from_memory(cells, buffer.dtype, lanes)
 
@@ -114,7 +114,7 @@ class RocmEmitter(DeviceEmitter):
         cells = self.code.keep_number(self.to_memory(spread(value, lanes), buffer.dtype), "cells")
         count = lanes * dtypes.itemsize(buffer.dtype)
         held = tirx.reinterpret(nodes.vector_type("uint8", count), cells)
-        self.code.add(tirx.BufferStore(self._pool, held, [self._bytes(buffer, offset)]))
+        self.code.add(tirx.BufferStore(self.pool, held, [self._bytes(buffer, offset)]))
 
     def _bytes(self, buffer: ir.Buffer, offset: Value) -> Node:
         """The pool's indices of one cell, or of a run of cells."""

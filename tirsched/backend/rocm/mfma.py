@@ -10,11 +10,11 @@ from tvm import tirx
 from tirsched import ir
 from tirsched.backend import nodes
 from tirsched.backend.emitter import Emitter
-from tirsched.backend.instructions.fragments import registers_of
 from tirsched.backend.nodes import Node
 from tirsched.errors import ScheduleError
 from tirsched.intrinsics import Intrinsic, lookup
-from tirsched.intrinsics.record import shape_of
+from tirsched.intrinsics.operands import shape_of
+from tirsched.intrinsics.record import scopes_of
 
 _PREFIX = "llvm.amdgcn.mfma."
 _LANES = 64
@@ -66,14 +66,13 @@ def multiply(emitter: Emitter, call: ir.IntrinsicCall) -> Node:
         intrinsic.implementation["rocm"],
         *(a, b, c, *no_broadcasts),
     )
-    return tirx.BufferStore(
-        emitter.buffer(registers_of(emitter, tiles[operands[2]]).array), result, list(c.indices)
-    )
+    accumulator = emitter.fragments[tiles[operands[2]].buffer].array
+    return tirx.BufferStore(emitter.buffer(accumulator), result, list(c.indices))
 
 
 def _vector(emitter: Emitter, tile: ir.Tile, count: int) -> Node:
     """All of the lane's registers of one fragment."""
-    first = registers_of(emitter, tile).element(tile, 0)
+    first = emitter.fragments[tile.buffer].element(tile, 0)
     start = emitter.locate(first.buffer, first.indices).cast_node("int32")
     index = tirx.Ramp(start, nodes.integer(1), nodes.integer(count)) if count > 1 else start
     return tirx.BufferLoad(emitter.buffer(first.buffer), [index])
@@ -90,7 +89,7 @@ def _instruction(intrinsic: Intrinsic, operands: list[ir.Buffer], arch: str) -> 
     dtype, depth, accumulator, results, _ = known[name]
     factor = (dtype, depth * _LANES, False, ("warp",))
     given = [
-        (x.dtype, math.prod(shape_of(x)), x in intrinsic.outputs, intrinsic.scopes(x))
+        (x.dtype, math.prod(shape_of(x)), x in intrinsic.outputs, scopes_of(intrinsic, x))
         for x in operands
     ]
     wanted = [factor, factor, (accumulator, results * _LANES, True, ("warp",))]

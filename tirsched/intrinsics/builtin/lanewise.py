@@ -6,7 +6,8 @@ import math
 
 from tirsched.intrinsics.builtin import matrices
 from tirsched.intrinsics.builtin.matrices import Layout, Matrix
-from tirsched.intrinsics.record import Intrinsic, Operand
+from tirsched.intrinsics.operands import Operand
+from tirsched.intrinsics.record import Intrinsic
 from tirsched.ir import dtypes
 
 
@@ -16,11 +17,6 @@ def fragment(layout: Layout) -> Operand:
 
 def store_types(accumulator: str) -> list[str]:
     return ["float32", "float16", "bfloat16"] if accumulator == "float32" else [accumulator]
-
-
-def store_suffix(accumulator: str, stored: str) -> str:
-    cast = f"_to_{matrices.SHORT[stored]}" if stored != accumulator else ""
-    return matrices.SHORT[accumulator] + cast
 
 
 def fill(c: Matrix, layout: Layout, lanes: int, targets: tuple[str, ...], name: str) -> Intrinsic:

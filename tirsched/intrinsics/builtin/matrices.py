@@ -40,18 +40,6 @@ def oriented(layout: Layout, transposed: bool) -> Layout:
     return (lambda lane, element: layout(lane, element)[::-1]) if transposed else layout
 
 
-def dimensions(variant: Variant) -> str:
-    return "x".join(map(str, variant.shape))
-
-
-def types(variant: Variant) -> str:
-    return SHORT[variant.dtype] * 2 + SHORT[variant.accumulator]
-
-
-def order_suffix(transpose_a: bool, transpose_b: bool) -> str:
-    return "_a_trans" * transpose_a + ("_b_trans" if transpose_a else "_trans") * transpose_b
-
-
 def fill(c: Matrix, extents: tuple[int, int]) -> str:
     return f"""
 @T.prim_func

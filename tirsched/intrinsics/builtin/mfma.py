@@ -21,6 +21,7 @@ from tirsched.intrinsics.builtin.matrices import (
     matrix,
     oriented,
 )
+from tirsched.intrinsics.builtin.naming import Naming, types
 from tirsched.intrinsics.families import Arrangement, Family, Variant
 from tirsched.intrinsics.record import Intrinsic
 
@@ -35,6 +36,7 @@ _INSTRUCTIONS = {
 }
 VARIANTS = list(_INSTRUCTIONS)
 LOAD_SCOPES = MEMORY_SCOPES
+_NAMING = Naming("mfma", "mfma", accumulator_dims=2)
 _LANES = 64
 
 
@@ -56,50 +58,21 @@ def store_types(variant: Variant) -> list[str]:
 
 
 def names(variant: Variant, arrangement: Arrangement) -> Family:
-    return Family(
-        _fill_name(variant),
-        _load_name(variant, "a", arrangement.transpose_a),
-        _load_name(variant, "b", arrangement.transpose_b),
-        _compute_name(variant, arrangement.transpose_a, arrangement.transpose_b),
-        _store_name(variant, arrangement.store_dtype),
-        variant.shape,
-        _LANES,
-        variant.accumulator,
-        *["warp"] * 3,
-    )
+    return _NAMING.family(variant, arrangement, _LANES)
 
 
 def makers() -> Iterator[Maker]:
     for variant in VARIANTS:
         c, lanes = matrix(variant, "c"), (_layout(variant, "c"), _LANES, _BOTH)
-        yield _fill_name(variant), partial(lanewise.fill, c, *lanes)
+        yield _NAMING.fill(variant), partial(lanewise.fill, c, *lanes)
         for dtype in store_types(variant):
-            yield _store_name(variant, dtype), partial(lanewise.store, c, dtype, *lanes)
+            yield _NAMING.store(variant, dtype), partial(lanewise.store, c, dtype, *lanes)
         for order in ORDERS:
-            yield _compute_name(variant, *order), partial(_compute, variant, *order)
+            yield _NAMING.compute(variant, *order), partial(_compute, variant, *order)
         for source in itertools.product("ab", (False, True)):
             x, layout = matrix(variant, *source), _layout(variant, *source)
-            yield _load_name(variant, *source), partial(lanewise.load, x, layout, _LANES, _BOTH)
+            yield _NAMING.load(variant, *source), partial(lanewise.load, x, layout, _LANES, _BOTH)
     yield from _tvm_makers()
-
-
-def _fill_name(variant: Variant) -> str:
-    return "mfma_fill_{}x{}_".format(*variant.shape) + SHORT[variant.accumulator]
-
-
-def _load_name(variant: Variant, role: str, transposed: bool) -> str:
-    operand = f"{SHORT[variant.dtype]}_{role}{'_trans' * transposed}"
-    return f"mfma_load_{matrices.dimensions(variant)}_{operand}"
-
-
-def _compute_name(variant: Variant, transpose_a: bool, transpose_b: bool) -> str:
-    suffix = matrices.order_suffix(transpose_a, transpose_b)
-    return f"mfma_{matrices.dimensions(variant)}_{matrices.types(variant)}{suffix}"
-
-
-def _store_name(variant: Variant, dtype: str) -> str:
-    suffix = lanewise.store_suffix(variant.accumulator, dtype)
-    return "mfma_store_{}x{}_".format(*variant.shape) + suffix
 
 
 def _compute(variant: Variant, transpose_a: bool, transpose_b: bool, name: str) -> Intrinsic:
@@ -133,7 +106,7 @@ def _tvm_makers() -> Iterator[Maker]:
         tile, short = f"16x{variant.shape[2]}", SHORT[variant.dtype]
         yield f"rocm_mfma_load_{tile}_a_shared_{short}", partial(_tvm_copy, variant, "a")
         yield f"rocm_mfma_load_b_{tile}_shared_{short}", partial(_tvm_copy, variant, "b")
-        yield f"rocm_mfma_{matrices.types(variant)}", partial(_tvm_compute, variant)
+        yield f"rocm_mfma_{types(variant)}", partial(_tvm_compute, variant)
     for variant, filled, stored in ((half, "f32", "f32"), (byte, "i32", "s32")):
         yield f"ROCM_mfma_fill_16x16_{filled}", partial(_tvm_fill, variant)
         yield f"rocm_mfma_store_16x16_{stored}", partial(_tvm_copy, variant, "c")

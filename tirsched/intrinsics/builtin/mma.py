@@ -12,8 +12,10 @@ from functools import partial
 
 from tirsched.intrinsics.builtin import lanewise, matrices
 from tirsched.intrinsics.builtin.matrices import ORDERS, SHORT, Layout, Maker, matrix, oriented
+from tirsched.intrinsics.builtin.naming import Naming
 from tirsched.intrinsics.families import Arrangement, Family, Variant
-from tirsched.intrinsics.record import Intrinsic, Operand
+from tirsched.intrinsics.operands import Operand
+from tirsched.intrinsics.record import Intrinsic
 
 VARIANTS = [
     Variant(dtype, "float32", shape, ("sm_80",))
@@ -21,6 +23,7 @@ VARIANTS = [
     for shape in ((16, 16, 16), (16, 8, 16))
 ]
 LOAD_SCOPES = ("shared", "shared.dyn")
+_NAMING = Naming("mma", "mma_sync")
 
 
 def _row_pairs(lane: int, element: int) -> tuple[int, int]:
@@ -41,48 +44,19 @@ def store_types(variant: Variant) -> list[str]:
 
 
 def names(variant: Variant, arrangement: Arrangement) -> Family:
-    return Family(
-        _fill_name(variant),
-        _load_name(variant, "a", arrangement.transpose_a),
-        _load_name(variant, "b", arrangement.transpose_b),
-        _compute_name(variant, arrangement.transpose_a, arrangement.transpose_b),
-        _store_name(variant, arrangement.store_dtype),
-        variant.shape,
-        32,
-        variant.accumulator,
-        *["warp"] * 3,
-    )
+    return _NAMING.family(variant, arrangement, 32)
 
 
 def makers() -> Iterator[Maker]:
     for variant in VARIANTS:
         c, lanes = matrix(variant, "c"), (_row_pairs, 32, variant.targets)
-        yield _fill_name(variant), partial(lanewise.fill, c, *lanes)
+        yield _NAMING.fill(variant), partial(lanewise.fill, c, *lanes)
         for source in itertools.product("ab", (False, True)):
-            yield _load_name(variant, *source), partial(_load, variant, *source)
+            yield _NAMING.load(variant, *source), partial(_load, variant, *source)
         for order in ORDERS:
-            yield _compute_name(variant, *order), partial(_compute, variant, *order)
+            yield _NAMING.compute(variant, *order), partial(_compute, variant, *order)
         for dtype in store_types(variant):
-            yield _store_name(variant, dtype), partial(lanewise.store, c, dtype, *lanes)
-
-
-def _fill_name(variant: Variant) -> str:
-    return f"mma_fill_{matrices.dimensions(variant)}_{SHORT[variant.accumulator]}"
-
-
-def _load_name(variant: Variant, role: str, transposed: bool) -> str:
-    operand = f"{SHORT[variant.dtype]}_{role}{'_trans' * transposed}"
-    return f"mma_load_{matrices.dimensions(variant)}_{operand}"
-
-
-def _compute_name(variant: Variant, transpose_a: bool, transpose_b: bool) -> str:
-    suffix = matrices.order_suffix(transpose_a, transpose_b)
-    return f"mma_sync_{matrices.dimensions(variant)}_{matrices.types(variant)}{suffix}"
-
-
-def _store_name(variant: Variant, dtype: str) -> str:
-    suffix = lanewise.store_suffix(variant.accumulator, dtype)
-    return f"mma_store_{matrices.dimensions(variant)}_{suffix}"
+            yield _NAMING.store(variant, dtype), partial(lanewise.store, c, dtype, *lanes)
 
 
 def _load(variant: Variant, role: str, transposed: bool, name: str) -> Intrinsic:

@@ -6,13 +6,16 @@ The accumulator's layout is that of the PTX ISA's "Register Fragment for wgmma.m
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, partial
 
 from tirsched.intrinsics.builtin import lanewise, matrices
 from tirsched.intrinsics.builtin.matrices import ORDERS, SHORT, Maker, matrix
+from tirsched.intrinsics.builtin.naming import Naming
 from tirsched.intrinsics.families import Arrangement, Family, Variant
 from tirsched.intrinsics.layouts import LaneTable, tabulate_layout
-from tirsched.intrinsics.record import Intrinsic, Operand
+from tirsched.intrinsics.operands import Operand
+from tirsched.intrinsics.record import Intrinsic
 
 VARIANTS = [
     Variant(dtype, "float32", (64, n, 16), ("sm_90a",))
@@ -20,6 +23,7 @@ VARIANTS = [
     for n in (64, *range(8, 64, 8), *range(72, 257, 8))
 ]
 LOAD_SCOPES = ("shared", "shared.dyn")
+_NAMING = Naming("wgmma", "wgmma_async")
 _LANES = 128
 
 
@@ -40,42 +44,17 @@ def store_types(variant: Variant) -> list[str]:
 
 
 def names(variant: Variant, arrangement: Arrangement) -> Family:
-    return Family(
-        _fill_name(variant),
-        "",
-        "",
-        _compute_name(variant, arrangement.transpose_a, arrangement.transpose_b),
-        _store_name(variant, arrangement.store_dtype),
-        variant.shape,
-        _LANES,
-        variant.accumulator,
-        arrangement.load_scope,
-        arrangement.load_scope,
-        "warp",
-    )
+    usual, scope = _NAMING.family(variant, arrangement, _LANES), arrangement.load_scope
+    return replace(usual, load_a="", load_b="", scope_a=scope, scope_b=scope)
 
 
 def makers() -> Iterator[Maker]:
     for variant in VARIANTS:
-        yield _fill_name(variant), partial(_fill, variant)
+        yield _NAMING.fill(variant), partial(_fill, variant)
         for order in ORDERS:
-            yield _compute_name(variant, *order), partial(_compute, variant, *order)
+            yield _NAMING.compute(variant, *order), partial(_compute, variant, *order)
         for dtype in store_types(variant):
-            yield _store_name(variant, dtype), partial(_store, variant, dtype)
-
-
-def _fill_name(variant: Variant) -> str:
-    return f"wgmma_fill_{matrices.dimensions(variant)}_{SHORT[variant.accumulator]}"
-
-
-def _compute_name(variant: Variant, transpose_a: bool, transpose_b: bool) -> str:
-    suffix = matrices.order_suffix(transpose_a, transpose_b)
-    return f"wgmma_async_{matrices.dimensions(variant)}_{matrices.types(variant)}{suffix}"
-
-
-def _store_name(variant: Variant, dtype: str) -> str:
-    suffix = lanewise.store_suffix(variant.accumulator, dtype)
-    return f"wgmma_store_{matrices.dimensions(variant)}_{suffix}"
+            yield _NAMING.store(variant, dtype), partial(_store, variant, dtype)
 
 
 def _fill(variant: Variant, name: str) -> Intrinsic:

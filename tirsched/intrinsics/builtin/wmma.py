@@ -5,13 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from tirsched.intrinsics.builtin import matrices
-from tirsched.intrinsics.builtin.matrices import MEMORY_SCOPES, ORDERS, SHORT, Maker, matrix
+from tirsched.intrinsics.builtin.matrices import MEMORY_SCOPES, ORDERS, Maker, matrix
+from tirsched.intrinsics.builtin.naming import Naming
 from tirsched.intrinsics.families import Arrangement, Family, Variant
 from tirsched.intrinsics.layouts import OPAQUE_BYTES
-from tirsched.intrinsics.record import Intrinsic, Operand
+from tirsched.intrinsics.operands import Operand
+from tirsched.intrinsics.record import Intrinsic
 from tirsched.ir import dtypes
 
 VARIANTS = [
@@ -25,6 +28,7 @@ VARIANTS = [
     for shape in ((16, 16, 16), (32, 8, 16), (8, 32, 16))
 ]
 LOAD_SCOPES = MEMORY_SCOPES
+_NAMING = Naming("wmma", "wmma_sync")
 
 _USES = {"a": "matrix_a", "b": "matrix_b", "c": "accumulator"}
 _C_TYPES = {
@@ -41,48 +45,34 @@ def store_types(variant: Variant) -> list[str]:
 
 
 def names(variant: Variant, arrangement: Arrangement) -> Family:
-    return Family(
-        _fill_name(variant),
-        _load_name(variant, "a", arrangement.transpose_a, arrangement.load_scope),
-        _load_name(variant, "b", arrangement.transpose_b, arrangement.load_scope),
-        _compute_name(variant, arrangement.transpose_a, arrangement.transpose_b),
-        _store_name(variant, arrangement.store_scope),
-        variant.shape,
-        32,
-        variant.accumulator,
-        *(f"wmma.{use}" for use in _USES.values()),
+    usual = _NAMING.family(variant, arrangement, 32)
+    return replace(
+        usual,
+        load_a=_scoped(usual.load_a, arrangement.load_scope),
+        load_b=_scoped(usual.load_b, arrangement.load_scope),
+        store=_scoped(usual.store, arrangement.store_scope),
+        scope_a="wmma.matrix_a",
+        scope_b="wmma.matrix_b",
+        scope_c="wmma.accumulator",
     )
 
 
 def makers() -> Iterator[Maker]:
     # Variants that share a name give way to later ones, so the oldest architecture comes last.
     for variant in reversed(VARIANTS):
-        yield _fill_name(variant), partial(_fill, variant)
+        yield _NAMING.fill(variant), partial(_fill, variant)
         for order in ORDERS:
-            yield _compute_name(variant, *order), partial(_compute, variant, *order)
+            yield _NAMING.compute(variant, *order), partial(_compute, variant, *order)
         for scope in MEMORY_SCOPES:
-            yield _store_name(variant, scope), partial(_store, variant, scope)
-        for source in itertools.product("ab", (False, True), MEMORY_SCOPES):
-            yield _load_name(variant, *source), partial(_load, variant, *source)
+            name = _scoped(_NAMING.store(variant, variant.accumulator), scope)
+            yield name, partial(_store, variant, scope)
+        for role, transposed, scope in itertools.product("ab", (False, True), MEMORY_SCOPES):
+            name = _scoped(_NAMING.load(variant, role, transposed), scope)
+            yield name, partial(_load, variant, role, transposed, scope)
 
 
-def _fill_name(variant: Variant) -> str:
-    return f"wmma_fill_{matrices.dimensions(variant)}_{SHORT[variant.accumulator]}"
-
-
-def _load_name(variant: Variant, role: str, transposed: bool, scope: str) -> str:
-    operand = f"{SHORT[variant.dtype]}_{role}{'_trans' * transposed}"
-    return f"wmma_load_{matrices.dimensions(variant)}_{operand}_{scope.replace('.', '_')}"
-
-
-def _compute_name(variant: Variant, transpose_a: bool, transpose_b: bool) -> str:
-    suffix = matrices.order_suffix(transpose_a, transpose_b)
-    return f"wmma_sync_{matrices.dimensions(variant)}_{matrices.types(variant)}{suffix}"
-
-
-def _store_name(variant: Variant, scope: str) -> str:
-    shape = matrices.dimensions(variant)
-    return f"wmma_store_{shape}_{SHORT[variant.accumulator]}_{scope.replace('.', '_')}"
+def _scoped(name: str, scope: str) -> str:
+    return f"{name}_{scope.replace('.', '_')}"
 
 
 def _fill(variant: Variant, name: str) -> Intrinsic:
