@@ -10,7 +10,7 @@ from tuning_cases import calls, own_locks, statuses, tiled  # noqa: F401
 
 import tirsched
 from tirsched.schedule import Trace
-from tirsched.tuning import devices, machine, tune
+from tirsched.tuning import devices, tune
 from tirsched.tuning.record import open_record
 
 pytestmark = pytest.mark.usefixtures("calls")
@@ -93,7 +93,7 @@ def test_a_record_of_another_search(record, monkeypatch):
     assert "no longer schedules" in refusal(record, lambda tile, vectorize: tiled(tile, "columns"))
     assert "target='cpu', not 'cuda'" in refusal(record, target="cuda")
     assert "arch=None, not 'haswell'" in refusal(record, arch="haswell")
-    monkeypatch.setattr(machine, "processor", lambda: "an abacus")
+    monkeypatch.setattr(devices, "processor", lambda: "an abacus")
     assert "not on 'an abacus'" in refusal(record)
 
 

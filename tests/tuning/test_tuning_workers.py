@@ -12,7 +12,7 @@ import pytest
 from tuning_cases import calls, own_locks, statuses, tiled  # noqa: F401
 
 import tirsched
-from tirsched.tuning import devices, evaluation, machine, tune
+from tirsched.tuning import devices, evaluation, tune
 
 SPACE = {"tile": [4, 8], "vectorize": ["rows", "columns"]}
 
@@ -129,7 +129,7 @@ def test_a_measurement_has_the_machine_to_itself(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("calls")
 def test_unlike_machines_are_reported(monkeypatch):
-    monkeypatch.setattr(machine, "processor", iter("abcdefgh").__next__)
+    monkeypatch.setattr(devices, "processor", iter("abcdefgh").__next__)
     monkeypatch.setattr(evaluation._sandboxes, "take", lambda job: None)
     with pytest.warns(UserWarning, match="unlike machines"):
         tune(tiled, {"tile": [4, 8]})

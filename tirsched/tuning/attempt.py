@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +14,12 @@ import numpy as np
 
 from tirsched import ir, lowering
 from tirsched.api import build
+from tirsched.backend.kernel import preload
 from tirsched.backend.signature import written_buffers
+from tirsched.errors import ScheduleError
 from tirsched.intrinsics import Intrinsic
 from tirsched.schedule import Schedule
+from tirsched.simulator.arguments import bind_arguments
 from tirsched.tuning import checking
 from tirsched.tuning.cuda import Cuda
 from tirsched.tuning.devices import Device, Host
@@ -52,7 +56,7 @@ class Attempt:
         if self._given is None:
             checking.require_fixed_shapes(self._original)
         else:
-            checking.require_arguments(self._original, self._given)
+            bind_arguments(self._original, self._given, written=())  # raises unless they fit
         shapes = [x.shape if isinstance(x, np.ndarray) else float(x) for x in self._given or ()]
         self._problem = hashlib.sha256(f"{self._original.script()}{shapes}".encode()).hexdigest()
         return self._device.name, self._problem
@@ -68,7 +72,7 @@ class Attempt:
 
     def compile(self) -> None:
         self._kernel = build(self._schedule.program, self.target, arch=self.arch)
-        self._kernel._load("main")  # or the first call would run the compilers
+        preload(self._kernel)
 
     def expect(self) -> None:
         if self._expected_for == self._problem:
@@ -102,4 +106,9 @@ class Attempt:
 
 
 def unscheduled(schedule: Schedule) -> ir.Program:
-    return schedule._state.lineage()[0].program
+    """The program that a schedule started from."""
+    earlier = schedule.copy()
+    with suppress(ScheduleError):  # there is no step left to undo
+        while True:
+            earlier.undo()
+    return earlier.program

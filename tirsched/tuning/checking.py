@@ -10,7 +10,6 @@ import numpy as np
 from tirsched import ir
 from tirsched.backend.signature import written_buffers
 from tirsched.ir import dtypes
-from tirsched.simulator.arguments import bind_arguments
 from tirsched.simulator.arithmetic import numpy_type
 
 # Room for a long sum taken in another order, by the coarsest type in the program.
@@ -25,10 +24,6 @@ def require_fixed_shapes(program: ir.Program) -> None:
             f"the value of {unknown[0].name} is open: pass arguments=, a function that returns "
             "a value for each of the program's parameters"
         )
-
-
-def require_arguments(program: ir.Program, args: Sequence[Any]) -> None:
-    bind_arguments(program, args, ())
 
 
 def require_affordable(program: ir.Program) -> None:

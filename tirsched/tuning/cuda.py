@@ -9,25 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from tirsched.backend import dlpack
 from tirsched.errors import ToolchainError
 from tirsched.tuning.devices import median_after_warm_up
 
 _FLUSH_BYTES = 256 << 20  # several times any L2 cache
 _CALLS_IN_A_ROUND = 5
-_CUDA_DEVICE, _BFLOAT_CODE = 2, 4  # DLPack's codes
-_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-class _DLTensorStart(ctypes.Structure):
-    _fields_ = (
-        ("data", c_uint64),
-        ("device_type", c_int),
-        ("device_id", c_int),
-        ("ndim", c_int),
-        ("type_code", ctypes.c_uint8),
-    )
 
 
 class DeviceArray:
@@ -39,15 +26,15 @@ class DeviceArray:
         self._exported = host.view(np.uint16) if self._is_bfloat16 else host
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _CUDA_DEVICE, 0
+        return dlpack.DEVICE_TYPES["cuda"], 0
 
     def __dlpack__(self, **options: Any) -> Any:
         """NumPy describes the host's array, and the description is pointed at the GPU."""
         capsule = self._exported.__dlpack__()
-        tensor = _DLTensorStart.from_address(_capsule_pointer(capsule, b"dltensor"))
-        tensor.data, tensor.device_type = self.address, _CUDA_DEVICE
+        tensor = dlpack.header(capsule)
+        tensor.data, tensor.device_type = self.address, dlpack.DEVICE_TYPES["cuda"]
         if self._is_bfloat16:
-            tensor.type_code = _BFLOAT_CODE
+            tensor.type_code = dlpack.TYPE_CODES["bfloat"]
         return capsule
 
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+import platform
 import statistics
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from time import perf_counter
 from typing import Any, Protocol
 
 import numpy as np
 
-from tirsched.tuning import machine
+from tirsched.target import cpu_threads
 
 _WARM_UP_SECONDS = 0.03
 _TIMING_SECONDS = 0.1
@@ -35,7 +37,7 @@ class Device(Protocol):
 
 class Host:
     def __init__(self) -> None:
-        self.name = machine.processor()
+        self.name = processor()
 
     def upload(self, args: Sequence[Any]) -> list[Any]:
         return [_aligned_copy(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
@@ -55,6 +57,17 @@ class Host:
 
         batch = math.ceil(_SHORTEST_SAMPLE / max(sample(1), 1e-7))
         return median_after_warm_up(lambda: [sample(batch)])
+
+
+def processor() -> str:
+    """The same on machines whose timings can be compared."""
+    info, name = Path("/proc/cpuinfo"), platform.machine()
+    for line in info.read_text().splitlines() if info.exists() else ():
+        if line.startswith(("model name", "CPU part")):
+            name = line.partition(":")[2].strip()
+            break
+    threads = cpu_threads()
+    return f"{name}, {threads} thread{'s' * (threads != 1)}"
 
 
 def median_after_warm_up(samples: Callable[[], list[float]]) -> float:

@@ -1,4 +1,4 @@
-"""Says what kind of machine this is, and shares it among the workers of all of a user's searches.
+"""Shares this machine among the workers of all of a user's searches.
 
 Any number of them may compile at once, but one that measures has the machine to itself.
 """
@@ -7,13 +7,10 @@ from __future__ import annotations
 
 import fcntl
 import os
-import platform
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-
-_THREAD_SETTINGS = ("TIRSCHED_NUM_THREADS", "TVM_NUM_THREADS", "OMP_NUM_THREADS")
 
 
 @contextmanager
@@ -29,19 +26,6 @@ def shared() -> Iterator[None]:
 def alone() -> Iterator[None]:
     with _lock("queue", fcntl.LOCK_SH), _lock("machine", fcntl.LOCK_EX):
         yield
-
-
-def processor() -> str:
-    """The same on machines whose timings can be compared."""
-    info, name = Path("/proc/cpuinfo"), platform.machine()
-    for line in info.read_text().splitlines() if info.exists() else ():
-        if line.startswith(("model name", "CPU part")):
-            name = line.partition(":")[2].strip()
-            break
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    asked = (os.environ.get(setting, "") for setting in _THREAD_SETTINGS)
-    threads = next((int(text) for text in asked if text.isdecimal() and int(text)), cores)
-    return f"{name}, {threads} thread{'s' * (threads != 1)}"
 
 
 @contextmanager

@@ -60,29 +60,29 @@ def tune(
     record: a file that keeps each trial, from which the same search resumes.
     executor: spreads the candidates over its workers. It is not shut down.
     timeout: seconds for each of scheduling, compiling and measuring a candidate.
+    progress: whether to report each trial as it ends.
     """
     kind = Target.resolve(target, arch).kind
-    everyone = {key(parameters): parameters for parameters in candidates(space, samples, seed)}
+    wanted = {key(parameters): parameters for parameters in candidates(space, samples, seed)}
     _check_options(kind, executor, timeout, tolerance)
     _check_functions(function, space, arguments, reference)
-    own = [x for name, x in registry._records.items() if name not in registry.builtins()]
-    attempt = Attempt(function, kind, arch, arguments, reference, tolerance, own)
+    attempt = Attempt(function, kind, arch, arguments, reference, tolerance, registry.registered())
     job = Job(uuid.uuid4().hex, _pickled(attempt), float(timeout))
     with ExitStack() as cleanup:
         cleanup.callback(abandon, job)
         done, log = {}, None
         if record is not None:
             log = cleanup.enter_context(open_record(record, kind, arch))
-            done = _resume(log, job, everyone, executor)
-        report = Progress(len(everyone), (outcome.trial for outcome in done.values()), progress)
+            done = _resume(log, job, wanted, executor)
+        report = Progress(len(wanted), (outcome.trial for outcome in done.values()), progress)
         cleanup.callback(report.close)
-        rest = [parameters for name, parameters in everyone.items() if name not in done]
+        rest = [parameters for name, parameters in wanted.items() if name not in done]
         for outcome in cleanup.enter_context(closing(_outcomes(job, rest, executor))):
             if log:
                 log.append(outcome)
             done[key(outcome.trial.parameters)] = outcome
             report.add(outcome.trial)
-    return _result(function, sorted((done[name] for name in everyone), key=lambda o: rank(o.trial)))
+    return _result(function, sorted((done[name] for name in wanted), key=lambda o: rank(o.trial)))
 
 
 def _check_options(kind: str, executor: Any, timeout: Any, tolerance: Any) -> None:
@@ -123,18 +123,18 @@ def _pickled(attempt: Attempt) -> bytes:
 
 
 def _resume(
-    log: Record, job: Job, everyone: Mapping[str, dict[str, Any]], executor: Executor | None
+    log: Record, job: Job, wanted: Mapping[str, dict[str, Any]], executor: Executor | None
 ) -> dict[str, Outcome]:
     """The trials that need not be repeated."""
     if timed := {name: outcome for name, outcome in log.outcomes.items() if outcome.trial.seconds}:
-        best = min(timed, key=lambda name: (name not in everyone, rank(timed[name].trial)))
+        best = min(timed, key=lambda name: (name not in wanted, rank(timed[name].trial)))
         (again,) = _outcomes(job, [timed[best].trial.parameters], executor, measures=False)
         _require_same(log, timed[best], again, {outcome.machine for outcome in timed.values()})
     log.resume()
     return {
-        name: replace(outcome, trial=replace(outcome.trial, parameters=everyone[name]))
+        name: replace(outcome, trial=replace(outcome.trial, parameters=wanted[name]))
         for name, outcome in log.outcomes.items()
-        if name in everyone and _is_settled(outcome, job)
+        if name in wanted and _is_settled(outcome, job)
     }
 
 
