@@ -1,6 +1,9 @@
-"""The block of each buffer that an iteration uses, for Triton, Pallas and CUDA tensor maps."""
+"""The block of each buffer that an iteration uses, for Triton, Pallas and CUDA tensor maps.
 
-from tirsched.tiles.description import describe
+`__all__` lists the public names. `describe` serves `Schedule.tiles`.
+"""
+
+from tirsched.tiles.description import describe as describe
 from tirsched.tiles.formula import Formula
 from tirsched.tiles.pallas import PallasCall, PallasOperand
 from tirsched.tiles.tensor_maps import TensorMap, tensor_map
@@ -16,6 +19,5 @@ __all__ = [
     "Tile",
     "Tiles",
     "TritonAccess",
-    "describe",
     "tensor_map",
 ]

@@ -17,7 +17,7 @@ from tirsched.ir.recursion import deep_recursion
 from tirsched.polyhedra import EVERYWHERE, Affine, Region
 from tirsched.tiles.formula import Name, Number, apply, fold, from_expr
 from tirsched.tiles.polynomial import from_affine
-from tirsched.tiles.tile import Extent, Irregularity, Nest, Source, Tile, Tiles
+from tirsched.tiles.tile import Backing, Extent, Irregularity, Nest, Tile, Tiles, merged
 from tirsched.tiles.touches import Piece, Touch, single, strides_of, touches_under
 from tirsched.tiles.views import Forms, pattern, views
 from tirsched.tiles.windows import Footprint, Window, overhangs
@@ -94,19 +94,7 @@ class _Describer:
             address, dims = touch.pieces[0].address, frozenset(touch.access.statement.dims)
             moves = address and pattern(address, dims, self.loops)
             groups[touch.access.is_write, touch.access if moves is None else moves].append(touch)
-        merged: dict[Tile, Tile] = {}
-        for group in groups.values():
-            for tile in self.shifted_copies(group):
-                key = replace(tile, reads=False, writes=False)
-                other = merged.get(key, tile)
-                is_input = tile._source.is_input or other._source.is_input
-                merged[key] = replace(
-                    other,
-                    reads=tile.reads or other.reads,
-                    writes=tile.writes or other.writes,
-                    _source=other._source._replace(is_input=is_input),
-                )
-        return list(merged.values())
+        return merged(tile for group in groups.values() for tile in self.shifted_copies(group))
 
     def shifted_copies(self, touches: Sequence[Touch]) -> list[Tile]:
         alike: dict[tuple[Piece, ...], list[Touch]] = defaultdict(list)
@@ -223,7 +211,7 @@ class _Describer:
             )
         shapes, steps, blocks, offsets, origins = (tuple(c[n] for c in columns) for n in range(5))
         edges = {d: overhangs(window, iterations) for d, window in enumerate(windows) if window}
-        source = Source(
+        backing = Backing(
             name=buffer.name,
             extents=tuple(extents),
             is_dense=buffer.strides is None,
@@ -245,7 +233,7 @@ class _Describer:
             boundary_check=tuple(d for d, sides in edges.items() if any(sides)),
             guard=self.condition(guard),
             irregular=(),
-            _source=source,
+            _backing=backing,
         )
 
     def extent(self, buffer: ir.Buffer, d: int, window: Window | None) -> Extent:

@@ -12,10 +12,11 @@ import numpy as np
 from tirsched import ir
 from tirsched.errors import ScheduleError, ToolchainError
 from tirsched.tiles.formula import Name, Number, exact_quotient, names_in, substitute
-from tirsched.tiles.tensor_maps import dense_strides
-from tirsched.tiles.tile import Extent, Nest, Tile, position
+from tirsched.tiles.rules import dense_strides
+from tirsched.tiles.tile import Extent, Nest, Tile, backing_of, position
 
 MAX_GRID = 2**24  # every step of the grid is examined
+_ONE_CELL = (Extent(size=1, start=0, length=1, step=1, low=0, stop=1),)  # a TPU has no rank 0
 
 
 class BlockRules(NamedTuple):
@@ -168,21 +169,19 @@ class _Buffer:
     def __init__(self, tiles: Sequence[Tile], grid: _Grid) -> None:
         self.tiles, self.grid = tiles, grid
         self.itemsize = ir.dtypes.itemsize(tiles[0].dtype)
-        self.is_input = any(tile._source.is_input for tile in tiles)
+        self.is_input = any(backing_of(tile).is_input for tile in tiles)
         self.is_output = any(tile.writes for tile in tiles)
         reshaped = [_as_reshape(tile) for tile in tiles]
         same = all(reshaped) and len({tile.shape for tile in tiles}) == 1
-        # A TPU has no arrays of rank 0.
-        extents = (
-            reshaped if same else [t._source.extents or (Extent(1, 0, 1, 1, 0, 1),) for t in tiles]
-        )
+        extents = reshaped if same else [backing_of(tile).extents or _ONE_CELL for tile in tiles]
         self.windows = [tuple(map(self._addressable, row)) for row in extents]
         self.shape = tuple(_integer(window.size) for window in self.windows[0])
         self.tiled = [d for d in range(len(self.shape)) if self._can_tile(d)]
 
     def _addressable(self, window: Extent) -> Extent:
         """A ref has no negative indices, so a window that needs them is the whole dimension."""
-        window = Extent(*(x if n == 1 else _integer(x) for n, x in enumerate(window)))
+        for number in window._replace(start=0):  # only the start may be a formula
+            _integer(number)
         if self.grid.values(window.start).min() < 0:
             return window._replace(start=0, length=window.size, step=1)
         return window
@@ -191,7 +190,7 @@ class _Buffer:
         window, *others = (row[d] for row in self.windows)
         side, starts = _integer(window.length), self.grid.values(window.start)
         return (
-            all(other[1:4] == window[1:4] for other in others)
+            all(_indices(other) == _indices(window) for other in others)
             and window.step == 1
             and 0 < side < self.shape[d]
             and TPU.allows(side, len(self.shape), d, self.itemsize)
@@ -244,7 +243,7 @@ def call(tiles: Sequence[Tile], nest: Nest, sizes: Mapping[str, int]) -> PallasC
     grid = _Grid(nest, sizes)
     by_buffer: dict[str, list[Tile]] = {}
     for tile in tiles:
-        if not tile._source.is_private:
+        if not backing_of(tile).is_private:
             by_buffer.setdefault(tile.buffer, []).append(tile)
     buffers = [_Buffer([tile.at(**sizes) for tile in group], grid) for group in by_buffer.values()]
     axes = _order(grid, [buffer for buffer in buffers if buffer.is_output])
@@ -281,9 +280,9 @@ def _order(grid: _Grid, outputs: Sequence[_Buffer]) -> tuple[str, ...]:
 
 def _as_reshape(tile: Tile) -> tuple[Extent, ...]:
     """The windows of a view that is just its dense buffer in another shape, or else none."""
-    cells = math.prod(_integer(extent.size) for extent in tile._source.extents)
+    cells = math.prod(_integer(extent.size) for extent in backing_of(tile).extents)
     if (
-        tile._source.is_dense
+        backing_of(tile).is_dense
         and not names_in([tile.base, *tile.shape])
         and (tile.base, tile.strides) == (0, dense_strides(tile.shape))
         and math.prod(map(_integer, tile.shape)) == cells
@@ -291,6 +290,10 @@ def _as_reshape(tile: Tile) -> tuple[Extent, ...]:
         columns = zip(tile.shape, tile.offsets, tile.block_shape)
         return tuple(Extent(size, start, length, 1, 0, size) for size, start, length in columns)
     return ()
+
+
+def _indices(window: Extent) -> tuple[Number, Number, Number]:
+    return window.start, window.length, window.step
 
 
 def _integer(number: Number) -> int:

@@ -84,6 +84,13 @@ def _demands(rule: Rule, number: Number) -> Iterable[tuple[str, Number]]:
     yield f"a multiple of {rule.multiple}", apply("==", apply("%", number, rule.multiple), 0)
 
 
+def dense_strides(shape: Sequence[Number]) -> tuple[Number, ...]:
+    strides: list[Number] = [1]
+    for extent in reversed(shape[1:]):
+        strides.insert(0, apply("*", extent, strides[0]))
+    return tuple(strides[: len(shape)])
+
+
 def contiguous_last(shape: Sequence[Number], strides: Sequence[Number]) -> tuple[int, ...]:
     """The dimensions in their own order, except that the one with stride 1 comes last."""
     dims = range(len(shape))

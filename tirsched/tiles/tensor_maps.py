@@ -19,10 +19,11 @@ from tirsched.tiles.rules import (
     Rule,
     arranged,
     contiguous_last,
+    dense_strides,
     in_bytes,
     judge,
 )
-from tirsched.tiles.tile import Tile
+from tirsched.tiles.tile import Tile, backing_of, fixed_block
 
 # CUtensorMapDataType. A copy only moves bits, so a type that is missing there goes as unsigned.
 DATA_TYPES = {
@@ -98,11 +99,11 @@ def tensor_map(
 
 
 def for_tile(tile: Tile, swizzle: int) -> TensorMap:
-    block = tile._fixed_block("a tensor map")
+    block = fixed_block(tile, "a tensor map")
     refusal = f"no tensor map fits {tile.buffer}"
-    if tile._source.nest.varies(tile.base, *tile.shape):
+    if backing_of(tile).nest.varies(tile.base, *tile.shape):
         raise ScheduleError(f"{refusal}: its view changes from one iteration to the next")
-    if tile.writes and tile._source.starts_outside:
+    if tile.writes and backing_of(tile).starts_outside:
         raise ScheduleError(f"{refusal}: a store cannot start at a negative coordinate")
     _check_swizzle(swizzle)
     itemsize = ir.dtypes.itemsize(tile.dtype)
@@ -113,19 +114,12 @@ def for_tile(tile: Tile, swizzle: int) -> TensorMap:
     layout = Layout(
         itemsize, tile.base, tile.shape, tile.strides, tuple(box), tile.offsets, clipped
     )
-    encoded = _encode(layout, tile.dtype, swizzle, refusal, tile._source.nest.loops)
+    encoded = _encode(layout, tile.dtype, swizzle, refusal, backing_of(tile).nest.loops)
     starts = (
         [apply("+", tile.offsets[d], step) for step in range(0, block[d], box[d])]
         for d in reversed(encoded.dims)
     )
     return replace(encoded, copies=tuple(corner[::-1] for corner in itertools.product(*starts)))
-
-
-def dense_strides(shape: Sequence[Number]) -> tuple[Number, ...]:
-    strides: list[Number] = [1]
-    for extent in reversed(shape[1:]):
-        strides.insert(0, apply("*", extent, strides[0]))
-    return tuple(strides[: len(shape)])
 
 
 def _encode(

@@ -65,7 +65,7 @@ class Extent(NamedTuple):
     stop: Number
 
 
-class Source(NamedTuple):
+class Backing(NamedTuple):
     """What the consumers need to know about the buffer behind a view."""
 
     name: str  # as the user wrote it
@@ -100,16 +100,16 @@ class Tile:
     boundary_check: tuple[int, ...]  # the dimensions in which the block may pass an edge
     guard: Number
     irregular: tuple[Irregularity, ...]
-    _source: Source = field(compare=False)
+    _backing: Backing = field(compare=False)
 
     def at(self, /, **values: int) -> Tile:
         """This tile with values for some of the loops and sizes."""
-        values = self._source.nest.checked(values, loops=True)
+        values = self._backing.nest.checked(values, loops=True)
 
         def each(numbers: Iterable[Number]) -> tuple[Number, ...]:
             return tuple(substitute(number, values) for number in numbers)
 
-        extents = tuple(Extent(*each(extent)) for extent in self._source.extents)
+        extents = tuple(Extent(*each(extent)) for extent in self._backing.extents)
         return replace(
             self,
             base=substitute(self.base, values),
@@ -118,7 +118,7 @@ class Tile:
             block_shape=each(self.block_shape),
             offsets=each(self.offsets),
             guard=substitute(self.guard, values),
-            _source=self._source._replace(extents=extents),
+            _backing=self._backing._replace(extents=extents),
         )
 
     def triton(self, using: str | None = None) -> TritonAccess:
@@ -135,19 +135,6 @@ class Tile:
         from tirsched.tiles.tensor_maps import for_tile
 
         return for_tile(self, swizzle)
-
-    def _fixed_block(self, consumer: str) -> tuple[int, ...]:
-        if self.irregular:
-            reasons = "; ".join(map(str, self.irregular))
-            raise ScheduleError(
-                f"{self.buffer} has no strided form, so it needs plain pointers: {reasons}"
-            )
-        if names := names_in(self.block_shape):
-            raise ScheduleError(
-                f"{consumer} needs a constant block, but that of {self.buffer} is "
-                f"{self.block_shape}; split the loop, or call at({names[0]}=...)"
-            )
-        return tuple(size for size in self.block_shape if isinstance(size, int))
 
     def __repr__(self) -> str:
         verb = " and ".join(["reads"] * self.reads + ["writes"] * self.writes)
@@ -186,7 +173,7 @@ class Tiles:
         return self._tiles[position(self._tiles, key)]
 
     def __contains__(self, name: object) -> bool:
-        return any(name in (tile.buffer, tile._source.name) for tile in self._tiles)
+        return any(name in (tile.buffer, tile._backing.name) for tile in self._tiles)
 
     def __iter__(self) -> Iterator[Tile]:
         return iter(self._tiles)
@@ -199,11 +186,49 @@ class Tiles:
         return "\n".join([f"Tiles for each ({', '.join(self.loops)}):", *lines])
 
 
+# These are functions, so that they are no part of what users get.
+
+
+def backing_of(tile: Tile) -> Backing:
+    return tile._backing
+
+
+def merged(tiles: Iterable[Tile]) -> list[Tile]:
+    """A read and a write of the same cells become one tile."""
+    by_cells: dict[Tile, Tile] = {}
+    for tile in tiles:
+        cells = replace(tile, reads=False, writes=False)
+        other = by_cells.get(cells, tile)
+        is_input = tile._backing.is_input or other._backing.is_input
+        by_cells[cells] = replace(
+            other,
+            reads=tile.reads or other.reads,
+            writes=tile.writes or other.writes,
+            _backing=other._backing._replace(is_input=is_input),
+        )
+    return list(by_cells.values())
+
+
+def fixed_block(tile: Tile, consumer: str) -> tuple[int, ...]:
+    """The block's shape, for a consumer that needs it regular and constant."""
+    if tile.irregular:
+        reasons = "; ".join(map(str, tile.irregular))
+        raise ScheduleError(
+            f"{tile.buffer} has no strided form, so it needs plain pointers: {reasons}"
+        )
+    if names := names_in(tile.block_shape):
+        raise ScheduleError(
+            f"{consumer} needs a constant block, but that of {tile.buffer} is "
+            f"{tile.block_shape}; split the loop, or call at({names[0]}=...)"
+        )
+    return tuple(size for size in tile.block_shape if isinstance(size, int))
+
+
 def position(tiles: Sequence[Tile], key: str | tuple[str, int]) -> int:
     """Which tile a key means. A buffer answers to its printed name and to its own."""
     name, which = key if isinstance(key, tuple) and len(key) == 2 else (key, None)
     found = [n for n, tile in enumerate(tiles) if tile.buffer == name]
-    found = found or [n for n, tile in enumerate(tiles) if tile._source.name == name]
+    found = found or [n for n, tile in enumerate(tiles) if tile._backing.name == name]
     if not found:
         names = ", ".join(dict.fromkeys(tile.buffer for tile in tiles)) or "none"
         raise KeyError(f"the loop touches no buffer {name!r}; it touches {names}")

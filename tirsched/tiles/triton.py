@@ -10,7 +10,7 @@ from tirsched import ir
 from tirsched.errors import ScheduleError
 from tirsched.tiles.formula import Formula, Number, apply, source
 from tirsched.tiles.rules import COPY_ENGINE, Layout, Rule, arranged, contiguous_last, judge
-from tirsched.tiles.tile import Tile
+from tirsched.tiles.tile import Tile, backing_of, fixed_block
 
 _SIZE = Rule("the number of elements in the block", lambda x: [math.prod(x.block)], most=2**20)
 _INT32 = Rule("an extent", lambda x: [n for n in x.shape if isinstance(n, int)], most=2**31 - 1)
@@ -89,7 +89,7 @@ class TritonAccess:
 def access(tile: Tile, using: str | None) -> TritonAccess:
     if using not in (None, *RULES):
         raise ScheduleError(f"using must be one of {', '.join(map(repr, RULES))}, not {using!r}")
-    lengths = tile._fixed_block("Triton")
+    lengths = fixed_block(tile, "Triton")
     block = tuple(1 << max(length - 1, 0).bit_length() for length in lengths)
     rounded = [d for d, length in enumerate(lengths) if block[d] != length]
     shape = list(tile.shape)
@@ -104,18 +104,18 @@ def access(tile: Tile, using: str | None) -> TritonAccess:
     tests = []
     for d in checked:
         index = _index(tile.offsets, block, d)
-        tests += [f"({index} >= 0)"] * (d in tile._source.starts_outside)
+        tests += [f"({index} >= 0)"] * (d in backing_of(tile).starts_outside)
         tests.append(f"({index} < {_text(shape[d])})")
 
     # A descriptor that changes with a loop is built again in each iteration.
-    moves = tile._source.nest.varies(tile.base, *shape)
+    moves = backing_of(tile).nest.varies(tile.base, *shape)
     for form in [using] if using else ["pointers"] if moves else ["descriptor", "pointers"]:
         dims, placed = tuple(range(len(block))), layout
         if form == "descriptor":
             dims = contiguous_last(tile.shape, tile.strides)
             placed = arranged(layout, dims)
-        broken, requires = judge(RULES[form], placed, tile._source.nest.loops)
-        if form == "descriptor" and tile.writes and tile._source.starts_outside:
+        broken, requires = judge(RULES[form], placed, backing_of(tile).nest.loops)
+        if form == "descriptor" and tile.writes and backing_of(tile).starts_outside:
             broken.append("a store cannot start at a negative offset")
         if not broken and (using or not requires):
             return TritonAccess(
