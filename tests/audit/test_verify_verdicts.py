@@ -1,6 +1,7 @@
 """What `verify` proves, refutes, leaves undecided and refuses, on programs written by hand."""
 
 from dataclasses import replace
+from itertools import permutations
 from textwrap import dedent, indent
 
 import pytest
@@ -58,6 +59,25 @@ def test_a_different_signature_is_refused(params, message):
     with pytest.raises(ScheduleError, match=message) as caught:
         verify(loop("B[i] = 1"), loop("B[i] = 1", params=params))
     assert type(caught.value) is ScheduleError
+
+
+def test_strides_are_the_same_whatever_the_order_of_their_factors():
+    def filled(strides):
+        return parse(f"""
+@T.prim_func
+def f(a: T.handle):
+    k, m, n = T.int32(), T.int32(), T.int32()
+    A = T.match_buffer(a, (k, m, n), "float32"{f", strides={strides}" if strides else ""})
+    for i in range(k):
+        A[i, 0, 0] = 1.0
+""")
+
+    spellings = [None, "(m * n, n, 1)", "(n * m, n, 1)"]
+    for before, after in permutations(spellings, 2):
+        verify(filled(before), filled(after))
+    for before in spellings:
+        with pytest.raises(ScheduleError, match="signatures differ"):
+            verify(filled(before), filled("(n * n, n, 1)"))
 
 
 def test_only_programs_are_taken():

@@ -2,7 +2,7 @@
 
 A proof is the checker's: this package only guesses claims (`pairing`, `tracing`), and a poor guess
 cannot prove anything false. It can fail, though, so a refutation rests on evidence of its own
-(`evidence`, `hazards`). One rule here is trusted, and says so: `tracing._seeding_each_group`.
+(`evidence`, `hazards`).
 """
 
 from tirsched.audit.verdict import verify

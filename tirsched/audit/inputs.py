@@ -39,10 +39,8 @@ class Inputs:
         if ir.dtypes.is_float(param.dtype):
             start, stop = _FLOAT_RANGES[self.seed]
             return numpy_type(param.dtype)(start + (stop - start) * state / 2**64)
-        (low, high), (least, most) = (
-            _INTEGER_RANGES[self.seed],
-            ir.dtypes.integer_range(param.dtype),
-        )
+        low, high = _INTEGER_RANGES[self.seed]
+        least, most = ir.dtypes.integer_range(param.dtype)
         low, high = max(low, least), min(high, most)
         return low + state % (high - low + 1)
 

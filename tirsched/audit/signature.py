@@ -8,8 +8,10 @@ from dataclasses import replace
 from tirsched import ir
 from tirsched.analysis.scope import Scope, root_scope
 from tirsched.errors import ScheduleError
+from tirsched.ir import layout
 from tirsched.ir.printer import print_expr
 from tirsched.polyhedra import NotAffine
+from tirsched.tiles.polynomial import from_size
 
 
 def with_signature_of(before: ir.Program, after: ir.Program) -> ir.Program:
@@ -70,20 +72,21 @@ def _same_parameter(scope: Scope, old: ir.Buffer | ir.Var, new: ir.Buffer | ir.V
         return old is new
     if (old.dtype, old.scope, len(old.shape)) != (new.dtype, new.scope, len(new.shape)):
         return False
-    extents = list(zip(old.shape, new.shape))
-    if old.strides or new.strides:
-        extents += zip(_strides(old), _strides(new))
+    strides = zip(layout.strides(old), layout.strides(new)) if old.strides or new.strides else ()
     try:
-        return all(a == b or scope.cases(a) == scope.cases(b) for a, b in extents)
+        same_shape = all(_same_size(scope, a, b) for a, b in zip(old.shape, new.shape))
+        return same_shape and all(_same_stride(scope, a, b) for a, b in strides)
     except NotAffine:
         return False
 
 
-def _strides(buffer: ir.Buffer) -> Sequence[ir.Expr]:
-    dense: list[ir.Expr] = [ir.integer(1)]
-    for extent in reversed(buffer.shape[1:]):
-        dense.insert(0, ir.index_op("*", extent, dense[0]))
-    return buffer.strides or dense
+def _same_size(scope: Scope, a: ir.Expr, b: ir.Expr) -> bool:
+    return a == b or scope.cases(a) == scope.cases(b)
+
+
+def _same_stride(scope: Scope, a: ir.Expr, b: ir.Expr) -> bool:
+    """As polynomials too, so that `m * n` is `n * m`."""
+    return _same_size(scope, a, b) or from_size(a, scope) == from_size(b, scope)
 
 
 def _describe(param: ir.Buffer | ir.Var) -> str:

@@ -216,10 +216,8 @@ class _Tracer:
         return _Guess(final, name)
 
     def _starts_from_identity(self, statement: Statement, definition: Reduction) -> bool:
-        update, identity = (
-            as_update(statement),
-            ir.reduction_identity(definition.op, definition.dtype),
-        )
+        update = as_update(statement)
+        identity = ir.reduction_identity(definition.op, definition.dtype)
         assert update
         starts = self.aligner.origins(statement.domain[0], Value(update.accumulator))
         heads = (found.term for _, found in starts if isinstance(found, Value))
