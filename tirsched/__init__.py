@@ -21,24 +21,26 @@ from tirsched.ir import Program
 from tirsched.script import parse, parse_file
 
 if TYPE_CHECKING:
-    from tirsched import intrinsics, library
+    from tirsched import intrinsics, library, tiles
     from tirsched.api import build, check, communication, lower, simulate
     from tirsched.audit import verify
     from tirsched.backend import Kernel
     from tirsched.backend.from_tvm import from_tvm
     from tirsched.backend.to_tvm import to_tvm
     from tirsched.intrinsics import Intrinsic, Operand
-    from tirsched.schedule import Schedule
+    from tirsched.schedule import BlockHandle, LoopHandle, Schedule, Trace
     from tirsched.tuning import tune
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BlockHandle",
     "Event",
     "Finding",
     "IllegalSchedule",
     "Intrinsic",
     "Kernel",
+    "LoopHandle",
     "Operand",
     "ParseError",
     "Program",
@@ -46,6 +48,7 @@ __all__ = [
     "ScheduleError",
     "SimulationError",
     "ToolchainError",
+    "Trace",
     "Undecided",
     "Witness",
     "build",
@@ -59,17 +62,18 @@ __all__ = [
     "parse_file",
     "script",
     "simulate",
+    "tiles",
     "to_tvm",
     "tune",
     "verify",
 ]
 
 # Loaded on first use, to keep `import tirsched` quick.
-_MODULES = ("intrinsics", "library", "schedule")
+_MODULES = ("intrinsics", "library", "tiles")
 _HOMES = {
     **dict.fromkeys(("build", "check", "communication", "lower", "simulate"), "api"),
     "Kernel": "backend",
-    "Schedule": "schedule",
+    **dict.fromkeys(("BlockHandle", "LoopHandle", "Schedule", "Trace"), "schedule"),
     "Intrinsic": "intrinsics",
     "Operand": "intrinsics",
     "from_tvm": "backend.from_tvm",

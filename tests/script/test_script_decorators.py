@@ -13,6 +13,7 @@ from typing import TypeVar
 import numpy as np
 import pytest
 
+from tirsched import parse, parse_file
 from tirsched import script as T
 from tirsched.errors import ParseError
 from tirsched.script import ir as I
@@ -44,7 +45,7 @@ def make(rows, dtype, settings, negate=False):
 @pytest.mark.parametrize(("rows", "dtype"), [(6, "float16"), (np.int64(6), np.dtype("float16"))])
 def test_closes_over_constants(rows, dtype):
     program = make(rows, dtype, SimpleNamespace(value=np.float32(1)))
-    assert program == T.parse(TEXT)
+    assert program == parse(TEXT)
     where = program.body[0].location
     assert where.file == __file__
     assert linecache.getline(__file__, where.line)[where.column - 1 :].startswith("for i, j in")
@@ -61,7 +62,7 @@ def test_module_class():
                 A[i, j] = 0.5
 
     assert list(Module) == ["fill"]
-    assert Module["fill"] == Module.fill == T.parse(TEXT)
+    assert Module["fill"] == Module.fill == parse(TEXT)
 
 
 def test_sizes_declared_outside():
@@ -91,7 +92,7 @@ def test_notebook_cell(monkeypatch):
     monkeypatch.setitem(linecache.cache, name, (len(cell), None, cell.splitlines(True), name))
     namespace = {"T": T, "__name__": "__main__"}
     exec(compile(cell, name, "exec"), namespace)
-    assert namespace["fill"] == T.parse(TEXT)
+    assert namespace["fill"] == parse(TEXT)
     assert namespace["fill"].body[0].location.line == 4
 
 
@@ -103,7 +104,7 @@ def test_lost_source_is_explained():
 def test_command_line():
     code = f"from tirsched import script as T\n{TEXT}print(fill)"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
-    assert T.parse(printed) == T.parse(TEXT)
+    assert parse(printed) == parse(TEXT)
 
 
 def typed_at_the_prompt(text, home):
@@ -123,5 +124,5 @@ def test_interactive_prompt(repeats, tmp_path):
     save = f"import pathlib; pathlib.Path({str(saved)!r}).write_text(fill.script())"
     typed_at_the_prompt(f"{text}\n{save}", tmp_path)
     # The history drops a repeated line. Then the function may be refused, but never misread.
-    read = [T.parse_file(path) for path in tmp_path.glob(saved.name)]
-    assert read == [T.parse(text)] or (repeats == 2 and not read)
+    read = [parse_file(path) for path in tmp_path.glob(saved.name)]
+    assert read == [parse(text)] or (repeats == 2 and not read)

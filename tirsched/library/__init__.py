@@ -5,3 +5,7 @@ from tirsched.library.matmul import matmul
 from tirsched.library.rows import layernorm, softmax
 
 __all__ = ["conv2d", "layernorm", "matmul", "softmax"]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -9,9 +9,10 @@ from typing import Any
 
 from tirsched.script import host, vocabulary
 from tirsched.script.decorators import ir_module, prim_func
-from tirsched.script.module import parse, parse_file
+from tirsched.script.module import parse as parse
+from tirsched.script.module import parse_file as parse_file
 
-__all__ = ["ir_module", "parse", "parse_file", "prim_func"]
+__all__ = ["ir_module", "prim_func"]
 
 
 def __getattr__(name: str) -> Any:
