@@ -19,11 +19,19 @@ from tirsched.lowering.marks import unhonoured
 from tirsched.lowering.privatise import privatised
 from tirsched.target import Target
 
+_HINTS = {
+    "str": ": read text with tirsched.parse",
+    "function": ": mark it with @T.prim_func",
+    "Module": ': pass one of its functions, such as mod["main"]',
+    **dict.fromkeys(("PrimFunc", "IRModule"), ": convert it with tirsched.from_tvm"),
+}
+
 
 def _require_program(program: object) -> Program:
     if not isinstance(program, Program):
-        hint = ": pass its .program" if hasattr(program, "program") else ""
-        raise TypeError(f"expected a tirsched Program, not {type(program).__name__}{hint}")
+        kind = type(program).__name__
+        hint = ": pass its .program" if hasattr(program, "program") else _HINTS.get(kind, "")
+        raise TypeError(f"expected a tirsched Program, not {kind}{hint}")
     return program
 
 

@@ -54,6 +54,9 @@ FILES = {
     "typo.py": "x = 1\nsch.splitt(x)\n",
     "syntax.py": "x = (\n",
     "quits.py": "raise SystemExit(0)\n",
+    "late.py": 'i, j = sch.get_loops("A")\ndef schedule(sch):\n    sch.reorder(j, i)\n',
+    "comma.json": '{"steps": [\n  {},,\n]}\n',
+    "lanes.txt": 'sch.vectorize(sch.get_loops("A")[1])\n',
     "idle.py": "x = 1\n",
     "code.json": 'open("executed", "w")\n',
     "hostile.py": 'open("executed", "w")\n' + RELAX,
@@ -92,6 +95,9 @@ def command(tmp_path, monkeypatch, capsys):
         ("check relax.py -s typo.py", 2, "typo.py:2:1: error: AttributeError"),
         ("check relax.py -s syntax.py", 2, "syntax.py:1:5: error:"),
         ("check relax.py -s quits.py", 2, "SystemExit"),
+        ("check relax.py -s late.py", 1, "late.py:3:5: error: reorder(j, i) would change"),
+        ("check relax.py -s comma.json", 2, "comma.json:2:6: error: a trace must be JSON"),
+        ("check relax.py -s lanes.txt", 2, "its name must end in .py"),
         ("check relax.py -s idle.py", 2, "took no step"),
         ("check relax.py -s spread.py", 2, "there is no block 'C'"),
         ("check relax.py --arch sm_80", 2, "--arch needs --target"),
@@ -198,6 +204,17 @@ def test_names_cannot_steer_the_terminal(command):
     _, output, errors = command("check escape.py -s lanes.py")
     assert "[2J" in errors
     assert not {"\x1b", "\u202e"} & set(output + errors)
+
+
+def test_a_script_imports_its_neighbours(command):
+    Path("recipes").mkdir()
+    Path("recipes/vector_recipe.py").write_text(
+        'def lanes(sch):\n    sch.vectorize(sch.get_loops("A")[1])\n'
+    )
+    Path("recipes/main.py").write_text("from vector_recipe import lanes\nlanes(sch)\n")
+    before = sys.path[:]
+    code, output, errors = command("build relax.py -s recipes/main.py --emit script")
+    assert (code, "T.vectorized" in output, sys.path) == (0, True, before), errors
 
 
 def test_a_crash_is_not_taken_for_a_verdict(command, monkeypatch):

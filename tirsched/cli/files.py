@@ -6,7 +6,8 @@ import argparse
 import runpy
 import sys
 import traceback
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 import tirsched
@@ -59,18 +60,22 @@ def _read_trace(path: str) -> Trace:
     try:
         return Trace.load(path)
     except ParseError as error:
-        raise ParseError(error.message.removeprefix(f"{path}: "), error.location) from None
+        message = error.message.removeprefix(f"{path}: ")
+        if error.location and not path.endswith(".json"):
+            message += "; to be run as a script, its name must end in .py"
+        raise ParseError(message, error.location) from None
 
 
 def _execute(path: str, sch: Schedule, report: Report) -> None:
     Path(path).read_bytes()  # runpy would take a folder for a package
     try:
-        with redirect_stdout(sys.stderr):  # standard output is for the result alone
+        # Standard output is for the result alone.
+        with redirect_stdout(sys.stderr), _importing_beside(path):
             names = runpy.run_path(path, {"sch": sch})
             if names.get("sch") is not sch:
                 raise BadInput("the script must use the `sch` that it is given, not make its own")
             entry = next((names[name] for name in _ENTRY_POINTS if callable(names.get(name))), None)
-            if entry and not len(sch.trace):
+            if entry and not any(step.rewrites for step in sch.trace):
                 entry(sch)
     except SyntaxError as error:
         place = Location(error.filename or path, error.lineno or 1, error.offset or 1, "")
@@ -82,6 +87,17 @@ def _execute(path: str, sch: Schedule, report: Report) -> None:
         raise BadInput(f"{type(error).__name__}: {error}") from None
     if not len(sch.trace):
         raise BadInput("the script took no step: use `sch`, or define schedule(sch)")
+
+
+@contextmanager
+def _importing_beside(path: str) -> Iterator[None]:
+    """Lets a script import its neighbours, as it could under `python`."""
+    original = sys.path[:]
+    sys.path.insert(0, str(Path(path).resolve().parent))
+    try:
+        yield
+    finally:
+        sys.path[:] = original
 
 
 def _last_place_in(path: str, error: BaseException) -> Location | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 
 from tirsched.library import programs, tensor_cores, tilings
 from tirsched.library.tilings import Problem, Tiling
@@ -23,7 +23,7 @@ def conv2d(
     """A GPU schedule for `Y = conv2d(X, W)`, with X of `shape` (batch, height, width, channels),
     W of shape (filters, size, size, channels), and Y in the same order as X.
     """
-    if len(shape) != 4:
+    if not isinstance(shape, Sized) or len(shape) != 4:
         raise ValueError(f"shape must be (batch, height, width, channels), not {shape!r}")
     shape = programs.sizes(**dict(zip(("batch", "height", "width", "channels"), shape)))
     filters, size, stride = programs.sizes(filters=filters, size=size, stride=stride)

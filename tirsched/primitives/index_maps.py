@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NoReturn
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
@@ -58,7 +58,7 @@ class IndexMap:
         else:
             raise ScheduleError(f"an index map is a function of indices, not {function!r}")
         if len(mapped.params) != rank:
-            raise ScheduleError(f"the index map takes {len(mapped.params)} indices, not {rank}")
+            raise _wrong_rank(len(mapped.params), rank)
         for result in mapped.results:
             if any(islice(ir.subexpressions(result), MAX_NODES, None)):
                 raise ScheduleError(f"an index may have {MAX_NODES} operators and operands at most")
@@ -77,6 +77,11 @@ class IndexMap:
     def __str__(self) -> str:
         results = ", ".join(map(print_expr, self.results)) + "," * (len(self.results) == 1)
         return f"lambda {', '.join(var.name for var in self.params)}: ({results})"
+
+
+def _wrong_rank(given: int, rank: int) -> ScheduleError:
+    noun = "index" if given == 1 else "indices"
+    return ScheduleError(f"the index map takes {given} {noun}, not {rank}")
 
 
 def parameters(names: Sequence[str]) -> tuple[ir.Var, ...]:
@@ -113,7 +118,7 @@ def _traced(function: Callable[..., Any], rank: int) -> IndexMap:
     names = [p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     required = sum(p.default is p.empty and p.name in names for p in declared)
     if required > rank or len(names) < rank and all(p.kind != p.VAR_POSITIONAL for p in declared):
-        raise ScheduleError(f"the index map takes {len(names)} indices, not {rank}")
+        raise _wrong_rank(len(names), rank)
     params = parameters([names[n] if n < len(names) else f"i{n}" for n in range(rank)])
     try:
         return IndexMap(params, tuple(map(_expression, _listed(function(*map(_Index, params))))))
@@ -205,5 +210,17 @@ class _Index:
     def __bool__(self) -> bool:
         raise TypeError("an index has no truth value")
 
+    def __truediv__(self, other: Any) -> NoReturn:
+        raise TypeError("divide with //, not /")
+
+    def __pow__(self, other: Any) -> NoReturn:
+        raise TypeError("an index has no powers")
+
+    def __index__(self) -> NoReturn:
+        raise TypeError("an index has no value yet, so it cannot be converted or looked up")
+
     def __eq__(self, other: object) -> bool:
-        raise TypeError("indices cannot be compared")
+        raise TypeError("indices cannot be compared; T.min and T.max take them")
+
+    __lt__ = __le__ = __gt__ = __ge__ = __eq__
+    __rtruediv__, __rpow__ = __truediv__, __pow__

@@ -29,9 +29,9 @@ def split(
     for n in marked.get(loop.kind, ()):
         parts[n] = replace(parts[n], kind=loop.kind)
     parts[0] = replace(parts[0], annotations=loop.annotations)
-    index: ir.Expr = ir.as_type(0, dtype)
-    covered: ir.Expr = ir.as_type(1, dtype)
-    for part in parts:
+    index: ir.Expr = parts[0].var
+    covered = parts[0].extent
+    for part in parts[1:]:
         index = ir.index_op("+", ir.index_op("*", index, part.extent), part.var)
         covered = ir.index_op("*", covered, part.extent)
     body = ir.substitute(loop.body, {loop.var: ir.index_op("+", index, loop.start)})
@@ -47,7 +47,8 @@ def _extents(loop: ir.For, factors: Sequence[int | None]) -> list[ir.Expr]:
     if not factors or len(factors) - len(known) > 1:
         raise ScheduleError(f"give one factor or more, and at most one None, not {list(factors)}")
     if any(factor < 1 for factor in known):
-        raise ScheduleError(f"factors must be positive, but these are {list(factors)}")
+        hint = "; None is the one to be inferred" * (-1 in known)
+        raise ScheduleError(f"factors must be positive, but these are {list(factors)}{hint}")
     product, extent = math.prod(known), ir.constant_value(loop.extent)
     if product > _MAX_EXTENT:
         raise ScheduleError(f"the factors multiply to {product}, which no index can hold")
@@ -125,8 +126,11 @@ def _chain(program: ir.Program, loops: Sequence[ir.For]) -> tuple[list[ir.For], 
     """The perfect nest from the outermost of some loops to the innermost, and its body."""
     path = max((edit.path_to(program, loop) for loop in loops), key=len)
     if stray := [loop for loop in loops if loop not in path]:
-        inner = edit.only(ir.For, path)[-1]
-        raise ScheduleError(f"loops {stray[0].var.name} and {inner.var.name} are not nested")
+        one, other = stray[0], edit.only(ir.For, path)[-1]
+        raise ScheduleError(
+            f"loop {one.var.name}{_held_blocks(one)} and "
+            f"loop {other.var.name}{_held_blocks(other)} are not nested"
+        )
     path = path[min(map(path.index, loops)) :]
     chain = edit.only(ir.For, path)
     body, outer = chain[-1].body, chain[0]
@@ -135,10 +139,10 @@ def _chain(program: ir.Program, loops: Sequence[ir.For]) -> tuple[list[ir.For], 
         if isinstance(node, ir.Block):
             raise ScheduleError(f'block "{node.name}" stands between these loops')
         if len(ir.children(node)) > 1 or isinstance(node, ir.If) and node.otherwise:
-            names = " and ".join(f'"{block.name}"' for block in edit.child_blocks(outer.body)[:3])
             raise ScheduleError(
-                f"loop {outer.var.name} holds several statements{names and f' ({names})'}, "
-                "so the loops are not perfectly nested; move blocks in only after this step"
+                f"loop {outer.var.name} holds several statements{_held_blocks(outer)}, "
+                "so the loops are not perfectly nested; take this step before one that puts a "
+                "block there, such as compute_at or decompose_reduction"
             )
     for branch in reversed(edit.only(ir.If, path)):
         if ir.loads(branch.condition):
@@ -146,6 +150,12 @@ def _chain(program: ir.Program, loops: Sequence[ir.For]) -> tuple[list[ir.For], 
         else:
             body = edit.guarded(body, branch.condition)
     return chain, body
+
+
+def _held_blocks(loop: ir.For) -> str:
+    """For a message, since the loops of different nests often share a name."""
+    names = [f'"{block.name}"' for block in edit.child_blocks(loop.body)]
+    return f" ({', '.join(names[:3])}{', ...' * (len(names) > 3)})" if names else ""
 
 
 def _rectangular(
@@ -195,7 +205,9 @@ def _rectangular(
 
 def require_unbound(loop: ir.For) -> None:
     if loop.thread:
-        raise ScheduleError(f"loop {loop.var.name} is bound to {loop.thread}; reshape it first")
+        raise ScheduleError(
+            f"loop {loop.var.name} is bound to {loop.thread}; take this step before binding it"
+        )
 
 
 def mark(program: ir.Program, loop: ir.For, kind: ir.LoopKind) -> Proposals:

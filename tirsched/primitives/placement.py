@@ -31,6 +31,7 @@ def compute_at(
         raise ScheduleError(
             f'nothing in loop {loop.var.name} reads what "{block.name}" writes'
             + "; to move a consumer, use reverse_compute_at" * _feeds(loop, block)
+            + "; give a loop of its consumer, not one of its own" * (block in ir.walk(loop))
         )
     box = regions.spans([(region, moved.point) for region in moved.domain], outer)
     for n, span in zip(spatial, regions.spans(needed, outer)):
@@ -72,6 +73,7 @@ def reverse_compute_at(
         raise ScheduleError(
             f'nothing in loop {loop.var.name} writes what "{block.name}" reads'
             + "; to move a producer, use compute_at" * _feeds(block, loop)
+            + "; give a loop of its producer, not one of its own" * (block in ir.walk(loop))
         )
     cells = [regions.covered(images, moved.dims, outer) for images, _ in anchors]
     # Failing all of its reads at once, follow one: the others may come from earlier iterations.

@@ -222,7 +222,7 @@ def detach(model: Model, block: ir.Block, outer: Scope, relaxed: Iterable[Dim] =
         if len(images) > 1 or any(lost[var] not in solved for var in needed):
             raise ScheduleError(
                 f'block "{block.name}" uses loop {needed[0].name}, '
-                "which its iterators do not determine"
+                "which its iterators do not determine; bind an iterator to it with T.axis"
             )
         values = {var: scope.expression(solved[lost[var]]) for var in needed}
         freed = replace(freed, body=ir.substitute(body, values), init=ir.substitute(init, values))

@@ -62,7 +62,7 @@ def transform_layout(
         s for s in edit.only(ir.Allocate, ir.walk(*program.body)) if s.buffer is buffer
     )
     outside = scope = model_of(program).site(allocation).outside
-    cell = [ir.Var(f"i{n}", extent.dtype) for n, extent in enumerate(buffer.shape)]
+    cell = [ir.Var(p.name, extent.dtype) for p, extent in zip(index_map.params, buffer.shape)]
     for var, extent in zip(cell, buffer.shape):
         scope = enter_loop(scope, var, ir.integer(0), extent)
     forms = tuple(regions.affine(scope, index) for index in index_map(cell))

@@ -8,16 +8,19 @@ import operator
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
 from tirsched.primitives import edit
 from tirsched.schedule.handles import Sample
+from tirsched.schedule.views import BufferView
 from tirsched.script.host import Phrase
 from tirsched.script.limits import MAX_BLOCKS, MAX_LOOP_NESTING
 
 MAX_NESTING = 16  # of the lists in an annotation
+WhichBuffer: TypeAlias = int | str | ir.Buffer | BufferView
+EitherBuffer: TypeAlias = tuple[str, int] | str | ir.Buffer | BufferView
 
 
 def unwrapped(value: Any) -> Any:
@@ -107,7 +110,13 @@ def attribute(value: Any) -> ir.AttributeValue:
     return int(value) if isinstance(value, Sample) else value
 
 
+def _by_name(buffer: Any) -> Any:
+    """A buffer itself, whether ours, a view from `get` or TVM's, stands for its name."""
+    return buffer.name if hasattr(buffer, "shape") and hasattr(buffer, "name") else buffer
+
+
 def name_or_position(buffer: Any) -> int | str:
+    buffer = _by_name(buffer)
     if isinstance(buffer, str):
         return string(buffer, "a buffer's name")
     return integer(buffer, "a buffer index")
@@ -115,6 +124,7 @@ def name_or_position(buffer: Any) -> int | str:
 
 def kind_and_position(buffer: Any) -> tuple[str, int] | str:
     """A buffer's name, or ("read", n) or ("write", n)."""
+    buffer = _by_name(buffer)
     match buffer:
         case str():
             return string(buffer, "a buffer's name")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from tirsched import ir
+from tirsched.errors import ScheduleError
 from tirsched.primitives import annotating, block_layout, blocks, inlining, placement, reductions
 from tirsched.primitives.edit import Proposal, Proposals
 from tirsched.primitives.index_maps import IndexMap
@@ -102,7 +103,9 @@ class BlockSteps(ScheduleBase):
         if isinstance(target, LoopHandle):
             rewrite = partial(blocks.blockize, self.program, self._loop(target))
             return self._rewrite(step("blockize", target), rewrite)
-        wrapped = listed(target, "what is not a loop")
+        if isinstance(target, BlockHandle | str) or not isinstance(target, Iterable):
+            raise ScheduleError(f"blockize takes a loop or a list of blocks, not {target!r}")
+        wrapped = listed(target, "the blocks to wrap")
         rewrite = partial(blocks.blockize_blocks, self.program, list(map(self._block, wrapped)))
         return self._rewrite(step("blockize", wrapped), rewrite)
 

@@ -9,7 +9,7 @@ from typing import Any
 from tirsched.primitives import caching, reindexing, rolling, storage
 from tirsched.primitives.index_maps import IndexMap
 from tirsched.schedule import arguments
-from tirsched.schedule.arguments import integer, listed, string
+from tirsched.schedule.arguments import EitherBuffer, WhichBuffer, integer, listed, string
 from tirsched.schedule.base import ScheduleBase
 from tirsched.schedule.handles import Block, BlockHandle
 from tirsched.schedule.steps import step
@@ -19,7 +19,7 @@ class BufferSteps(ScheduleBase):
     def cache_read(
         self,
         block: Block,
-        read_buffer_index: int | str,
+        read_buffer_index: WhichBuffer,
         storage_scope: str,
         consumer_blocks: Sequence[Block] | None = None,
     ) -> BlockHandle:
@@ -29,7 +29,7 @@ class BufferSteps(ScheduleBase):
     def cache_write(
         self,
         block: Block,
-        write_buffer_index: int | str,
+        write_buffer_index: WhichBuffer,
         storage_scope: str,
         consumer_blocks: Sequence[Block] | None = None,
     ) -> BlockHandle:
@@ -37,7 +37,12 @@ class BufferSteps(ScheduleBase):
         return self._cache("write", block, write_buffer_index, storage_scope, consumer_blocks)
 
     def _cache(
-        self, kind: str, block: Block, which: int | str, scope: str, others: Sequence[Block] | None
+        self,
+        kind: str,
+        block: Block,
+        which: WhichBuffer,
+        scope: str,
+        others: Sequence[Block] | None,
     ) -> BlockHandle:
         node = self._block(block)
         consumers = listed(() if others is None else others, "consumer_blocks")
@@ -50,7 +55,7 @@ class BufferSteps(ScheduleBase):
             partial(cache, self.program, node, buffer, scope, readers),
         )
 
-    def reindex(self, block: Block, buffer: tuple[str, int] | str) -> BlockHandle:
+    def reindex(self, block: Block, buffer: EitherBuffer) -> BlockHandle:
         """Has a block use a copy of a buffer that plain iterators index. Returns the copying."""
         node, buffer = self._block(block), arguments.kind_and_position(buffer)
         rewrite = partial(
@@ -58,14 +63,14 @@ class BufferSteps(ScheduleBase):
         )
         return self._rewrite(step("reindex", block, buffer), rewrite)
 
-    def rolling_buffer(self, block: Block, write_buffer_index: int | str) -> None:
+    def rolling_buffer(self, block: Block, write_buffer_index: WhichBuffer) -> None:
         """Keeps the overlap of a block's tiles in a circular buffer, to compute it only once."""
         node, which = self._block(block), arguments.name_or_position(write_buffer_index)
         buffer = arguments.buffer_of(node, "write", which)
         rewrite = partial(rolling.rolling_buffer, self.program, node, buffer)
         self._rewrite(step("rolling_buffer", block, which), rewrite)
 
-    def set_scope(self, block: Block, buffer_index: int | str, storage_scope: str) -> None:
+    def set_scope(self, block: Block, buffer_index: WhichBuffer, storage_scope: str) -> None:
         """Moves a scratch buffer that a block writes to another kind of memory."""
         buffer_index = arguments.name_or_position(buffer_index)
         storage_scope = string(storage_scope, "storage_scope")
@@ -74,7 +79,7 @@ class BufferSteps(ScheduleBase):
         self._rewrite(step("set_scope", block, buffer_index, storage_scope), rewrite)
 
     def storage_align(
-        self, block: Block, buffer_index: int, axis: int, factor: int, offset: int
+        self, block: Block, buffer_index: WhichBuffer, axis: int, factor: int, offset: int
     ) -> None:
         """Pads a written buffer so that the stride of `axis` is `offset` modulo `factor`."""
         which = arguments.name_or_position(buffer_index)
@@ -86,7 +91,7 @@ class BufferSteps(ScheduleBase):
     def transform_layout(
         self,
         block: Block,
-        buffer: tuple[str, int] | str,
+        buffer: EitherBuffer,
         index_map: Callable[..., Any],
         pad_value: float | None = None,
         *,

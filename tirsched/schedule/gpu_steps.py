@@ -8,7 +8,7 @@ from tirsched import ir, lowering
 from tirsched.errors import ScheduleError
 from tirsched.primitives import grids, overlap
 from tirsched.primitives.edit import Proposals
-from tirsched.schedule.arguments import buffer_of, integer, name_or_position, string
+from tirsched.schedule.arguments import WhichBuffer, buffer_of, integer, name_or_position, string
 from tirsched.schedule.base import ScheduleBase
 from tirsched.schedule.handles import Block, LoopHandle
 from tirsched.schedule.steps import step
@@ -47,7 +47,7 @@ class GpuSteps(ScheduleBase):
         rewrite = partial(overlap.specialize, self.program, self._loop(loop))
         self._rewrite(step("specialize", loop), rewrite)
 
-    def swizzle(self, block: Block, buffer_index: int | str, width: int = 128) -> None:
+    def swizzle(self, block: Block, buffer_index: WhichBuffer, width: int = 128) -> None:
         """Permutes a written shared buffer, in rows of `width` bytes, to avoid bank conflicts."""
         which, width = name_or_position(buffer_index), integer(width, "width")
         buffer = buffer_of(self._block(block), "write", which)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from tirsched import ir
+from tirsched.errors import ScheduleError
 from tirsched.primitives import fission
 from tirsched.primitives import loops as nests
 from tirsched.schedule import advice, arguments
@@ -33,12 +34,12 @@ class LoopSteps(ScheduleBase):
 
     def fuse(self, *loops: LoopHandle, preserve_unit_iters: bool = True) -> LoopHandle:
         """Replaces adjacent loops by one."""
-        nodes = [self._loop(loop) for loop in loops]
+        nodes = self._loops(loops)
         return self._rewrite(step("fuse", *loops), partial(nests.fuse, self.program, nodes))
 
     def reorder(self, *ordered_loops: LoopHandle) -> None:
         """Nests these loops in this order. Those between them stay where they are."""
-        nodes = [self._loop(loop) for loop in ordered_loops]
+        nodes = self._loops(ordered_loops)
         self._rewrite(
             step("reorder", *ordered_loops),
             partial(nests.reorder, self.program, nodes),
@@ -47,8 +48,13 @@ class LoopSteps(ScheduleBase):
 
     def merge(self, *loops: LoopHandle) -> LoopHandle:
         """Replaces loops of one extent, in nests that stand side by side, by a single loop."""
-        nodes = [self._loop(loop) for loop in loops]
+        nodes = self._loops(loops)
         return self._rewrite(step("merge", *loops), partial(fission.merge, self.program, nodes))
+
+    def _loops(self, loops: Sequence[LoopHandle]) -> list[ir.For]:
+        if any(isinstance(loop, list | tuple) for loop in loops):
+            raise ScheduleError("give each loop as an argument of its own, or unpack them: *loops")
+        return [self._loop(loop) for loop in loops]
 
     def loop_partition(
         self, loop: LoopHandle, factors: Sequence[int | None], preserve_unit_iters: bool = True

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import difflib
 from collections.abc import Mapping
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from tirsched import ir
@@ -86,4 +87,6 @@ def _program(mod: Any) -> ir.Program:
     raise ScheduleError(
         f"a Schedule needs a Program, a PrimFunc or a module, not {type(mod).__name__}"
         + "; read text with tirsched.parse" * isinstance(mod, str)
+        + "; mark it with @T.prim_func" * isinstance(mod, FunctionType)
+        + "; pass its .program, or use its copy()" * isinstance(mod, Schedule)
     )

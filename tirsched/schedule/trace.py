@@ -6,7 +6,7 @@ import inspect
 import os
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from tirsched.errors import ParseError, ScheduleError
@@ -17,6 +17,16 @@ from tirsched.schedule.steps import Step, variable_names
 
 if TYPE_CHECKING:
     from tirsched.schedule.schedule import Schedule
+
+# What TVM's trace has and ours lacks.
+INSTEAD_OF_TVM = {
+    "as_json": "to_json",
+    "apply_json_to_schedule": "Trace.from_json and then apply_to_schedule",
+    **dict.fromkeys(("insts", "decisions", "get_decision"), "steps"),
+    **dict.fromkeys(("append", "pop"), "the schedule's steps and undo, since a trace is immutable"),
+    "with_decision": "decision= in the sample step",
+    "simplified": "as_python or apply_to_schedule, with remove_postproc",
+}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -69,6 +79,10 @@ class Trace:
 
     def apply_to_schedule(self, sch: Schedule, remove_postproc: bool = False) -> None:
         """Takes the steps on `sch`, with every check. If one is refused, none is kept."""
+        from tirsched.schedule.schedule import Schedule  # which imports this module
+
+        if not isinstance(sch, Schedule):
+            raise TypeError(f"a trace is applied to a Schedule, not to a {type(sch).__name__}")
         values: dict[int, Any] = {}
         with sch._all_or_nothing():
             for number, step in enumerate(self._steps(remove_postproc), 1):
@@ -100,7 +114,17 @@ class Trace:
         try:
             return Trace.from_json(data)
         except ParseError as error:
+            if error.location:
+                place = replace(error.location, file=os.fspath(path))
+                raise ParseError(error.message, place) from None
             raise ParseError(f"{os.fspath(path)}: {error}") from None
+
+    if not TYPE_CHECKING:  # which would then take any misspelling for an attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if name in INSTEAD_OF_TVM:
+                raise AttributeError(f"tirsched lacks TVM's {name}; use {INSTEAD_OF_TVM[name]}")
+            raise AttributeError(f"a Trace has no attribute {name!r}")
 
     def _steps(self, remove_postproc: bool) -> tuple[Step, ...]:
         names = [step.name for step in self.steps]

@@ -82,6 +82,9 @@ def _parsed(text: str | bytes) -> Any:
         raise ParseError(f"a trace may have {MAX_BYTES >> 20} MiB at most")
     try:
         return json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+    except json.JSONDecodeError as error:
+        place = ir.Location("<trace>", error.lineno, error.colno, "")
+        raise ParseError(f"a trace must be JSON: {error.msg}", place) from None
     except ValueError as error:
         raise ParseError(f"a trace must be JSON: {error}") from None
     except RecursionError:

@@ -173,6 +173,8 @@ def _buffer(
     layout: Any = None,
     **others: Any,
 ) -> BufferType:
+    if isinstance(dtype, int | Expr):
+        raise ParseError("a shape is one argument, in brackets of its own, such as (8, 8)")
     for option, value in others.items():
         if option not in _IGNORED_OPTIONS and value is not None and value != ():
             raise ParseError(f"the buffer option `{option}` is not supported")

@@ -209,10 +209,22 @@ class Evaluator:
             return vocabulary.attribute(hidden, name)
         raise ParseError(f"`.{name}` of {describe(owner)} is not supported")
 
+    def _callee(self, node: ast.expr) -> Word | Method:
+        try:
+            function = self(node)
+            if not isinstance(function, Word | Method):
+                raise ParseError(f"calling {describe(function)} is not supported")
+        except ParseError as error:
+            match node:
+                case ast.Name(id=name) | ast.Attribute(value=ast.Name(), attr=name):
+                    if advice := vocabulary.instead_of(name):
+                        cause = error.message.partition(": did you mean")[0]
+                        raise ParseError(f"{cause}: {advice}", error.location) from None
+            raise
+        return function
+
     def _call(self, node: ast.Call) -> Any:
-        function = self(node.func)
-        if not isinstance(function, Word | Method):
-            raise ParseError(f"calling {describe(function)} is not supported")
+        function = self._callee(node.func)
         args = self._items(node.args)
         kwargs = {}
         for keyword in node.keywords:

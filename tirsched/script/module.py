@@ -35,7 +35,10 @@ def parse(text: str | bytes, *, name: str | None = None, filename: str = "<scrip
         raise TypeError(f"parse takes the text of a program, not a {type(text).__name__}{hint}")
     source = Source(text, filename)
     statements = source.statements()
-    function = _choose(_functions(statements), name, source)
+    functions = _functions(statements)
+    if not functions:
+        raise _no_function(text, statements, source)
+    function = _choose(functions, name, source)
     return read_function(function, source, _constants(statements, function, source).__getitem__)
 
 
@@ -75,19 +78,36 @@ def _marker(function: ast.FunctionDef) -> ast.expr | None:
     return None
 
 
+def _no_function(text: str, statements: list[ast.stmt], source: Source) -> ParseError:
+    for node in (node for stmt in statements for node in ast.walk(stmt)):
+        if isinstance(node, ast.FunctionDef) and _marker(node):
+            message = (
+                f"{node.name} is defined inside code that would have to run: move it to the top "
+                "level, or save its script() to a file"
+            )
+            return ParseError(message, source.locate(node))
+    hint = ""
+    if text.endswith(".py") and "\n" not in text:
+        hint = ": use parse_file for a path"
+    elif text.startswith("{") and '"nbformat"' in text:
+        hint = ": this is a notebook; save the program's script() to a file"
+    return ParseError(f"there is no function marked @T.prim_func{hint}", source.at(1))
+
+
 def _choose(
     functions: list[tuple[str, ast.FunctionDef]], name: str | None, source: Source
 ) -> ast.FunctionDef:
-    if not functions:
-        raise ParseError("there is no function marked @T.prim_func", source.at(1))
-    if name is None and len(functions) == 1:
-        return functions[0][1]
+    if name is None and len({path for path, _ in functions}) == 1:
+        name = functions[0][0]
     wanted = "main" if name is None else name
     matches = [node for path, node in functions if path == wanted]
     matches = matches or [node for _, node in functions if node.name == wanted]
     if len(matches) == 1:
         return matches[0]
     listed = ", ".join(path for path, _ in functions[:20]) + (", ..." if functions[20:] else "")
+    if len({path for path, node in functions if node in matches}) == 1:
+        message = f"several functions are called {wanted!r}: rename all but one"
+        raise ParseError(message, source.locate(matches[1]))
     if matches:
         problem = f"several functions are called {wanted!r}"
     elif name is None:

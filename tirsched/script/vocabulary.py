@@ -80,6 +80,17 @@ _UNSUPPORTED = {
         "the language has no such operation"
     ),
     ("macro", "inline"): "write its body in place",
+    ("Tensor",): "a parameter is a T.Buffer",
+}
+# What to write for some functions of Python and NumPy.
+_INSTEAD = {
+    **dict.fromkeys(("maximum", "relu"), "use T.max"),
+    "minimum": "use T.min",
+    **dict.fromkeys(("clip", "clamp"), "use T.min and T.max"),
+    "where": "use T.if_then_else",
+    **dict.fromkeys(("sum", "mean", "dot", "matmul"), "write a loop that adds to a buffer"),
+    **dict.fromkeys(("zeros", "empty"), "use T.alloc_buffer"),
+    "reversed": "count down, as in range(n - 1, -1, -1)",
 }
 
 
@@ -104,6 +115,12 @@ def _python_number(function: Callable[..., Any], *arguments: Any) -> Any:
         return checked_constant(function(*arguments))
     except (ArithmeticError, TypeError, ValueError) as error:
         raise ParseError(str(error)[:200]) from None
+
+
+def _of_constants(path: str, function: Callable[..., Any], advice: str, *arguments: Any) -> Any:
+    if any(isinstance(argument, Expr) for argument in arguments):
+        raise ParseError(f"{path} takes only constants: {advice}")
+    return _python_number(function, *arguments)
 
 
 def _extreme(greatest: bool, dtype: Any) -> Const:
@@ -182,10 +199,10 @@ WORDS: dict[str, Callable[..., Any]] = {
     "python.abs": lambda x: abs(x) if isinstance(x, int | float) else call("abs", x),
     "python.TypeVar": lambda name: NewSize("int64"),
     "python.len": _length,
-    "python.int": partial(_python_number, int),
-    "python.float": partial(_python_number, float),
+    "python.int": partial(_of_constants, "int", int, 'use x.astype("int32")'),
+    "python.float": partial(_of_constants, "float", float, 'use x.astype("float32")'),
     **{
-        f"math.{name}": partial(_python_number, getattr(math, name))
+        f"math.{name}": partial(_of_constants, f"math.{name}", getattr(math, name), f"use T.{name}")
         for name in ("sqrt", "exp", "log", "log2", "ceil", "floor", "pow")
     },
 }
@@ -215,15 +232,27 @@ def attribute(word: Word, name: str) -> Any:
     )
 
 
+def instead_of(name: str) -> str | None:
+    """What to write for a call of some function of this name that the language lacks."""
+    if name in FUNCTIONS or name in ("min", "max", *_FUNCTION_ALIASES):
+        return f"use T.{name}"
+    return _INSTEAD.get(name)
+
+
 def apply(word: Word, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """`word(*args, **kwargs)`"""
     function = WORDS.get(word.path)
     if function is None:
         raise ParseError(f"{word} cannot be called here")
+    signature = _signature(word.path)
     try:
-        _signature(word.path).bind(*args, **kwargs)
+        signature.bind(*args, **kwargs)
     except TypeError as error:
-        raise ParseError(f"{word}: {error}") from None
+        if word.path == "where" and len(args) == 3:
+            raise ParseError("T.where guards a block: choose a value with T.if_then_else") from None
+        names = [p.name for p in signature.parameters.values() if p.kind == p.POSITIONAL_OR_KEYWORD]
+        usage = f"; it is called as {word}({', '.join(names)})" * (len(args) > len(names) > 0)
+        raise ParseError(f"{word}: {error}{usage}") from None
     return function(*args, **kwargs)
 
 
