@@ -32,7 +32,3 @@ def test_every_extra_that_a_message_or_a_page_names_exists():
 def test_the_versions_agree():
     assert SETUP["metadata"]["version"] == tirsched.__version__
     assert f"## {tirsched.__version__}\n" in (ROOT / "CHANGELOG.md").read_text("utf-8")
-
-
-def test_every_public_name_loads():
-    assert all(getattr(tirsched, name) for name in tirsched.__all__)

@@ -33,7 +33,9 @@ def listed(subject):
 
 def members(thing):
     fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
-    names = {*dir(thing), *(field.name for field in fields)} - set(dir(Exception))
+    names = {*dir(thing), *(field.name for field in fields)}
+    if isinstance(thing, Exception):
+        names -= set(dir(Exception))
     return {name for name in names if not name.startswith("_")}
 
 
@@ -42,7 +44,7 @@ def test_the_names_of_the_package():
 
 
 def test_every_name_loads_in_a_new_process():
-    code = "import tirsched; [getattr(tirsched, name) for name in tirsched.__all__]"
+    code = "import tirsched; assert all(getattr(tirsched, name) for name in tirsched.__all__)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
 
 
@@ -64,7 +66,7 @@ def test_the_members_of_a_schedule():
         ("`LoopHandle`", tirsched.LoopHandle, ""),
         ("`BlockHandle`", tirsched.BlockHandle, ""),
         ("`Trace`", tirsched.Trace, ""),
-        ("A step", Step, "options result results handles cell call substituted"),
+        ("A step", Step, "args options result results handles cell call substituted"),
         ("`Finding`", tirsched.Finding, ""),
         ("`Witness`", tirsched.Witness, ""),
         ("`Event`", tirsched.Event, "ranges"),
