@@ -10,7 +10,7 @@ from support.replay import inputs_and_results, results_of
 from support.topi import WORKLOADS, sketches, workload
 from tvm import te
 
-from tirsched import build, parse
+from tirsched import build, parse, to_tvm
 from tirsched.audit import verify
 from tirsched.backend.from_tvm import from_tvm
 from tirsched.errors import IllegalSchedule
@@ -184,3 +184,30 @@ def test_a_rolling_buffer_is_proved():
     sch.rolling_buffer("B", 0)
     assert not _tvm_gets_it_wrong(function, sch)
     verify(function, sch.mod)
+
+
+def _reversals(kind, outputs):
+    """Each output's rows go through the one row of scratch."""
+    nests = (
+        f"""
+    for i in T.{kind}(8):
+        for j in range(16):
+            with T.block("S{name}"):
+                vi, vj = T.axis.remap("SS", [i, j])
+                S[vj] = A[vi, vj] * 2
+        for j in range(16):
+            with T.block("{name}"):
+                vi, vj = T.axis.remap("SS", [i, j])
+                {name}[vi, vj] = S[15 - vj] + 1"""
+        for name in outputs
+    )
+    params = ", ".join(f"{name}: T.Buffer((8, 16))" for name in f"A{outputs}")
+    head = f"@T.prim_func\ndef f({params}):\n    S = T.alloc_buffer((16,))"
+    return to_tvm(parse(head + "".join(nests)))
+
+
+def test_scratch_that_tvm_leaves_outside_a_parallel_loop_races():
+    verify(_reversals("serial", "B"), _reversals("parallel", "B"))
+    with pytest.raises(IllegalSchedule, match="TVM's build keeps one copy of S") as caught:
+        verify(_reversals("serial", "BC"), _reversals("parallel", "BC"))
+    assert caught.value.witness.kind == "race"

@@ -247,3 +247,19 @@ def test_threads_may_share_a_reduction():
     sch.bind(i, "blockIdx.x")
     sch.bind(k, "threadIdx.x")
     assert verify(matmul(), disguised(sch.program)) is None
+
+
+def test_scratch_whose_cells_overlap_is_not_proved():
+    text = """
+@T.prim_func
+def f(A: T.Buffer((4, 4)), B: T.Buffer((4, 4))):
+    S = T.alloc_buffer((4, 4), strides=({}, 1))
+    for i, j in T.grid(4, 4):
+        S[i, j] = A[i, j] * 2
+    for i, j in T.grid(4, 4):
+        B[i, j] = S[i, j] + 1
+"""
+    dense, padded, folded = (parse(text.format(stride)) for stride in (4, 5, 2))
+    verify(dense, padded)
+    with pytest.raises(ScheduleError, match="strides of S could make its cells overlap"):
+        verify(dense, folded)

@@ -86,6 +86,18 @@ SNIPPETS = {
         "for v in range(4):\n"
         " B[@, v] = T.if_then_else(v < k - 2, T.float32(T.int8(A[v * 1000000000])), 0.0)"
     ),
+    "wrapped binding, vector": (
+        "for i in range(8):\n for v in T.vectorized(4):\n  h = i * 1103515245 % 7 + v\n"
+        "  if h < 4: B[@, i * 4 + v] = A[v]"
+    ),
+    "exact test of a binding, vector": (
+        "for i in range(8):\n for v in T.vectorized(4):\n  h = (i * 4 + v) * (i * 4 + v)\n"
+        "  if h * 1103515247 % 7 < 2: B[@, i * 4 + v] = A[v]"
+    ),
+    "exact test in an index, vector": (
+        "for i in range(8):\n for v in T.vectorized(4):\n"
+        "  B[@, i * 4 + v] = A[T.if_then_else(i * 1103515245 > 0, I[i % 2 * 4 + v] % 8, 0)]"
+    ),
     "exact index": "for i in range(8): B[@, i] = A[i * 1000000007 * k % 101]",
     "scratch": (
         'for i in T.parallel(4):\n S = T.alloc_buffer((3,), "float32", scope="local")\n'
@@ -136,6 +148,22 @@ def test_the_digits_of_one_number_are_rejoined_in_loads_as_in_stores(where):
     if where != "cpu":
         source = build(program, where).source
         assert "%" not in source[source.index("__global__") :]
+
+
+@pytest.mark.parametrize("where", EVERYWHERE)
+def test_the_digits_of_a_loaded_number_wrap(where):
+    body = """\
+for i in range(4):
+    k = K[i]
+    B[i] = A[(k + T.uint8(128)) // T.uint8(16), (k + T.uint8(128)) % T.uint8(16)]
+    C[(k + T.uint8(128)) // T.uint8(16), (k + T.uint8(128)) % T.uint8(16)] = 1.0"""
+    signature = 'K: T.Buffer((4,), "uint8"), A: T.Buffer((16, 16)), B: T.Buffer((4,))'
+    program = placed(function(f"{signature}, C: T.Buffer((16, 16))", body), on_gpu=where != "cpu")
+    keys, table = np.uint8([1, 100, 130, 255]), np.arange(512, dtype="float32").reshape(32, 16)
+    found, marks = np.zeros(4, "float32"), np.zeros((32, 16), "float32")
+    build(program, where)(keys, table[:16], found, marks[:16])
+    assert found.tolist() == [129, 228, 2, 127]
+    assert np.flatnonzero(marks).tolist() == [2, 127, 129, 228]
 
 
 def test_heap_scratch_belongs_to_one_iteration():

@@ -93,3 +93,13 @@ def test_a_dead_gather_still_needs_the_right_index(body):
     sch = Schedule(program("X[8] P[2, 2] Y[1] | V[2, 2]", *stages))
     with refused(sch, error=ScheduleError):
         sch.merge(sch.get_loops("U")[0], sch.get_loops("Y")[0])
+
+
+def test_an_index_matters_even_if_what_it_gathers_in_place_does_not():
+    def gathering(limit):
+        index, gather = stage("U", "i:6", f"U[i] = P[i] % {limit}"), "U[i] = X[U[i]]"
+        rest = stage("G", "i:6", gather), stage("Y", "i:6", "Y[i] = P[i] + 1")
+        return program("X[6] P[6] Y[6] | U[6]", index, *rest)
+
+    with pytest.raises(ScheduleError):
+        tirsched.verify(gathering(6), gathering(600))

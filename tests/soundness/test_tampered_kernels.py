@@ -76,3 +76,15 @@ def test_a_reduction_across_threads_that_combines_otherwise(total, change):
 def test_a_reduction_across_threads_that_overwrites_its_own_terms(total):
     (reduction,) = nodes(total.program, ir.ThreadReduce)
     assert not is_proved(total, reduction, replace(reduction, result=reduction.partial))
+
+
+def test_a_barrier_between_the_lanes_of_a_vector():
+    wave = stage("A", "i:64 j:4", "A[i + 1, j + 1, 0] = A[i, j, 0] + 1")
+    sch = Schedule(program("A[65, 5, 2]", wave))
+    rows, columns = sch.get_loops("A")
+    sch.bind(rows, "threadIdx.x")
+    sch.vectorize(columns)
+    placement = lowering.lower(sch.program, None)
+    assert is_proved(placement)
+    (loop,) = nodes(placement.program, ir.For)
+    assert not is_proved(placement, loop, replace(loop, kind="vectorized", body=loop.body[::-1]))

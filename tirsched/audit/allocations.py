@@ -1,16 +1,18 @@
 """TVM's build allocates scratch in the innermost loop that holds all its uses, and checks nothing.
 
-A function that is right as written then goes wrong if a value had to outlive an iteration.
+A function that is right as written then goes wrong if a value had to outlive an iteration, or if
+the iterations of a parallel loop each needed a copy.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tirsched import ir
 from tirsched.analysis import model_of
-from tirsched.checker.independence import can_be_private
+from tirsched.checker import Fault
+from tirsched.checker.independence import can_be_private, race_on
 
 
 def risky_moves(program: ir.Program) -> list[tuple[ir.Allocate, ir.For]]:
@@ -24,6 +26,26 @@ def risky_moves(program: ir.Program) -> list[tuple[ir.Allocate, ir.For]]:
             if loops and not can_be_private(model, model.site(loops[-1]), allocation.buffer):
                 moves.append((allocation, loops[-1]))
     return moves
+
+
+def unshielded_races(
+    program: ir.Program, stays: Callable[[ir.Buffer], bool]
+) -> Iterator[tuple[ir.Buffer, Fault]]:
+    """The races on scratch that TVM leaves outside a loop, where `build` would make it private."""
+    model, paths = model_of(program), list(ir.walk_paths(program.body))
+    for *above, allocation in paths:
+        if not isinstance(allocation, ir.Allocate):
+            continue
+        buffer = allocation.buffer
+        uses = [path for path in paths if _touches(path[-1], buffer)]
+        around = (s for path in uses for s in path if isinstance(s, ir.For) and s not in above)
+        for loop in dict.fromkeys(s for s in around if s.kind in ("parallel", "vectorized")):
+            if not (race := race_on(model.site(loop), buffer)):
+                continue
+            if stays(buffer) or any(loop not in path for path in uses):
+                yield buffer, race
+            elif loop not in _loops_entered(uses):
+                yield buffer, replace(race, severity="undecided")
 
 
 def moved(program: ir.Program, allocation: ir.Allocate, loop: ir.For) -> ir.Program:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from tirsched import ir
 from tirsched.analysis import model_of
-from tirsched.audit.allocations import moved, risky_moves
+from tirsched.audit.allocations import moved, risky_moves, unshielded_races
 from tirsched.audit.evidence import Search
 from tirsched.audit.hazards import check_placement, hazards
 from tirsched.audit.pairing import paired_claims
@@ -19,6 +20,7 @@ from tirsched.checker import Fault, with_reference
 from tirsched.checker.assumptions import assumption_faults
 from tirsched.checker.explain import dataflow_fault
 from tirsched.checker.steps import unproved_assumption
+from tirsched.checker.structure import require_allocations
 from tirsched.errors import IllegalSchedule, Undecided, Witness
 from tirsched.ir.recursion import deep_recursion
 
@@ -59,6 +61,7 @@ def _verify(before: ir.Program, after: ir.Program) -> None:
         return
     if any(isinstance(stmt, _PLACED) for stmt in ir.walk(*before.body, *after.body)):
         raise Undecided("verify takes programs as scheduled, and one of these is already placed")
+    require_allocations(after.params, after.body)
     before = with_reference(before)
     failures = []
     for guess in (_by_appearance, _by_dataflow):
@@ -72,11 +75,21 @@ def _verify(before: ir.Program, after: ir.Program) -> None:
 
 def _verify_as_tvm_allocates(before: ir.Program, after: ir.Program, function: Any = None) -> None:
     """A TVM function is there to be built by TVM, which moves the allocations of its blocks."""
+
+    def stays(buffer: ir.Buffer) -> bool:  # TVM moves only what a block allocates
+        return function is not None and f" {buffer.name} = T.alloc_buffer(" in function.script()
+
+    inherited = {buffer.name for buffer, _ in unshielded_races(before, stays)}
+    for buffer, race in unshielded_races(after, stays):
+        if buffer.name not in inherited:
+            keeps = "keeps" if race.severity == "error" else "may keep"
+            headline = f"right as written, but TVM's build {keeps} one copy of {buffer.name}"
+            raise replace(race, summary=f"{headline}, and then {race.summary}").error()
+
     inherited = {allocation.buffer.name for allocation, _ in risky_moves(before)}
     for allocation, loop in risky_moves(after):
         name = allocation.buffer.name
-        is_fixed = function is not None and f" {name} = T.alloc_buffer(" in function.script()
-        if name in inherited or is_fixed:  # TVM moves only what a block allocates
+        if name in inherited or stays(allocation.buffer):
             continue
         try:
             _verify(before, moved(after, allocation, loop))

@@ -63,7 +63,7 @@ class Translator:
         """The value and its depth. Compilers overflow their stacks on deep ones, so we cut them."""
         if isinstance(expr, ir.Select) or isinstance(expr, ir.Binary) and expr.op in LOGICAL:
             value, depth = self._choice(expr, exact)
-        elif isinstance(expr, ir.Load) and (whole := rejoined(expr.buffer, expr.indices)):
+        elif isinstance(expr, ir.Load) and (whole := self._rejoined(expr.buffer, expr.indices)):
             # Compilers keep an accumulator in a register only if it is read as it is written.
             offset, depth = self._evaluate(whole.indices[0], True)
             value = self.read(expr.buffer, self._flatten(whole.buffer, [offset]))
@@ -95,9 +95,17 @@ class Translator:
             return value
         return replace(value, node=self.code.keep(value.node, name))
 
+    def is_loaded(self, *exprs: ir.Expr) -> bool:
+        """Whether any of them depends on memory, so that its arithmetic wraps."""
+        return bool(ir.loads(*exprs)) or any(self.variable(v).loaded for v in ir.variables(*exprs))
+
+    def _rejoined(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> ir.Load | None:
+        whole = rejoined(buffer, indices)
+        return None if whole is None or self.is_loaded(*indices) else whole
+
     def locate(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> Value:
         """The distance of a cell from the start of its buffer, in cells."""
-        if whole := rejoined(buffer, indices):
+        if whole := self._rejoined(buffer, indices):
             buffer, indices = whole.buffer, whole.indices
         return self._flatten(buffer, [self.evaluate(index, True) for index in indices])
 

@@ -58,6 +58,13 @@ def _contested(site: Site) -> tuple[tuple[ir.Buffer, list[Access]], ...]:
     )
 
 
+def race_on(site: Site, buffer: ir.Buffer) -> Fault | None:
+    """Between the iterations of a loop, if they all use the one copy of a buffer."""
+    assert isinstance(site.node, ir.For)
+    first = next(conflicts(site, dict(_contested(site)).get(buffer, [])), None)
+    return _race(site.node, *first) if first else None
+
+
 def levels(site: Site) -> range:
     return range(len(site.outside.loops), len(site.inside.loops))
 

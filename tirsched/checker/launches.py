@@ -46,6 +46,9 @@ def placement_faults(model: Model, target: Target | None) -> Iterator[Fault]:
             case ir.IntrinsicCall():
                 yield from call_faults(site, site.node, target)
             case ir.For(kind="vectorized") if site.inside.launch:
+                if any(type(stmt) in _BLOCK_WIDE for stmt in ir.walk(site.node)):
+                    summary = "threads cannot wait for each other between the lanes of a vector"
+                    yield Fault("divergence", summary, location=site.node.location)
                 for access in misaligned(site):
                     summary = f"a vector access to {access.buffer.name} may be misaligned"
                     yield Fault("alignment", summary, location=access.statement.location)

@@ -27,10 +27,15 @@ def is_live(model: Model, statement: Statement, regions: Sequence[Region]) -> bo
         for fresh in poly.subtract([region], reached[writer]):
             reached[writer].append(fresh)
             for reader, where in _readers(model, writer, fresh):
-                if not reader.write or any(map(is_assumed, reader.accesses)):  # it may be an index
+                if not reader.write or _may_index(reader):
                     return True
                 pending += [(reader, part) for part in _instances(reader, where)]
     return None
+
+
+def _may_index(reader: Statement) -> bool:
+    """Whether what it reads could take one of its accesses out of bounds."""
+    return any(map(is_assumed, reader.accesses))
 
 
 def _instances(statement: Statement, region: Region) -> list[Region]:
@@ -53,7 +58,11 @@ def _readers(model: Model, writer: Statement, region: Region) -> Iterator[tuple[
     """Who reads these instances. An update passes on what its cell held, so it is looked past."""
     assert writer.write
     buffer: ir.Buffer = writer.write.buffer
-    reads = [read for read in model.readers[buffer] if read is not _own_cell(read.statement)]
+    reads = [
+        read
+        for read in model.readers[buffer]
+        if read is not _own_cell(read.statement) or _may_index(read.statement)
+    ]
     if buffer in model.params:
         reads.insert(0, model.final_read(model.params.index(buffer)))
     for read in reads:

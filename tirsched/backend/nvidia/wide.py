@@ -113,9 +113,9 @@ class WideLoop:
         if not self._varies(let.value):
             self._emitter.statement(let)
             return rest
-        ramp = self._across_lanes(None, let.value)
-        if ramp is not None and not ramp.loaded:
-            return ir.substitute(rest, {let.var: let.value})
+        if not self._emitter.is_loaded(ir.substitute_expr(let.value, {self._var: self._first})):
+            self._each_lane(let, *rest)  # it wraps, but an index made from it does not
+            return ()
         cell = self._registers(let.var.name, let.var.dtype)
         self._store(ir.Store(cell.buffer, cell.indices, let.value))
         return ir.substitute(rest, {let.var: cell})
@@ -199,6 +199,10 @@ class WideLoop:
 
     def _load_ahead(self, value: ir.Expr) -> ir.Expr:
         """Fetches what can be loaded wide, and makes the expression read the registers."""
+        if ir.loads(
+            *(index for load in ir.loads(value) for index in load.indices if _chooses(index))
+        ):
+            return value  # a test is exact in an index, but would wrap as a guard
         value = self._with_padded_vectors(value)
         guards: dict[ir.Load, list[ir.Expr]] = {}
         for load, guard in self._guarded_loads(value):
@@ -251,3 +255,7 @@ class WideLoop:
                 needs = [ir.TRUE, expr.a if expr.op == "and" else ir.negate(expr.a)]
             for operand, need in reversed(list(zip(operands, needs))):
                 pending.append((operand, ir.all_of([guard, need])))
+
+
+def _chooses(index: ir.Expr) -> bool:
+    return any(isinstance(e, ir.Select) or e.dtype == "bool" for e in ir.subexpressions(index))
