@@ -184,3 +184,39 @@ def test_a_misused_primitive_names_the_cause(step, words):
     loops = sch.get_loops("U"), sch.get_loops("Y")
     with refused(sch, words, tirsched.ScheduleError):
         step(sch, *loops)
+
+
+SPARSE_ROWS = """
+@T.prim_func
+def rows(P: T.Buffer((5,), "int32"), V: T.Buffer((9,)), Y: T.Buffer((4,))):
+    for i in range(4):
+        for k in range(P[i], P[i + 1]):
+            with T.block("Y"):
+                vi = T.axis.spatial(4, i)
+                vk = T.axis.reduce(9, k)
+                Y[vi] += V[vk]
+"""
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda sch, k: sch.split(k, [None, 3]),
+        lambda sch, k: sch.loop_partition(k, [2, None]),
+        lambda sch, k: sch.cache_read("Y", "V", "local"),
+    ],
+)
+def test_a_right_step_on_a_loop_bounded_by_data_is_not_called_wrong(step):
+    sch = Schedule(tirsched.parse(SPARSE_ROWS))
+    rows, terms = sch.get_loops("Y")
+    with pytest.raises(Undecided, match="data"):
+        step(sch, terms)
+    with pytest.raises(tirsched.IllegalSchedule):
+        sch.parallel(terms)
+    sch.parallel(rows)
+
+
+def test_caching_an_accumulator_for_reading_is_not_called_wrong():
+    sch = Schedule(tirsched.parse(SPARSE_ROWS.replace("P[i], P[i + 1]", "9")))
+    with pytest.raises(Undecided, match="use cache_write"):
+        sch.cache_read("Y", "Y", "local")

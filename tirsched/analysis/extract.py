@@ -160,6 +160,7 @@ def _loop(scope: Scope, loop: ir.For) -> tuple[Item, ...]:
         stop = ir.index_op("+", start, extent)
         tests = [ir.index_op("<=", start, loop.var)] if starts else []
         inside = _guarded(inside, *tests, ir.index_op("<", loop.var, stop))
+        inside = replace(inside, is_ragged=True)
     return *before, Site(loop, scope, inside), *extract(inside, loop.body)[0]
 
 

@@ -84,6 +84,7 @@ class Scope:
     temporaries: Mapping[ir.Var, ir.Buffer] = field(default_factory=dict)  # hold data
     loaded: frozenset[ir.Var] = frozenset()  # the temporaries whose values come from memory
     guards: tuple[ir.Expr, ...] = ()  # the conditions that `domain` cannot express
+    is_ragged: bool = False  # whether data gives the bounds of one of the loops
     storage: Mapping[ir.Buffer, Storage] = field(default_factory=dict)
     fused: Mapping[ir.Var, tuple[ir.Var, ir.Var, ir.Expr]] = field(default_factory=dict)
     may_merge: bool = True

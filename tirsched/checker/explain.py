@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tirsched import polyhedra as poly
-from tirsched.analysis import Model, Point, Statement
+from tirsched.analysis import Access, Model, Point, Statement
 from tirsched.checker.bounds import is_assumed
 from tirsched.checker.dataflow import mismatches
 from tirsched.checker.faults import Example, Fault, cell_text, details, doubt, who
 from tirsched.checker.liveness import is_live
-from tirsched.checker.reference import Reference
-from tirsched.checker.values import Frame, Mismatch, Partial, Step
+from tirsched.checker.reference import Reduction, Reference
+from tirsched.checker.values import Frame, Mismatch, Partial, Step, as_update
 from tirsched.errors import Event, Witness
 from tirsched.polyhedra import Region
 
@@ -33,12 +33,36 @@ def dataflow_fault(model: Model, reference: Reference) -> Fault | None:
         reason = doubt(example, *(s for s in (statement, *writers) if s.is_scatter))
         if mismatch.inexact:
             reason = reason or doubt(example, statement, *writers) or "an index depends on data"
+        reason = reason or _beyond_reach(model, reference, [statement, *writers])
         if live is None:
             reason = "a value changes, and its uses are too many to follow to the end"
         if not reason:
             return fault
         undecided = undecided or replace(fault, summary=reason, severity="undecided")
     return undecided
+
+
+def _beyond_reach(model: Model, reference: Reference, involved: list[Statement]) -> str | None:
+    """Why the proof may have failed for a program that is right."""
+    for statement in involved:  # which grows by the stores that a proof looks through
+        involved += [w for w in _writers(model, statement) if not w.names and w not in involved]
+        if statement.scope.is_ragged:
+            return "a loop's bounds depend on data, so its iterations cannot be counted"
+        number = statement.definition
+        claimed = None if number is None else reference.definitions.get(number)
+        if isinstance(claimed, Reduction) and _reads_itself_through_a_copy(model, statement):
+            return "a reduction would read its accumulator through a copy; use cache_write"
+    return None
+
+
+def _reads_itself_through_a_copy(model: Model, update: Statement) -> bool:
+    copies = (writer for writer in _writers(model, update) if isinstance(writer.term, Access))
+    return not as_update(update) and any(update in _writers(model, copy) for copy in copies)
+
+
+def _writers(model: Model, reader: Statement) -> list[Statement]:
+    sources = (source for read in reader.reads for source in model.sources(read))
+    return list(dict.fromkeys(source.answer.statement for source in sources if source.answer))
 
 
 def _smallest_live(

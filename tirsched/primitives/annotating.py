@@ -48,8 +48,11 @@ def annotate(
 def dropped(before: ir.Program, after: ir.Program) -> list[str]:
     """The annotations that went with a loop or a block, unless they would change no code."""
 
+    untouched = set(before.body).intersection(after.body)
+
     def keys(program: ir.Program) -> Counter[str]:
-        holders = (s for s in ir.walk(*program.body) if isinstance(s, ir.For | ir.Block))
+        changed = (nest for nest in program.body if nest not in untouched)
+        holders = (s for s in ir.walk(*changed) if isinstance(s, ir.For | ir.Block))
         return Counter(key for s in holders for key, _ in s.annotations if key not in INERT)
 
     had = keys(before)
