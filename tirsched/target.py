@@ -7,6 +7,7 @@ import functools
 import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 _KIB = 1024
 _KINDS = {"cpu": "cpu", "llvm": "cpu", "cuda": "cuda", "rocm": "rocm"}
@@ -128,6 +129,15 @@ def cpu_threads() -> int:
     asked = (int(text) for text in settings if text.isdecimal())
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(next(filter(None, asked), cores or 1), _MOST_CPU_THREADS)
+
+
+@functools.cache
+def cpu_vector_bytes() -> int:
+    """64 if this machine has AVX-512, and otherwise 32."""
+    try:
+        return 64 if "avx512f" in Path("/proc/cpuinfo").read_text("ascii", "replace") else 32
+    except OSError:
+        return 32
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from support.references import GELU, assert_computes
 
 import tirsched
 from tirsched import library
-from tirsched.library import programs, tensor_cores
+from tirsched.library import cpu, programs, tensor_cores
 from tirsched.library.tilings import Problem, Tiling
 
 
@@ -100,6 +100,18 @@ def test_on_a_gpu(name):
 def test_on_the_cpu(options, reference):
     program = library.matmul(21, 70, 9, "float32", "cpu", **options).program
     assert_computes(tirsched.build(program), program, reference)
+
+
+@pytest.mark.parametrize("width", [32, 64])
+@pytest.mark.parametrize(
+    "m, n, k, dtype",
+    [(1, 1, 40, "float32"), (8, 192, 32, "float32"), (3, 50, 37, "float64"), (6, 25, 20, "int8")],
+)
+def test_the_cpu_tile_follows_the_width_of_a_vector(monkeypatch, width, m, n, k, dtype):
+    monkeypatch.setattr(cpu, "cpu_vector_bytes", lambda: width)
+    program = library.matmul(m, n, k, dtype, "cpu").program
+    assert f"T.vectorized({width // (8 if dtype == 'float64' else 4)})" in program.script()
+    assert_computes(tirsched.build(program), program, references.matmul)
 
 
 @pytest.mark.parametrize(

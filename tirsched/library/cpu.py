@@ -4,25 +4,36 @@ from __future__ import annotations
 
 from tirsched.library.epilogues import fused_output
 from tirsched.schedule import Schedule
+from tirsched.target import cpu_vector_bytes
 
-_ROWS, _COLUMNS, _LANES = 4, 64, 16  # a tile of accumulators that fits the vector registers
+_ROWS = 4
+# By the bytes in a vector: how many a row of accumulators takes. AVX-512 has twice the registers.
+_VECTORS_IN_A_ROW = {32: 3, 64: 4}
+_PACKED_AT_ONCE = 16  # terms from each row of B, so that the panel's lines stay in the cache
 
 
 def schedule_matmul(sch: Schedule, m: int, n: int, k: int, dtype: str) -> None:
     """Each thread packs a panel of B once, and sweeps a register tile down it."""
     block = sch.get_block("matmul")
-    columns = min(_COLUMNS, -(-n // _LANES) * _LANES)
-    sch.pad_einsum(block, [1] * (len(sch.get_loops(block)) - 2) + [columns, 1])
+    width = cpu_vector_bytes()
+    rows, lanes = min(_ROWS, m), width // (8 if dtype == "float64" else 4)
+    vectors = min(_VECTORS_IN_A_ROW[width], -(-n // lanes))
+    sch.pad_einsum(block, [1] * (len(sch.get_loops(block)) - 3) + [rows, vectors * lanes, 1])
     *_, i, j, k_loop = sch.get_loops(block)
-    i0, i1 = sch.split(i, factors=[None, _ROWS])
-    j0, j1, j2 = sch.split(j, factors=[None, columns // _LANES, _LANES])
+    i0, i1 = sch.split(i, factors=[None, rows])
+    j0, j1, j2 = sch.split(j, factors=[None, vectors, lanes])
     sch.reorder(j0, i0, k_loop, i1, j1, j2)
 
     panel = sch.cache_read(block, 1, "global")
     sch.compute_at(panel, j0)
     sch.transform_layout(panel, ("write", 0), lambda *cell: (*cell[:-2], cell[-1], cell[-2]))
-    if n % columns:
+    if n % (vectors * lanes):
         sch.compute_inline("B_pad")
+    if k > _PACKED_AT_ONCE:
+        column, terms = sch.get_loops(panel)[-2:]
+        run, term = sch.split(terms, factors=[None, _PACKED_AT_ONCE])
+        sch.reorder(run, column)
+        sch.unroll(term)
 
     output = fused_output(sch, block)
     sch.set_scope(block, 0, "local")

@@ -21,7 +21,7 @@ def matmul(
 
     Floats accumulate in float32 and C has the operands' type; int8 gives int32.
 
-    using: "cpu", "wmma", "mma", "wgmma" (for sm_90a) or "mfma".
+    using: "cpu" (tiled for this machine's vectors), "wmma", "mma", "wgmma" (for sm_90a) or "mfma".
     batch: gives A, B and C a leading dimension.
     epilogue: an expression in the sum `x` of row `i` and column `j`, such as
         "T.max(x + bias[j], 0)". Its inputs have C's type, and become parameters before C.
