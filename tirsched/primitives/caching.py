@@ -140,7 +140,8 @@ def _from_outside(model: Model, own: list[Statement], buffer: ir.Buffer, depth: 
         for source in model.sources(read):
             regions_outside = [source.region]
             if source.answer and source.answer.statement in own:
-                here, there = read.statement.point[:depth], source.answer.point[:depth]
+                shared = min(depth, len(read.statement.loops), len(source.answer.point))
+                here, there = read.statement.point[:shared], source.answer.point[:shared]
                 regions_outside = poly.differing(source.region, here, there)
             images += [(region, source.indices) for region in regions_outside]
     return images

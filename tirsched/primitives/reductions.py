@@ -82,6 +82,8 @@ def rfactor(program: ir.Program, loop: ir.For, factor_axis: int) -> Proposals:
     block, path = blocks[0], edit.path_to(program, blocks[0])
     model = model_of(program)
     store, update = edit.lone_store(block, "to be factored"), model.inside(block)[-1]
+    if not update.domain:
+        raise ScheduleError(f'block "{block.name}" never runs, so has no terms to factor')
     if fault := why_not_a_reduction(model, program.reference, update, model.site(loop)):
         raise fault.error(f"rfactor({loop.var.name})")
     chain = _perfect_nest(path)
