@@ -199,17 +199,17 @@ def rows(P: T.Buffer((5,), "int32"), V: T.Buffer((9,)), Y: T.Buffer((4,))):
 
 
 @pytest.mark.parametrize(
-    "step",
+    "step, reason",
     [
-        lambda sch, k: sch.split(k, [None, 3]),
-        lambda sch, k: sch.loop_partition(k, [2, None]),
-        lambda sch, k: sch.cache_read("Y", "V", "local"),
+        (lambda sch, k: sch.split(k, [None, 3]), "bounds depend on data"),
+        (lambda sch, k: sch.loop_partition(k, [2, None]), "bounds depend on data"),
+        (lambda sch, k: sch.cache_read("Y", "V", "local"), "data must keep an access in bounds"),
     ],
 )
-def test_a_right_step_on_a_loop_bounded_by_data_is_not_called_wrong(step):
+def test_a_right_step_on_a_loop_bounded_by_data_is_not_called_wrong(step, reason):
     sch = Schedule(tirsched.parse(SPARSE_ROWS))
     rows, terms = sch.get_loops("Y")
-    with pytest.raises(Undecided, match="data"):
+    with pytest.raises(Undecided, match=reason):
         step(sch, terms)
     with pytest.raises(tirsched.IllegalSchedule):
         sch.parallel(terms)
