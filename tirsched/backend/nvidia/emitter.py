@@ -154,6 +154,8 @@ class CudaEmitter(DeviceEmitter):
                 self._in_scope.append(stmt.buffer)
                 super().placed_statement(stmt)
             case ir.Handoff():
+                if stmt.action == "release" and self._threads_touch(stmt.ring):
+                    self._proxy_fence()  # their loads must be over before TMA refills the slot
                 self.rings[stmt.ring].hand_off(stmt.action, stmt.number)
             case ir.BulkCopy():
                 self._engine.copy(stmt)
@@ -162,6 +164,10 @@ class CudaEmitter(DeviceEmitter):
                 self.converge()
             case _:
                 super().placed_statement(stmt)
+
+    def _threads_touch(self, ring: ir.Ring) -> bool:
+        slots = {copy.tiles[1].buffer for copy in self._bulk_copies if copy.ring is ring}
+        return not slots.isdisjoint(_touched_by_threads(self.launch))
 
     def _proxy_fence(self) -> None:
         """Orders this thread's accesses with those of the copy engine and of wgmma."""
@@ -248,6 +254,6 @@ def _touched_by_threads(launch: ir.Launch) -> set[ir.Buffer]:
         buffers.update(load.buffer for load in ir.loads(*ir.expressions(stmt)))
         if isinstance(stmt, ir.Store):
             buffers.add(stmt.buffer)
-        elif isinstance(stmt, ir.IntrinsicCall):
+        elif isinstance(stmt, ir.IntrinsicCall) and not warpgroup.asynchronous_calls(stmt):
             buffers.update(tile.buffer for tile in stmt.tiles)
     return buffers
