@@ -1,0 +1,101 @@
+"""Questions that are put to a release as its fixtures are written, and again by the tests."""
+
+import contextlib
+import dataclasses
+import inspect
+import io
+import json
+import re
+from importlib.metadata import entry_points
+
+import tirsched
+
+SCAN = """
+@T.prim_func
+def scan(A: T.Buffer((8, 8), "float32"), B: T.Buffer((8, 9), "float32")):
+    for i, j in T.grid(8, 8):
+        with T.block("B"):
+            vi, vj = T.axis.remap("SS", [i, j])
+            B[vi, vj + 1] = B[vi, vj] + A[vi, vj]
+"""
+FILES = {
+    "scan.py": SCAN,
+    "other.py": SCAN.replace("+ A[", "- A["),
+    "outside.py": SCAN.replace("vj + 1", "vj + 2"),
+    "broken.py": SCAN.replace("T.grid", "T.grit"),
+    "rows.py": 'sch.parallel(sch.get_loops("B")[0])',
+    "columns.py": 'sch.parallel(sch.get_loops("B")[1])',
+}
+COMMANDS = [
+    "check scan.py --strict",
+    "check outside.py",
+    "check broken.py",
+    "check scan.py --schedule columns.py",
+    "verify scan.py scan.py",
+    "verify scan.py other.py",
+    "build scan.py -s rows.py --emit trace",
+    "build scan.py --target cpu --emit placed -o placed.txt",
+    "run scan.py --function scan --seed 1 --simulate",
+    "run scan.py -s rows.py --fast-math -o result.npz",
+]
+# Like the classes of `tiles`, these come only from tirsched's own functions.
+RESULTS = {"Program", "LoopHandle", "BlockHandle", "Trace", "Kernel", "Family"}
+
+
+def command(line):
+    """The exit code and the JSON of a command, run in the current folder."""
+    for name, text in FILES.items():
+        with open(name, "w") as file:
+            file.write(text)
+    (script,) = set(entry_points(group="console_scripts", name="tirsched"))
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        code = script.load()([*line.split(), "--json"])
+    return {"code": code, "json": json.loads(output.getvalue())}
+
+
+def tiled_scan(tile, vectorize):
+    sch = tirsched.Schedule(tirsched.parse(SCAN))
+    i, j = sch.get_loops("B")
+    _, rows = sch.split(i, factors=[None, tile])
+    sch.reorder(j, rows)
+    sch.vectorize({"rows": rows, "columns": j}[vectorize])
+    return sch
+
+
+def names(program):
+    """The names by which a caller continues a schedule."""
+    text = program.script()
+    return {
+        "parameters": [buffer.name for buffer in program.buffers],
+        "blocks": sorted(re.findall(r'T\.block\("(\w+)"', text)),
+        "scratch": sorted(re.findall(r"(\w+) = T\.alloc_buffer", text)),
+    }
+
+
+def parameters(function):
+    """[name, kind] for each parameter, and then its default if it has one."""
+    return [
+        [p.name, p.kind.name, *([] if p.default is p.empty else [repr(p.default)])]
+        for p in inspect.signature(function).parameters.values()
+    ]
+
+
+def signatures(is_documented):
+    """The parameters of each public function, constructor and method, by its path."""
+    found = {}
+    for prefix in ("", "script.", "library.", "intrinsics.", "tiles."):
+        module = getattr(tirsched, prefix[:-1]) if prefix else tirsched
+        for name in module.__all__:
+            thing = getattr(module, name)
+            if inspect.isfunction(thing):
+                found[prefix + name] = parameters(thing)
+            elif inspect.isclass(thing):
+                has_constructor = dataclasses.is_dataclass(thing) or "__init__" in vars(thing)
+                if has_constructor and name not in RESULTS and prefix != "tiles.":
+                    found[prefix + name] = parameters(thing)
+                for member, value in inspect.getmembers(thing):
+                    is_method = inspect.isfunction(value) or inspect.ismethod(value)
+                    is_public = member == "__call__" or is_documented(member)
+                    if is_method and is_public:
+                        found[f"{prefix}{name}.{member}"] = parameters(value)
+    return found
