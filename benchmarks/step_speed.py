@@ -7,7 +7,6 @@ caches empty. Exo is measured too if it is installed.
 from __future__ import annotations
 
 import functools
-import gc
 import importlib.util
 import statistics
 import sys
@@ -20,6 +19,7 @@ from support import workloads
 from tvm import s_tir
 
 import tirsched
+from tirsched.polyhedra.caches import CACHES
 
 REPEATS = 3
 
@@ -106,17 +106,10 @@ def chain_of(stages):
     return functools.partial(workloads.program, buffers, *blocks), schedule
 
 
-def empty_caches():
-    cache = type(functools.cache(len))
-    for found in gc.get_objects():
-        if type(found) is cache and found.__module__.startswith("tirsched"):
-            found.cache_clear()
-
-
 def best_steps(make_schedule, schedule, repeats=REPEATS):
     runs = []
     for _ in range(repeats):
-        empty_caches()
+        CACHES.clear()
         timed = Timed(make_schedule())
         schedule(timed)
         runs.append(timed.steps)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tirsched.target import present_cuda_arch
+from tirsched.hardware.target import present_cuda_arch
 
 
 def pytest_addoption(parser):

@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from tirsched import intrinsics, library, tiles
     from tirsched.api import build, check, communication, lower, simulate
     from tirsched.audit import verify
-    from tirsched.backend import Kernel
-    from tirsched.backend.from_tvm import from_tvm
-    from tirsched.backend.to_tvm import to_tvm
+    from tirsched.interop.from_tvm import from_tvm
+    from tirsched.interop.to_tvm import to_tvm
     from tirsched.intrinsics import Intrinsic, Operand
+    from tirsched.runtime.kernel import Kernel
     from tirsched.schedule import BlockHandle, LoopHandle, Schedule, Trace
     from tirsched.tuning import tune
 
@@ -72,12 +72,12 @@ __all__ = [
 _MODULES = ("intrinsics", "library", "tiles")
 _HOMES = {
     **dict.fromkeys(("build", "check", "communication", "lower", "simulate"), "api"),
-    "Kernel": "backend",
+    "Kernel": "runtime.kernel",
     **dict.fromkeys(("BlockHandle", "LoopHandle", "Schedule", "Trace"), "schedule"),
     "Intrinsic": "intrinsics",
     "Operand": "intrinsics",
-    "from_tvm": "backend.from_tvm",
-    "to_tvm": "backend.to_tvm",
+    "from_tvm": "interop.from_tvm",
+    "to_tvm": "interop.to_tvm",
     "tune": "tuning",
     "verify": "audit",
 }

@@ -8,16 +8,18 @@ from dataclasses import replace
 
 from tirsched import lowering
 from tirsched.analysis import model_of
-from tirsched.backend import Kernel, compile_placed
 from tirsched.checker import Fault, program_faults, with_reference
-from tirsched.checker.communication import Exchange, exchanges
-from tirsched.checker.labels import label_faults
+from tirsched.codegen import compile_placed
+from tirsched.diagnostics import explained
+from tirsched.diagnostics.communication import Exchange, exchanges
+from tirsched.diagnostics.labels import label_faults
 from tirsched.errors import Finding, ScheduleError, Undecided
+from tirsched.hardware.target import Target
 from tirsched.ir import Program
 from tirsched.ir.recursion import deep_recursion
 from tirsched.lowering.marks import unhonoured
 from tirsched.lowering.privatise import privatised
-from tirsched.target import Target
+from tirsched.runtime.kernel import Kernel
 
 _HINTS = {
     "str": ": read text with tirsched.parse",
@@ -43,7 +45,7 @@ def check(program: Program, target: str | None = None, *, arch: str | None = Non
     findings = []
     try:
         for fault in _faults(with_reference(program), machine):
-            findings.append(fault.finding())
+            findings.append(explained(fault).finding())
     except Undecided as error:
         findings.append(Finding("undecided", "undecided", str(error)))
     except ScheduleError as error:
@@ -86,7 +88,7 @@ def _placed(program: Program, target: Target) -> Program:
     placement = lowering.lower(program, target)
     for fault in placement.faults():
         if fault.kind in ("limit", "contract") and fault.severity == "error":
-            raise fault.error()  # it could not even be compiled or launched
+            raise explained(fault).error()  # it could not even be compiled or launched
     return placement.program
 
 

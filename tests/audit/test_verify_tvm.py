@@ -12,8 +12,8 @@ from tvm import te
 
 from tirsched import build, parse, to_tvm
 from tirsched.audit import verify
-from tirsched.backend.from_tvm import from_tvm
 from tirsched.errors import IllegalSchedule
+from tirsched.interop.from_tvm import from_tvm
 
 
 def _refusal(function, sch):

@@ -10,7 +10,7 @@ from support.workloads import blur, nodes, program, refused, row_sum, stage, two
 
 import tirsched
 from tirsched import Schedule, ir
-from tirsched.checker import introduced_fault
+from tirsched.checker import introduced_faults
 from tirsched.lowering import narrow, pipeline, shared_pool
 from tirsched.primitives import edit, regions
 
@@ -48,7 +48,7 @@ def mutated(rng, scheduled):
 
 def is_accepted(before, after):
     try:
-        return introduced_fault(before, after) is None
+        return not any(introduced_faults(before, after))
     except tirsched.ScheduleError:
         return False
 
@@ -165,10 +165,10 @@ def test_a_pass_that_changes_an_expression(monkeypatch, change):
     block = stage("Y", "i:7", 'Y[i] = T.Cast("float32", T.Cast("float16", X[i])) * 3.0')
     sch, flat = (
         Schedule(program("X[8] Y[8]", block, dtype="float32")),
-        pipeline.flatten.without_blocks,
+        ir.without_blocks,
     )
     sch.split(sch.get_loops("Y")[0], [None, 4])
     assert nodes(tirsched.lower(sch.program), ir.Store)
-    monkeypatch.setattr(pipeline.flatten, "without_blocks", lambda b: ir.map_exprs(flat(b), change))
+    monkeypatch.setattr(ir, "without_blocks", lambda b: ir.map_exprs(flat(b), change))
     with refused(sch):
         tirsched.lower(sch.program)

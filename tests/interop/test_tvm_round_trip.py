@@ -9,9 +9,9 @@ import tvm
 from support.arrays import assert_same, copy_arguments, random_arguments
 from tvm import te, topi
 
-from tirsched.backend.from_tvm import from_tvm
-from tirsched.backend.to_tvm import to_tvm
 from tirsched.errors import ParseError
+from tirsched.interop.from_tvm import from_tvm
+from tirsched.interop.to_tvm import to_tvm
 from tirsched.ir import Block, Store, walk
 from tirsched.ir.expr import FUNCTIONS
 from tirsched.script import parse

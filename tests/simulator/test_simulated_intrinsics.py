@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from tirsched.errors import SimulationError
-from tirsched.intrinsics import Intrinsic, expand
+from tirsched.hardware.expansion import expand
+from tirsched.intrinsics import Intrinsic
 from tirsched.ir import (
     Allocate,
     Barrier,

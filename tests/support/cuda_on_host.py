@@ -8,10 +8,11 @@ import re
 import subprocess
 from pathlib import Path
 
-from tirsched.backend import Kernel, toolchain
-from tirsched.backend.cuda import CudaBinary
+from tirsched.codegen.cuda import CudaBinary
+from tirsched.hardware.target import Target
 from tirsched.ir.recursion import deep_recursion
-from tirsched.target import Target
+from tirsched.runtime import toolchain
+from tirsched.runtime.kernel import Kernel
 
 _HEADER = Path(__file__).with_suffix(".h")
 _CHECKS = "-fsanitize=alignment,signed-integer-overflow,shift-exponent,integer-divide-by-zero"

@@ -7,10 +7,11 @@ from functools import partialmethod
 import numpy as np
 
 from tirsched import ir
-from tirsched.backend import compile_placed, toolchain
+from tirsched.codegen import compile_placed
+from tirsched.hardware.target import Target
 from tirsched.intrinsics import family
+from tirsched.runtime import toolchain
 from tirsched.simulator.arithmetic import numpy_type
-from tirsched.target import Target
 
 HOPPER = Target("cuda", "sm_90a")
 

@@ -6,9 +6,9 @@ import pytest
 
 from support.cuda_on_host import compile_for_host
 from tirsched import ir
-from tirsched.backend import compile_placed
+from tirsched.codegen import compile_placed
+from tirsched.hardware.target import Target
 from tirsched.script import parse
-from tirsched.target import Target
 
 ON_CUDA = ["cuda on the host", pytest.param("cuda", marks=pytest.mark.gpu)]
 EVERYWHERE = ["cpu", *ON_CUDA]

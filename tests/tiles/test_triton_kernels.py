@@ -8,7 +8,7 @@ import pytest
 from tile_cases import elementwise, matmul, program, run_manual, tiled, tiles_at
 
 from tirsched.errors import ScheduleError
-from tirsched.target import present_cuda_arch
+from tirsched.hardware.target import present_cuda_arch
 
 DEVICE = "cuda" if present_cuda_arch() else "cpu"
 if DEVICE == "cpu":

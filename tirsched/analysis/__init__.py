@@ -1,6 +1,6 @@
 """A program as sets of statement instances, with its exact dataflow. Part of the trusted core."""
 
-from tirsched.analysis.extract import Site, block_body
+from tirsched.analysis.extract import Site
 from tirsched.analysis.flow import Answer, Candidate, before, before_by_level, latest
 from tirsched.analysis.model import Flow, Model, Source, model_of
 from tirsched.analysis.scope import Loop, Product, Scope
@@ -37,7 +37,6 @@ __all__ = [
     "Term",
     "before",
     "before_by_level",
-    "block_body",
     "latest",
     "model_of",
 ]

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import lru_cache
 from typing import NamedTuple, TypeAlias, cast
 
 from tirsched import ir
 from tirsched.analysis import instructions
 from tirsched.analysis import scope as scopes
-from tirsched.analysis.scope import CACHE_SIZE, Scope
+from tirsched.analysis.scope import Scope
 from tirsched.analysis.statement import Statement
 from tirsched.analysis.stores import describe_store
 from tirsched.analysis.unsplit import Unsplit, unsplit
 from tirsched.polyhedra import NotAffine
+from tirsched.polyhedra.caches import CACHES
 
 
 class Site(NamedTuple):
@@ -38,7 +38,7 @@ def extract(scope: Scope, body: Iterable[ir.Stmt]) -> Found:
     return tuple(items), scope
 
 
-@lru_cache(maxsize=CACHE_SIZE)
+@CACHES.memo()
 def _visit(scope: Scope, stmt: ir.Stmt) -> Found:
     items, after = _describe(scope, stmt)
     statements = tuple(item for item in items if isinstance(item, Statement))
@@ -107,7 +107,7 @@ def _let(
         return _temporary(scope, var, value, location, exact)
 
 
-@lru_cache(maxsize=CACHE_SIZE)
+@CACHES.memo()
 def _temporary(
     scope: Scope, var: ir.Var, value: ir.Expr, location: ir.Location | None, exact: bool
 ) -> Found:
@@ -205,16 +205,4 @@ def _block(scope: Scope, block: ir.Block) -> tuple[Item, ...]:
     for axis in block.axes:
         found, inside = _let(inside, axis.var, axis.binding, block.location, exact=True)
         items += found
-    return *items, Site(block, scope, inside), *extract(inside, block_body(block))[0]
-
-
-def block_body(block: ir.Block) -> ir.Body:
-    """The body, with the init in its place and under its condition."""
-    if not block.init:
-        return block.body
-    first = (ir.index_op("==", a.var, a.start) for a in block.axes if a.kind == "reduce")
-    init = ir.If(ir.all_of(first), block.init, location=block.location)
-    count = 0
-    while count < len(block.body) and isinstance(block.body[count], ir.Allocate):
-        count += 1
-    return *block.body[:count], init, *block.body[count:]
+    return *items, Site(block, scope, inside), *extract(inside, ir.block_body(block))[0]

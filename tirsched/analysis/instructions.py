@@ -8,6 +8,8 @@ from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import scope as scopes
 from tirsched.analysis.scope import Collective, Scope
+from tirsched.hardware.expansion import expand
+from tirsched.hardware.registry import lookup
 
 Parts = list[tuple[Scope, ir.Body]]
 _FIRST = ir.integer(0)
@@ -50,9 +52,7 @@ def _owned_by(scope: Scope, buffer: ir.Buffer, owner: tuple[poly.Affine, ...]) -
 
 
 def _intrinsic(scope: Scope, call: ir.IntrinsicCall) -> Parts:
-    from tirsched import intrinsics
-
-    intrinsic = intrinsics.lookup(call.intrinsic)
+    intrinsic = lookup(call.intrinsic)
     if scope.launch and intrinsic.lanes > 1:
         first = poly.EVERYWHERE.where(scope.thread_index % intrinsic.lanes, 0, 0)
         scope = replace(
@@ -60,7 +60,7 @@ def _intrinsic(scope: Scope, call: ir.IntrinsicCall) -> Parts:
             collective=Collective(intrinsic.lanes, len(scope.loops)),
             queue="mma" if intrinsic.asynchronous else None,
         )
-    return [(scope, intrinsics.expand(call))]
+    return [(scope, expand(call))]
 
 
 def _bulk_copy(scope: Scope, copy: ir.BulkCopy) -> Parts:
@@ -90,9 +90,9 @@ def _bulk_copy(scope: Scope, copy: ir.BulkCopy) -> Parts:
 
 
 def _unpack(scope: Scope, stmt: ir.Unpack) -> Parts:
-    from tirsched import intrinsics
+    from tirsched.hardware.layouts import lane_layout  # loads NumPy, which is slow
 
-    layout = intrinsics.lane_layout(stmt.intrinsic, stmt.operand)
+    layout = lane_layout(stmt.intrinsic, stmt.operand)
     assert layout and scope.launch
     *numbers, element = variables = [ir.Var(f"r{n}") for n in range(len(stmt.target.shape))]
     lane = scope.expression(scope.thread_index % layout.lanes)

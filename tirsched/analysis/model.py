@@ -6,16 +6,16 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 from tirsched import ir
 from tirsched.analysis.extract import Site, extract
 from tirsched.analysis.flow import Answer, Candidate, latest
-from tirsched.analysis.scope import CACHE_SIZE, Loop, Scope, root_scope
+from tirsched.analysis.scope import Loop, Scope, root_scope
 from tirsched.analysis.statement import Access, Point, Statement
 from tirsched.analysis.stores import describe_final_read
 from tirsched.errors import Undecided
 from tirsched.polyhedra import NotAffine, Region
+from tirsched.polyhedra.caches import CACHES
 
 _NEAR = 4
 
@@ -89,7 +89,9 @@ class Model:
 
     def final_read(self, position: int) -> Access:
         """The caller's read of a parameter, once the program has ended."""
-        return _final_read(self.root, self.params[position])
+        param = self.params[position]
+        assert isinstance(param, ir.Buffer)
+        return _final_read(self.root, param)
 
     def is_earlier(self, first: Statement, second: Statement) -> bool:
         """Whether `first` is written above `second`."""
@@ -122,15 +124,15 @@ def model_of(program: ir.Program, *, may_merge: bool = True) -> Model:
     return _model(program.params, program.body, may_merge)
 
 
-_model = lru_cache(maxsize=32)(Model)
+_model = CACHES.memo(32)(Model)
 
 
-@lru_cache(maxsize=CACHE_SIZE)
+@CACHES.memo()
 def _final_read(scope: Scope, buffer: ir.Buffer) -> Access:
     return describe_final_read(scope, buffer).reads[0]
 
 
-@lru_cache(maxsize=CACHE_SIZE)
+@CACHES.memo()
 def _sources(read: Access, writers: tuple[Statement, ...], earlier: int) -> Flow:
     # An unknown index has no place in `region` outside the read, so its bounds stay.
     given = read.indices[0][0].intervals if len(read.indices) == 1 and not read.unknowns else {}

@@ -9,14 +9,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from weakref import WeakKeyDictionary
 
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.polyhedra import INFINITY, Affine, Cases, Dim, NotAffine, Region
-
-CACHE_SIZE = 1 << 14
+from tirsched.polyhedra.caches import CACHES
 
 # Never evicted while the variable lives, since a program and its reference must agree on these.
 _parameters: WeakKeyDictionary[ir.Var, dict[tuple[poly.Bound, poly.Bound], Dim]]
@@ -189,7 +187,7 @@ class Scope:
         return abstract(expr), env
 
 
-@lru_cache(maxsize=CACHE_SIZE)
+@CACHES.memo()
 def _product(expr: ir.Expr, params: tuple[ir.Buffer | ir.Var, ...]) -> tuple[ir.Var, Product]:
     def least(node: ir.Expr) -> poly.Bound:
         try:
@@ -205,7 +203,7 @@ def _product(expr: ir.Expr, params: tuple[ir.Buffer | ir.Var, ...]) -> tuple[ir.
     return ir.Var("product", expr.dtype), dim
 
 
-@lru_cache(maxsize=256)
+@CACHES.memo(256)
 def root_scope(params: tuple[ir.Buffer | ir.Var, ...]) -> Scope:
     """Sizes are at least one, and the other integer parameters have any value of their type."""
     program = ir.Program("", params, ())
@@ -227,7 +225,7 @@ def _parameter(var: ir.Var, low: poly.Bound, high: poly.Bound) -> Dim:
     return _parameters.setdefault(var, {}).setdefault((low, high), Dim(var.name, low, high, 1))
 
 
-@lru_cache(maxsize=CACHE_SIZE)
+@CACHES.memo()
 def enter_loop(
     scope: Scope, var: ir.Var, start: ir.Expr, extent: ir.Expr, thread: str | None = None
 ) -> Scope:
@@ -287,7 +285,7 @@ def is_product_of_symbols(scope: Scope, extent: ir.Expr) -> bool:
     return False
 
 
-@lru_cache(maxsize=CACHE_SIZE)
+@CACHES.memo()
 def assume(scope: Scope, condition: ir.Expr) -> Scope:
     """Raises NotAffine if the condition depends on data."""
     return restrict(scope, scope.truth(condition)[0])
@@ -298,13 +296,13 @@ def restrict(scope: Scope, regions: list[Region]) -> Scope:
     return scope if domain == scope.domain else replace(scope, domain=domain)
 
 
-@lru_cache(maxsize=CACHE_SIZE)
+@CACHES.memo()
 def bind(scope: Scope, var: ir.Var, value: ir.Expr, exact: bool) -> Scope:
     """Raises NotAffine if the value depends on data."""
     return replace(scope, env={**scope.env, var: scope.cases(value, exact=exact)})
 
 
-@lru_cache(maxsize=CACHE_SIZE)
+@CACHES.memo()
 def allocate(scope: Scope, buffer: ir.Buffer) -> Scope:
     if not scope.loops and not scope.launch:
         return scope
@@ -317,12 +315,12 @@ def allocate(scope: Scope, buffer: ir.Buffer) -> Scope:
     return replace(scope, storage={**scope.storage, buffer: storage})
 
 
-@lru_cache(maxsize=CACHE_SIZE)
+@CACHES.memo()
 def enter_block(scope: Scope, name: str) -> Scope:
     return replace(scope, block=name)
 
 
-@lru_cache(maxsize=CACHE_SIZE)
+@CACHES.memo()
 def enter_launch(scope: Scope, axes: tuple[ir.LaunchAxis, ...], warp_size: int) -> Scope:
     """Thread blocks run one after another. The threads of one are not a loop: see `Statement`."""
     for axis in axes:

@@ -18,9 +18,11 @@ from tirsched.audit.stores import bare, claiming
 from tirsched.audit.tracing import traced_claims
 from tirsched.checker import Fault, with_reference
 from tirsched.checker.assumptions import assumption_faults
-from tirsched.checker.explain import dataflow_fault
-from tirsched.checker.steps import unproved_assumption
+from tirsched.checker.dataflow import dataflow_fault
+from tirsched.checker.programs import unproved_assumption
+from tirsched.checker.reference import require_lineage
 from tirsched.checker.structure import require_allocations
+from tirsched.diagnostics import explained
 from tirsched.errors import IllegalSchedule, Undecided, Witness
 from tirsched.ir.recursion import deep_recursion
 
@@ -109,7 +111,7 @@ def _program(function: Any, role: str) -> ir.Program:
         raise TypeError(
             f"`{role}` must be a Program, a PrimFunc or an IRModule, not {type(function).__name__}"
         )
-    from tirsched.backend.from_tvm import from_tvm
+    from tirsched.interop.from_tvm import from_tvm
 
     return from_tvm(function)
 
@@ -132,7 +134,9 @@ def _attempt(
     """`after` with claims that are proved, or why these are not."""
     try:
         claimed = guess(before, after)
-        return dataflow_fault(model_of(claimed), claimed.reference) or claimed
+        require_lineage(before, claimed)
+        fault = dataflow_fault(model_of(claimed), claimed.reference)
+        return explained(fault) if fault else claimed
     except Undecided as error:
         return Fault("undecided", str(error), severity="undecided")
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import lru_cache
 
 from tirsched import polyhedra as poly
 from tirsched.analysis import Access, Model, Statement
-from tirsched.analysis.scope import CACHE_SIZE
 from tirsched.checker.faults import Example, Fault, Severity, cell_text, details, who
+from tirsched.polyhedra.caches import CACHES
 
 
 def bounds_faults(model: Model) -> Iterator[Fault]:
@@ -22,12 +21,12 @@ def is_assumed(access: Access) -> bool:
     return is_indirect or access.conditional and _fault(access) is not None
 
 
-@lru_cache(maxsize=CACHE_SIZE)
+@CACHES.memo()
 def _faults(statement: Statement) -> tuple[Fault, ...]:
     return tuple(filter(None, map(_fault, statement.accesses)))
 
 
-@lru_cache(maxsize=CACHE_SIZE)
+@CACHES.memo()
 def _fault(access: Access) -> Fault | None:
     statement, buffer = access.statement, access.buffer
     shapes = poly.combine(statement.scope.cases(extent) for extent in buffer.shape)

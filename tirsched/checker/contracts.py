@@ -4,27 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Scope, Site, Statement
 from tirsched.checker.faults import Example, Fault, cell_text, details, who
 from tirsched.errors import Witness
+from tirsched.hardware import contracts
+from tirsched.hardware.conditions import Clause
+from tirsched.hardware.contracts import fragment_conflicts
+from tirsched.hardware.registry import lookup
+from tirsched.hardware.target import Target
 from tirsched.ir import layout
 from tirsched.polyhedra import Dim, NotAffine, Region
-from tirsched.target import Target
-
-if TYPE_CHECKING:
-    from tirsched.intrinsics import Clause
 
 
 def fragment_faults(launch: Site) -> Iterator[Fault]:
     calls = [stmt for stmt in ir.walk(launch.node) if isinstance(stmt, ir.IntrinsicCall)]
     if calls:
-        from tirsched import intrinsics
-
-        yield from (Fault("contract", text) for text in intrinsics.fragment_conflicts(calls))
+        yield from (Fault("contract", text) for text in fragment_conflicts(calls))
     uses = {(c.intrinsic, n, t.buffer, t.dims) for c in calls for n, t in enumerate(c.tiles)}
     for stmt in (stmt for stmt in ir.walk(launch.node) if isinstance(stmt, ir.Unpack)):
         if (stmt.intrinsic, stmt.operand, stmt.source, stmt.dims) not in uses:
@@ -85,10 +83,8 @@ def divergence(site: Site, what: str, lanes: int | None) -> Iterator[Fault]:
 
 
 def call_faults(site: Site, call: ir.IntrinsicCall, target: Target | None) -> Iterator[Fault]:
-    from tirsched import intrinsics
-
-    scope, lanes = site.outside, intrinsics.lookup(call.intrinsic).lanes
-    needs, clauses = f"{call.intrinsic} needs", intrinsics.clauses(call, target)
+    scope, lanes = site.outside, lookup(call.intrinsic).lanes
+    needs, clauses = f"{call.intrinsic} needs", contracts.clauses(call, target)
     if foreign := [clause for clause in clauses if clause.name == "target"]:
         yield from contract_faults(site, call, call.intrinsic, {}, foreign)
         return
@@ -100,7 +96,7 @@ def call_faults(site: Site, call: ir.IntrinsicCall, target: Target | None) -> It
             return
         yield from divergence(site, call.intrinsic, lanes)
         yield from _operand_faults(site, call, lanes)
-    contract = intrinsics.alignments(call), clauses
+    contract = contracts.alignments(call), clauses
     yield from contract_faults(site, call, call.intrinsic, *contract)
 
 

@@ -6,18 +6,38 @@ before it.
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Iterator
 
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Model, Statement
-from tirsched.analysis.scope import CACHE_SIZE
+from tirsched.checker.bounds import is_assumed
+from tirsched.checker.faults import Fault
+from tirsched.checker.liveness import is_live
 from tirsched.checker.matching import Matcher
 from tirsched.checker.reference import Plain, Reduction, Reference, within
 from tirsched.checker.values import HERE, Mismatch, Value, applied, as_update
+from tirsched.polyhedra.caches import CACHES
 
-_proved: OrderedDict[object, None] = OrderedDict()
+_proved = CACHES.proved()
+
+
+def dataflow_fault(model: Model, reference: Reference) -> Fault | None:
+    if not next(live_mismatches(model, reference), None):
+        return None
+    summary = "a value is not proved to be the original's"
+    return Fault("value", summary, severity="undecided", unproved=(model, reference))
+
+
+def live_mismatches(
+    model: Model, reference: Reference
+) -> Iterator[tuple[Statement, list[Mismatch], bool]]:
+    """The mismatches that may matter, each with whether its uses could be followed to the end."""
+    for statement, found in mismatches(model, reference):
+        live = is_live(model, statement, [mismatch.region for mismatch in found])
+        # Even a dead value is not harmless if a wrong index or guard could take it out of bounds.
+        if live is not False or any(map(is_assumed, statement.accesses)):
+            yield statement, found, live is not None
 
 
 def mismatches(model: Model, reference: Reference) -> Iterator[tuple[Statement, list[Mismatch]]]:
@@ -53,9 +73,7 @@ def _record(
     if found:
         yield statement, found
         return
-    _proved[key] = None
-    if len(_proved) > CACHE_SIZE:
-        _proved.popitem(last=False)
+    _proved.add(key)
 
 
 def _check(

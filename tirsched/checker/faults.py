@@ -10,7 +10,8 @@ from typing import Literal
 
 from tirsched import ir
 from tirsched import polyhedra as poly
-from tirsched.analysis import Access, Point, Product, Statement
+from tirsched.analysis import Access, Model, Point, Product, Statement
+from tirsched.checker.reference import Reference
 from tirsched.errors import Event, Finding, IllegalSchedule, ScheduleError, Undecided, Witness
 from tirsched.polyhedra import Affine, Dim, Region
 
@@ -32,6 +33,7 @@ class Fault:
     severity: Severity = "error"
     effect: str | None = None  # completes "this step ...", where the summary would not do
     identity: Hashable = None  # equal for the same fault before and after a step
+    unproved: tuple[Model, Reference] | None = None  # of a dataflow proof, for diagnostics to study
 
     @property
     def is_fatal(self) -> bool:

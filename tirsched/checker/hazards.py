@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import islice
 from typing import Literal
 
@@ -18,12 +17,12 @@ from tirsched.analysis import (
     before,
     before_by_level,
 )
-from tirsched.analysis.scope import CACHE_SIZE
 from tirsched.checker.conflicts import Pair, by_buffer, rivals, unequal
 from tirsched.checker.faults import Fault, cell_text, details, doubt, who
 from tirsched.checker.ordering import Frontier, Reach, Timeline, frontiers
 from tirsched.checker.pool import overlapping_buffers
 from tirsched.polyhedra import Region
+from tirsched.polyhedra.caches import CACHES
 
 
 @dataclass(frozen=True)
@@ -132,7 +131,7 @@ def _queue(access: Access) -> str | ir.Ring | None:
     return "never" if queue == "store" and access.is_write else queue  # nobody waits for those
 
 
-@lru_cache(maxsize=CACHE_SIZE)
+@CACHES.memo()
 def _unordered(pair: Pair, is_earlier: bool, above: int, line: Timeline) -> tuple[Hazard, ...]:
     """`above` is the number of points of synchronisation written above the first access."""
     first, second = pair.first.statement, pair.second.statement

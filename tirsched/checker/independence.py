@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import lru_cache
 
 from tirsched import ir
 from tirsched import polyhedra as poly
@@ -18,12 +17,12 @@ from tirsched.analysis import (
     Term,
     before_by_level,
 )
-from tirsched.analysis.scope import CACHE_SIZE
 from tirsched.checker.conflicts import Pair, by_buffer, rivals
 from tirsched.checker.faults import Example, Fault, cell_text, details, doubt, who
 from tirsched.checker.reference import Reduction, Reference
 from tirsched.checker.values import Side
 from tirsched.polyhedra import Dim, Region
+from tirsched.polyhedra.caches import CACHES
 
 CONCURRENT = ("parallel", "vectorized", "bound")
 
@@ -46,7 +45,7 @@ def independence_faults(model: Model, reference: Reference, *, placed: bool) -> 
                 yield _race(loop, *first)
 
 
-@lru_cache(maxsize=CACHE_SIZE)
+@CACHES.memo()
 def _contested(site: Site) -> tuple[tuple[ir.Buffer, list[Access]], ...]:
     """The accesses to each buffer whose indices do not plainly keep the iterations apart."""
     return tuple(
@@ -77,7 +76,7 @@ def conflicts(site: Site, accesses: list[Access]) -> Iterator[tuple[Pair, list[R
                 yield Pair(first, second, level), list(found)
 
 
-@lru_cache(maxsize=4 * CACHE_SIZE)
+@CACHES.memo(1 << 16)
 def _carried(first: Access, second: Access, level: int) -> tuple[Region, ...]:
     if _tells_apart(first, second, level):
         return ()

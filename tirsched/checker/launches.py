@@ -13,8 +13,9 @@ from tirsched.checker.contracts import call_faults, contract_faults, divergence,
 from tirsched.checker.faults import Fault
 from tirsched.checker.pool import pool_faults, pool_spans
 from tirsched.checker.vectors import misaligned
+from tirsched.hardware import bulk_copies
+from tirsched.hardware.target import Target
 from tirsched.ir import layout
-from tirsched.target import Target
 
 _PRODUCER_THREADS = 128
 _BLOCK_WIDE = {
@@ -39,8 +40,6 @@ def placement_faults(model: Model, target: Target | None) -> Iterator[Fault]:
             case node if type(node) in _BLOCK_WIDE:
                 yield from divergence(site, _BLOCK_WIDE[type(node)], None)
             case ir.BulkCopy():
-                from tirsched.backend import bulk_copies
-
                 needs = bulk_copies.alignments(site.node), bulk_copies.clauses(site.node, target)
                 yield from contract_faults(site, site.node, "a TMA copy", *needs)
             case ir.IntrinsicCall():
@@ -55,7 +54,7 @@ def placement_faults(model: Model, target: Target | None) -> Iterator[Fault]:
 
 
 def _limit_faults(site: Site, launch: ir.Launch, target: Target) -> Iterator[Fault]:
-    from tirsched.backend.shared_memory import added_shared_bytes
+    from tirsched.hardware.shared_memory import added_shared_bytes
 
     def exceeds(what: str, amount: int, limit: int, advice: str = "") -> Iterator[Fault]:
         if amount > limit:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
+from types import MappingProxyType
 from typing import NamedTuple
 
 from tirsched import ir
@@ -98,7 +99,7 @@ def _with_claims(body: ir.Body, namings: Sequence[_Naming]) -> ir.Body:
 def _guess(model: Model, namings: Sequence[_Naming]) -> tuple[Reference, set[int]]:
     """The equations that the namings suggest, and the stores that cannot be named so."""
     definitions: dict[int, Plain | Reduction] = {}
-    reference, refuted = Reference(model, definitions, len(namings)), set()
+    reference, refuted = Reference(model, MappingProxyType(definitions), len(namings)), set()
     transparent = _transparent(model)
     for statement in model.statements:
         if not isinstance(statement.node, ir.Store) or not statement.node.claim:

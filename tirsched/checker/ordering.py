@@ -11,13 +11,13 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import Literal, NamedTuple
 
 from tirsched import ir
 from tirsched.analysis import Candidate, Point, Statement, latest
-from tirsched.analysis.scope import CACHE_SIZE
 from tirsched.polyhedra import Affine, Region
+from tirsched.polyhedra.caches import CACHES
 
 # The smallest group that holds both threads.
 Reach = Literal["thread", "warp", "block", "grid"]
@@ -119,7 +119,7 @@ class Timeline:
                 yield frontier
 
 
-@lru_cache(maxsize=CACHE_SIZE)
+@CACHES.memo()
 def frontiers(
     timeline: Timeline, queue: str | ir.Ring | None, reach: Reach
 ) -> tuple[Frontier, ...]:

@@ -8,11 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import TypeAlias
+from weakref import WeakKeyDictionary
 
 from tirsched import analysis, ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Index, Model, Pieces, Point, Symbol
+from tirsched.errors import ScheduleError
 from tirsched.polyhedra import Affine, Dim, Region
 
 _IDEMPOTENT = ("min", "max", "and", "or", "&", "|")
@@ -80,6 +83,19 @@ class Reference:
         return type(None), ()
 
 
+# Only the rules in this file make an entry, so a reference from anywhere else has no ancestors.
+_parents: WeakKeyDictionary[Reference, Reference] = WeakKeyDictionary()
+
+
+def require_lineage(before: ir.Program, after: ir.Program) -> None:
+    """`after` is held to the reference of `before`, or to one that the rules have made from it."""
+    reference = after.reference
+    while reference is not before.reference and isinstance(reference, Reference):
+        reference = _parents.get(reference)
+    if not isinstance(reference, Reference) or after.unchecked != before.unchecked:
+        raise ScheduleError("the new program is not held to the original's equations")
+
+
 def within(region: Region, dims: Sequence[Dim], point: Point, of: Sequence[Region]) -> list[Region]:
     """The part of `region` in which `point`, standing for `dims`, lies in the union `of`."""
     region = region.satisfying((value, dim.low, dim.high) for dim, value in zip(dims, point))
@@ -144,4 +160,6 @@ def factor(
             operand=Total(partial, tuple(dim.value for dim in key_dims)),
         ),
     }
-    return Reference(reference.model, definitions, final + 1), partial, final
+    factored = Reference(reference.model, MappingProxyType(definitions), final + 1)
+    _parents[factored] = reference
+    return factored, partial, final

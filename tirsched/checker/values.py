@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from tirsched import polyhedra as poly
@@ -18,10 +17,10 @@ from tirsched.analysis import (
     Statement,
     Term,
 )
-from tirsched.analysis.scope import CACHE_SIZE
 from tirsched.checker.reference import Formula, Instances, Plain, Reduction, Reference, Total
 from tirsched.errors import Undecided
 from tirsched.polyhedra import Affine, Dim, Region
+from tirsched.polyhedra.caches import CACHES
 
 ASSOCIATIVE = ("+", "*", "min", "max", "and", "or", "&", "|", "^")
 _MAX_ROUND_TRIPS = 32
@@ -107,7 +106,7 @@ class Update(NamedTuple):
     operand: Term
 
 
-@lru_cache(maxsize=CACHE_SIZE)
+@CACHES.memo()
 def as_update(statement: Statement) -> Update | None:
     term, write = statement.term, statement.write
     if not write or not isinstance(term, Operation) or term.op not in ASSOCIATIVE:

@@ -14,7 +14,7 @@ from tirsched.schedule import Schedule
 from tirsched.schedule.saving import write_whole
 
 if TYPE_CHECKING:
-    from tirsched.backend import Kernel
+    from tirsched.runtime.kernel import Kernel
 
 EMITTED = ("script", "trace", "placed", "source", "assembly", "library")
 

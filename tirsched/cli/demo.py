@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 import tirsched
 from tirsched.cli.report import Report
 from tirsched.errors import IllegalSchedule, ToolchainError
-from tirsched.target import present_cuda_arch
+from tirsched.hardware.target import present_cuda_arch
 
 if TYPE_CHECKING:
-    from tirsched.backend import Kernel
+    from tirsched.runtime.kernel import Kernel
     from tirsched.schedule.handles import LoopHandle
 
 _SIZE = 256

@@ -13,9 +13,9 @@ from pathlib import Path
 import tirsched
 from tirsched.cli.report import BadInput, Report
 from tirsched.errors import Finding, IllegalSchedule, ParseError, ScheduleError, Undecided
+from tirsched.hardware.target import Target
 from tirsched.ir import Location, Program
 from tirsched.schedule import Schedule, Trace
-from tirsched.target import Target
 
 _ENTRY_POINTS = ("schedule", "apply_trace")  # the second is what TVM prints a trace as
 

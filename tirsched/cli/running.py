@@ -24,7 +24,6 @@ _RANDOM_INTEGERS = 8  # small enough that sums of products do not wrap
 
 def run(options: argparse.Namespace, report: Report) -> None:
     """run a program once, on arrays from files or random ones"""
-    from tirsched.backend.signature import written_buffers
 
     files.check_target(options)
     settings = dict(map(_setting, options.set))
@@ -43,7 +42,7 @@ def run(options: argparse.Namespace, report: Report) -> None:
     except (TypeError, ValueError) as error:
         raise BadInput(str(error)) from None
     report.facts["seconds"] = time.perf_counter() - start
-    written = written_buffers(*program.body)
+    written = ir.written_buffers(*program.body)
     results = {p.name: arg for p, arg in zip(program.params, args) if p in written}
     report.facts["outputs"] = {name: _summary(array) for name, array in results.items()}
     for name, facts in report.facts["outputs"].items():

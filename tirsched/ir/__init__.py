@@ -1,6 +1,7 @@
 """The frozen block/loop IR. It imports nothing else of ours."""
 
 from tirsched.ir import dtypes
+from tirsched.ir.blocks import block_body, without_blocks
 from tirsched.ir.build import (
     all_of,
     any_of,
@@ -11,6 +12,14 @@ from tirsched.ir.build import (
     integer,
     negate,
     reduction_identity,
+)
+from tirsched.ir.effects import (
+    own_buffers,
+    own_reads,
+    own_writes,
+    read_buffers,
+    touched_buffers,
+    written_buffers,
 )
 from tirsched.ir.expr import (
     FALSE,
@@ -91,19 +100,14 @@ from tirsched.ir.traverse import (
 )
 
 __all__ = [
-    "BINDABLE_AXES",
-    "BLOCK_AXES",
-    "FALSE",
-    "SCOPES",
-    "THREAD_AXES",
-    "TRUE",
-    "VIRTUAL_AXES",
     "Allocate",
     "AttributeValue",
     "Attributes",
     "Axis",
     "AxisAlignment",
     "AxisKind",
+    "BINDABLE_AXES",
+    "BLOCK_AXES",
     "Barrier",
     "Binary",
     "Block",
@@ -117,6 +121,7 @@ __all__ = [
     "Commit",
     "Const",
     "Expr",
+    "FALSE",
     "For",
     "Handoff",
     "If",
@@ -131,17 +136,22 @@ __all__ = [
     "Program",
     "Queue",
     "Ring",
+    "SCOPES",
     "Select",
     "Stmt",
     "Store",
+    "THREAD_AXES",
+    "TRUE",
     "ThreadReduce",
     "Tile",
     "Unpack",
+    "VIRTUAL_AXES",
     "Var",
     "Wait",
     "all_of",
     "any_of",
     "as_type",
+    "block_body",
     "children",
     "conjuncts",
     "constant_value",
@@ -159,15 +169,22 @@ __all__ = [
     "map_stmts",
     "negate",
     "operands",
+    "own_buffers",
+    "own_reads",
+    "own_writes",
+    "read_buffers",
     "reduction_identity",
     "replace_buffer",
     "replace_stmt",
     "subexpressions",
     "substitute",
     "substitute_expr",
+    "touched_buffers",
     "updated",
     "variables",
     "walk",
     "walk_paths",
     "with_operands",
+    "without_blocks",
+    "written_buffers",
 ]

@@ -7,22 +7,18 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
+from tirsched.ir.effects import own_reads, own_writes
 from tirsched.ir.expr import Buffer, Expr, Load, Var
 from tirsched.ir.stmt import (
     Allocate,
     Block,
     Body,
-    BulkCopy,
     For,
     If,
-    IntrinsicCall,
     Launch,
     Let,
     Producer,
     Stmt,
-    Store,
-    ThreadReduce,
-    Unpack,
 )
 from tirsched.ir.traverse import children, expressions, subexpressions, walk
 
@@ -102,18 +98,12 @@ def _defined(stmt: Stmt) -> list[Var]:
 def _mentioned(stmt: Stmt) -> list[Buffer | Expr]:
     found: list[Buffer | Expr] = []
     match stmt:
-        case Store() | Allocate():
+        case Allocate():
             found.append(stmt.buffer)
-        case ThreadReduce():
-            found += stmt.result, stmt.partial
-        case Unpack():
-            found += stmt.target, stmt.source
-        case IntrinsicCall() | BulkCopy():
-            found += (tile.buffer for tile in stmt.tiles)
         case Block():
             for region in (*(stmt.reads or ()), *(stmt.writes or ())):
                 found += region.buffer, *region.starts, *region.extents
-    return [*found, *expressions(stmt)]
+    return [*found, *own_writes(stmt), *expressions(stmt), *own_reads(stmt)]
 
 
 def _symbols(items: Iterable[Buffer | Expr]) -> Iterable[Var | Buffer]:

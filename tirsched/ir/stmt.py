@@ -201,6 +201,7 @@ class IntrinsicCall:
     location: Location | None = None
     # One for each store of the meaning, over the meaning's own loop variables too.
     claims: tuple[Claim | None, ...] = ()
+    inputs: tuple[int, ...] = ()  # the positions of tiles that it only reads
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from tirsched.hardware.target import cpu_vector_bytes
 from tirsched.library.epilogues import fused_output
 from tirsched.schedule import Schedule
-from tirsched.target import cpu_vector_bytes
 
 _ROWS = 4
 # By the bytes in a vector: how many a row of accumulators takes. AVX-512 has twice the registers.

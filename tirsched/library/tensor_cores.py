@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tirsched import intrinsics
-from tirsched.intrinsics import Family
+from tirsched.hardware.families import Family
 from tirsched.ir import dtypes
 from tirsched.library.epilogues import fused_output
 from tirsched.library.tilings import Problem, Tiling

@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tirsched import ir
-from tirsched.analysis import block_body
-from tirsched.checker.structure import matched_calls
 from tirsched.errors import ScheduleError
+from tirsched.primitives.matching.tensorized import matched_calls
 
 
 def with_calls(program: ir.Program) -> ir.Body:
@@ -20,20 +19,6 @@ def with_calls(program: ir.Program) -> ir.Body:
         return stmt
 
     return ir.map_stmts(program.body, visit)
-
-
-def without_blocks(body: ir.Body) -> ir.Body:
-    def flatten(stmt: ir.Stmt) -> ir.Stmt | ir.Body:
-        if not isinstance(stmt, ir.Block):
-            return stmt
-        lets = tuple(
-            ir.Let(a.var, a.binding, stmt.location) for a in stmt.axes if ir.loads(a.binding)
-        )
-        values = {axis.var: axis.binding for axis in stmt.axes if not ir.loads(axis.binding)}
-        inner = lets + ir.substitute(block_body(stmt), values)
-        return inner if stmt.guard == ir.TRUE else ir.If(stmt.guard, inner, (), stmt.location)
-
-    return ir.map_stmts(body, flatten)
 
 
 def from_zero(body: ir.Body) -> ir.Body:

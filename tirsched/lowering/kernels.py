@@ -8,9 +8,10 @@ from functools import reduce
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
+from tirsched.hardware.registry import lookup
 from tirsched.lowering import guards
 from tirsched.lowering.copies import is_bulk_load
-from tirsched.lowering.dependence import Dependence, buffers_in, written_by
+from tirsched.lowering.dependence import Dependence
 from tirsched.polyhedra import INFINITY, Simplifier
 
 LAUNCH_ORDER = (*reversed(ir.BLOCK_AXES), *reversed(ir.THREAD_AXES))
@@ -27,9 +28,7 @@ def lanes_of(*body: ir.Stmt) -> int:
     names = {name for stmt in ir.walk(*body) if (name := getattr(stmt, "intrinsic", None))}
     if not names:
         return 1
-    from tirsched import intrinsics
-
-    return max(intrinsics.lookup(name).lanes for name in names)
+    return max(lookup(name).lanes for name in names)
 
 
 def with_kernels(program: ir.Program, warp_size: int) -> tuple[ir.Body, Private]:
@@ -43,7 +42,7 @@ def _has_grid(stmt: ir.Stmt) -> bool:
 
 
 def _on_chip(*body: ir.Stmt) -> list[ir.Buffer]:
-    return [buffer for buffer in buffers_in(*body) if buffer.scope != "global"]
+    return [buffer for buffer in ir.touched_buffers(*body) if buffer.scope != "global"]
 
 
 @dataclass
@@ -196,8 +195,8 @@ class _Kernel:
         """What all the threads along an axis would do alike in memory, the first does alone."""
         if guards.starts_a_reduction(stmt, self.partials) or is_bulk_load(stmt):
             return (stmt,)
-        written, alone = written_by(stmt), []
-        is_collective = lanes_of(stmt) > 1 or any(b.is_fragment for b in buffers_in(stmt))
+        written, alone = ir.own_writes(stmt), []
+        is_collective = lanes_of(stmt) > 1 or any(b.is_fragment for b in ir.touched_buffers(stmt))
         for axis in self.axes:
             seen = [
                 b for b in written if b.scope == "global" or b.is_shared and axis in ir.THREAD_AXES

@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 from tirsched import ir
 from tirsched.analysis import model_of
 from tirsched.checker import Fault, program_faults, with_reference
-from tirsched.checker.assumptions import assumption_faults
-from tirsched.checker.bounds import bounds_faults
-from tirsched.checker.explain import dataflow_fault
-from tirsched.checker.hazards import race_faults
-from tirsched.checker.launches import placement_faults
-from tirsched.checker.steps import unproved_assumption
+from tirsched.checker.dataflow import dataflow_fault
+from tirsched.checker.placed import placed_faults
+from tirsched.diagnostics import decisive
 from tirsched.errors import ScheduleError
+from tirsched.hardware import bulk_copies, contracts
+from tirsched.hardware.target import Target
 from tirsched.lowering import flatten, guards, kernels, marks, vectors
 from tirsched.lowering.barriers import with_barriers
 from tirsched.lowering.copies import with_asynchronous_copies
@@ -26,29 +25,20 @@ from tirsched.lowering.stages import pipelined
 from tirsched.lowering.thread_reductions import with_thread_reductions
 from tirsched.lowering.virtual_threads import without_virtual_threads
 from tirsched.polyhedra import Simplifier
-from tirsched.target import Target
 
 
 @dataclass(frozen=True)
 class Placement:
+    scheduled: ir.Program
     program: ir.Program
     target: Target | None
     wide: ir.Program  # before narrowing, when cells still had the indices that the user knows
-    assumptions: frozenset[object]  # the identities of those that the scheduled program makes
 
     def faults(self) -> Iterator[Fault]:
-        model = model_of(self.program)
-        misuses = list(placement_faults(model, self.target))
-        yield from misuses
-        if any(fault.is_fatal and fault.kind != "limit" for fault in misuses):
-            return  # the rest is worked out on the strength of those
-        for fault in program_faults(self.program, placed=True):
-            if fault.severity == "note" and fault.identity not in self.assumptions:
-                fault = unproved_assumption(fault)
-            elif fault.identity is None:
+        for fault in placed_faults(self.scheduled, self.program, self.target):
+            if fault.unproved:
                 fault = dataflow_fault(model_of(self.wide), self.wide.reference) or fault
             yield fault
-        yield from race_faults(model)
 
 
 def is_for_gpu(program: ir.Program) -> bool:
@@ -65,13 +55,8 @@ def place(program: ir.Program, target: Target | None) -> ir.Program:
 
 
 def _raise_first(faults: Iterator[Fault]) -> None:
-    doubt = None
-    for fault in faults:
-        if fault.severity == "error":
-            raise fault.error()
-        doubt = doubt or (fault if fault.is_fatal else None)
-    if doubt:
-        raise doubt.error()
+    if fault := decisive(faults):
+        raise fault.error()
 
 
 def lower(program: ir.Program, target: Target | None) -> Placement:
@@ -79,10 +64,7 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
     is_gpu = is_for_gpu(program)
     _require_fit(program, target, is_gpu)
     is_gpu = target.is_gpu if target else is_gpu
-    program = with_reference(program)
-    model = model_of(program)
-    notes = *bounds_faults(model), *assumption_faults(model, program.reference)
-    assumptions = frozenset(note.identity for note in notes)
+    scheduled = program = with_reference(program)
 
     def then(body: ir.Body) -> ir.Program:
         return replace(program, body=body)
@@ -95,7 +77,7 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
     if is_gpu:
         program = with_thread_reductions(program)
         program = then(with_asynchronous_copies(program))
-    program = then(flatten.without_blocks(program.body))
+    program = then(ir.without_blocks(program.body))
     program = then(marks.with_outer_parallelism(program.body, not is_gpu))
     program = then(
         Simplifier(program, keep_unit_loops=False).body(marks.with_unrolling(program.body))
@@ -124,7 +106,7 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
     if is_gpu:
         program = then(with_barriers(then(with_shared_pools(program))))
         program = then(guards.hoisted(program.body))
-    return Placement(program, target, wide, assumptions)
+    return Placement(scheduled, program, target, wide)
 
 
 def _require_fit(program: ir.Program, target: Target | None, is_gpu: bool) -> None:
@@ -153,13 +135,9 @@ def _with_storage(
     changes: dict[ir.Buffer, ir.Buffer] = {}
     for stmt in ir.walk(*program.body):
         if isinstance(stmt, ir.IntrinsicCall):
-            from tirsched import intrinsics
-
-            for buffer, needed in intrinsics.alignments(stmt).items():
+            for buffer, needed in contracts.alignments(stmt).items():
                 alignments[buffer] = max(needed, alignments.get(buffer, 0))
         elif isinstance(stmt, ir.BulkCopy):
-            from tirsched.backend import bulk_copies
-
             for buffer, needed in bulk_copies.alignments(stmt).items():
                 alignments[buffer] = max(needed, alignments.get(buffer, 0))
         elif isinstance(stmt, ir.Allocate) and not is_gpu and stmt.buffer.is_shared:

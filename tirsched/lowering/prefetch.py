@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tirsched import ir
-from tirsched.lowering.dependence import buffers_in, written_in
 from tirsched.primitives import edit
 
 _NARROWEST_COPY = 4  # bytes
@@ -66,8 +65,8 @@ def in_two_steps(fetches: Sequence[ir.Stmt]) -> tuple[ir.Body, ir.Body, ir.Body]
         store, loops = path[-1], edit.only(ir.For, path)
         cells = math.prod(ir.constant_value(loop.extent) or _MOST_REGISTERS + 1 for loop in loops)
         is_plain = len(path) == len(list(ir.walk(fetch))) and cells <= _MOST_REGISTERS
-        is_used = not written_in(fetch).isdisjoint(
-            buffers_in(*(f for f in fetches if f is not fetch))
+        is_used = not set(ir.written_buffers(fetch)).isdisjoint(
+            ir.touched_buffers(*(f for f in fetches if f is not fetch))
         )
         if not isinstance(store, ir.Store) or not store.buffer.is_shared or not is_plain or is_used:
             loads.append(fetch)

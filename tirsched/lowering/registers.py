@@ -9,11 +9,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tirsched import ir
+from tirsched.hardware.layouts import lane_layout
 from tirsched.polyhedra import Simplifier
 from tirsched.primitives import edit
 
 if TYPE_CHECKING:
-    from tirsched.intrinsics.layouts import LaneLayout
+    from tirsched.hardware.layouts import LaneLayout
 
 
 def with_register_reads(program: ir.Program) -> ir.Body:
@@ -30,12 +31,10 @@ def with_register_reads(program: ir.Program) -> ir.Body:
 
 def _on_registers(known: Simplifier, body: ir.Body, path: ir.Body, load: ir.Load) -> ir.Body:
     """`body` as it is if the nest does not fit the layout. The final check then says so."""
-    from tirsched import intrinsics
-
     (launch,) = edit.only(ir.Launch, path)
     calls = edit.only(ir.IntrinsicCall, ir.walk(launch))
     uses = [(c, n, t) for c in calls for n, t in enumerate(c.tiles) if t.buffer is load.buffer]
-    layout = uses and intrinsics.lane_layout(uses[0][0].intrinsic, uses[0][1])
+    layout = uses and lane_layout(uses[0][0].intrinsic, uses[0][1])
     if not layout:
         return body
     call, operand, tile = uses[0]

@@ -14,7 +14,6 @@ from tirsched import ir
 from tirsched.errors import ScheduleError
 from tirsched.lowering import guards, prefetch
 from tirsched.lowering.copies import is_bulk_load
-from tirsched.lowering.dependence import buffers_in, written_in
 from tirsched.lowering.rings import RingLoop
 from tirsched.lowering.staging import (
     Loops,
@@ -60,7 +59,7 @@ class _Stager:
             own = ring.staged.at(ir.integer(0), body[:first])
             return *self.body(own, loops), ring.produce(), *ring.consume()
         result: list[ir.Stmt] = []
-        sent = buffers_in(*(stmt for stmt in body if queue_of(stmt) == "store"))
+        sent = ir.touched_buffers(*(stmt for stmt in body if queue_of(stmt) == "store"))
         kept = [stmt for stmt in body if isinstance(stmt, ir.Allocate) and stmt.buffer in sent]
         self.allocations += kept
         body = tuple(stmt for stmt in body if stmt not in kept)
@@ -69,8 +68,12 @@ class _Stager:
                 result += [new for stmt in run for new in self._statement(stmt, loops)]
             elif queue == "store":  # it is waited for only when its source is next filled
                 stores = list(run)
-                sources = {b for b in buffers_in(*stores) if b.is_shared}
-                fills = (n for n, stmt in enumerate(result) if sources & written_in(stmt))
+                sources = {b for b in ir.touched_buffers(*stores) if b.is_shared}
+                fills = (
+                    n
+                    for n, stmt in enumerate(result)
+                    if sources.intersection(ir.written_buffers(stmt))
+                )
                 result += [*stores, ir.Commit(queue)]
                 at = next(fills, None)
                 result.insert(len(result) if at is None else at, ir.Wait(queue, stores_pending))
@@ -104,7 +107,7 @@ class _Stager:
     def _storing(self, loops: Loops, plan: Pipeline) -> ir.Body:
         loop = loops[-1]
         stores = (stmt for stmt in loop.body if queue_of(stmt) == "store")
-        staged = Staged.of(allocated_among(loop.body, buffers_in(*stores)), plan.stages)
+        staged = Staged.of(allocated_among(loop.body, ir.touched_buffers(*stores)), plan.stages)
         self.allocations += staged.allocations
         return (
             replace(
@@ -116,7 +119,7 @@ class _Stager:
     def _fetching(self, loops: Loops, plan: Pipeline, fetches: list[ir.Stmt]) -> ir.Body:
         loop = loops[-1]
         rest = [stmt for stmt in loop.body if stmt not in fetches]
-        staged = Staged.of(allocated_among(loop.body, written_in(*fetches)), plan.stages)
+        staged = Staged.of(allocated_among(loop.body, ir.written_buffers(*fetches)), plan.stages)
         fetches = [prefetch.as_hardware_allows(stmt) for stmt in fetches]
         is_async = any(queue_of(stmt) == "copy" for stmt in fetches)
         commit = (ir.Commit("copy"),) if is_async else ()
@@ -162,7 +165,7 @@ class _Stager:
         Returns what comes before the outer loop, and the new inner loop.
         """
         loop, fetches = loops[-1], _fetches(inner)
-        staged = Staged.of(allocated_among(inner.body, written_in(*fetches)), 2)
+        staged = Staged.of(allocated_among(inner.body, ir.written_buffers(*fetches)), 2)
         step, zero = ir.index_op("-", loop.var, loop.start), ir.integer(0)
 
         def fetch(outer_step: ir.Expr, inner_step: ir.Expr) -> ir.Stmt:
@@ -187,7 +190,7 @@ def _rotatable(work: Sequence[ir.Stmt], staged: Staged) -> ir.For | None:
     """The work's one loop, if it double-buffers registers over an even number of steps."""
     match [stmt for stmt in work if getattr(stmt, "buffer", None) not in staged.wider]:
         case [ir.For(start=ir.Const(value=0), extent=ir.Const(value=steps)) as loop]:
-            plan, filled = pipeline_of(loop), written_in(*_fetches(loop))
+            plan, filled = pipeline_of(loop), ir.written_buffers(*_fetches(loop))
             is_double = plan and plan[:2] == (2, 1) and steps % 2 == 0
             if is_double and filled and not any(buffer.is_shared for buffer in filled):
                 return loop
@@ -197,14 +200,16 @@ def _rotatable(work: Sequence[ir.Stmt], staged: Staged) -> ir.For | None:
 def _fetches(loop: ir.For) -> list[ir.Stmt]:
     if any(isinstance(stmt, ir.Let) for stmt in loop.body):
         return []
-    own, found = set(allocated_among(loop.body, written_in(loop))), []
+    own, found = set(allocated_among(loop.body, ir.written_buffers(loop))), []
     ready: set[ir.Buffer] = set()
     for stmt in loop.body:
-        written = written_in(stmt)
-        others = written_in(*(other for other in loop.body if other is not stmt))
-        needs = others.intersection(buffers_in(stmt)) - ready
+        written = set(ir.written_buffers(stmt))
+        others = set(ir.written_buffers(*(other for other in loop.body if other is not stmt)))
+        needs = others.intersection(ir.touched_buffers(stmt)) - ready
         if written and written <= own and not needs and not guards.has_sync(stmt):
             found.append(stmt)
             ready |= set() if queue_of(stmt) else written
-    shared = [n for n, stmt in enumerate(found) if any(b.is_shared for b in written_in(stmt))]
+    shared = [
+        n for n, stmt in enumerate(found) if any(b.is_shared for b in ir.written_buffers(stmt))
+    ]
     return found[: shared[-1] + 1] if shared else found

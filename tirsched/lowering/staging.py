@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
+from tirsched.hardware.registry import lookup
 from tirsched.ir import layout
 from tirsched.lowering.copies import is_bulk_load
 from tirsched.lowering.narrow import in_part, with_leading_dimension
@@ -59,9 +60,7 @@ def queue_of(stmt: ir.Stmt) -> ir.Queue | None:
 
     def of(leaf: ir.Stmt) -> ir.Queue | None:
         if isinstance(leaf, ir.IntrinsicCall):
-            from tirsched import intrinsics
-
-            return "mma" if intrinsics.lookup(leaf.intrinsic).asynchronous else None
+            return "mma" if lookup(leaf.intrinsic).asynchronous else None
         if isinstance(leaf, ir.BulkCopy) and not is_bulk_load(leaf):
             return "store"
         return "copy" if isinstance(leaf, ir.Store) and leaf.is_async else None

@@ -9,9 +9,10 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
+
+from tirsched.polyhedra.caches import CACHES
 
 # An integer, or a float infinity where there is no bound.
 Bound: TypeAlias = Any
@@ -255,7 +256,7 @@ def _added(terms: dict[Atom, int], more: Mapping[Atom, int], factor: int) -> dic
     return terms
 
 
-@lru_cache(maxsize=1 << 15)
+@CACHES.memo(1 << 15)
 def digits(expr: Affine) -> tuple[tuple[Digit, ...], int]:
     """`expr` as a sum of digits and a constant, with its remainders recognised."""
     quotients = [atom for atom in expr.terms if isinstance(atom, Quotient)]
@@ -285,7 +286,7 @@ def _multiple(expr: Affine, base: Affine, quotient: Quotient, modulus: int) -> i
     return weight if not leftover and (weight, 0) in ratios else 0
 
 
-@lru_cache(maxsize=1 << 15)
+@CACHES.memo(1 << 15)
 def _divide(expr: Affine, divisor: int) -> Affine:
     low, high = (floor_bound(bound, divisor) for bound in expr.bounds)
     if low == high:

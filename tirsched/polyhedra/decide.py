@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
 
 from tirsched.errors import Undecided
 from tirsched.polyhedra import engine, normalise
 from tirsched.polyhedra.affine import INFINITY, Affine, Bound, Dim, in_order
+from tirsched.polyhedra.caches import CACHES
 from tirsched.polyhedra.region import EMPTY, Region
 
 MAX_PIECES = 2000
@@ -15,13 +15,13 @@ _MAX_REWRITES = 64
 _BEYOND_ANY_SIZE = 2**80
 
 
-@lru_cache(maxsize=1 << 15)
+@CACHES.memo(1 << 15)
 def is_empty(region: Region) -> bool:
     """Decides exactly, or raises Undecided."""
     return region is EMPTY or any(map(_is_empty, region.components()))
 
 
-@lru_cache(maxsize=1 << 15)
+@CACHES.memo(1 << 15)
 def _is_empty(region: Region) -> bool:
     for _ in range(_MAX_REWRITES):
         if region is EMPTY or _holds_at_a_corner(region):

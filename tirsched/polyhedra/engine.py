@@ -5,13 +5,13 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any, TypeAlias
 
 import islpy as isl
 
 from tirsched.errors import Undecided
 from tirsched.polyhedra.affine import INFINITY, ZERO, Affine, Bound, Dim, in_order
+from tirsched.polyhedra.caches import CACHES
 from tirsched.polyhedra.region import EMPTY, Constraint, Region
 
 MAX_OPERATIONS = 600_000  # about two seconds
@@ -40,7 +40,7 @@ def is_empty(region: Region) -> bool:
     return _is_empty(f"{{ [{', '.join(names.values())}] : {_formula(region, names)} }}")
 
 
-@lru_cache(maxsize=1 << 14)
+@CACHES.memo()
 def _is_empty(text: str) -> bool:
     with _budget() as context:
         return bool(isl.Set(text, context).is_empty())
@@ -58,7 +58,7 @@ def lexmax(region: Region, unknowns: Sequence[Dim]) -> list[Piece]:
     return [(r.substitute(values), tuple(v.substitute(values) for v in at)) for r, at in pieces]
 
 
-@lru_cache(maxsize=1 << 12)
+@CACHES.memo(1 << 12)
 def _lexmax(text: str, ranges: Ranges) -> tuple[list[Dim], list[Piece]]:
     dims = [Dim("p", *limits) for limits in ranges]
     pieces: list[Piece] = []

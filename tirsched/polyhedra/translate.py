@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
 from typing import TypeAlias
 
 from tirsched import ir
@@ -19,6 +18,7 @@ from tirsched.polyhedra.affine import (
     magnitude,
     total,
 )
+from tirsched.polyhedra.caches import CACHES
 from tirsched.polyhedra.decide import inhabited, intersect, is_empty
 from tirsched.polyhedra.region import EMPTY, EVERYWHERE, Region
 
@@ -187,7 +187,7 @@ def compare(op: str, gaps: Sequence[tuple[Region, Affine]]) -> Truth:
     )
 
 
-@lru_cache(maxsize=1 << 16)
+@CACHES.memo(1 << 16)
 def dim_for(key: object, name: str, low: Bound, high: Bound, growth: float = INFINITY) -> Dim:
     """The same variable whenever it is asked for, so that answers about it are remembered."""
     return Dim(name, low, high, growth)

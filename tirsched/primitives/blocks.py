@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from tirsched import ir
 from tirsched import polyhedra as poly
-from tirsched.checker.structure import match_block
 from tirsched.errors import ScheduleError, Undecided
 from tirsched.polyhedra import Affine, NotAffine, Simplifier
 from tirsched.primitives import edit, regions
 from tirsched.primitives.edit import Proposal, Proposals
+from tirsched.primitives.matching.tensorized import match_block
 from tirsched.primitives.reductions import init_nest
 
 

@@ -130,7 +130,7 @@ def _initialisers(program: ir.Program, block: ir.Block, buffer: ir.Buffer) -> li
     """The init that was decomposed from a block belongs in the same cache."""
     name = block.name.removesuffix("_update") + "_init"
     named = (other for other in relatives.siblings(program, block) if other.name == name)
-    return [other for other in named if buffer in edit.written_buffers(other)]
+    return [other for other in named if buffer in ir.written_buffers(other)]
 
 
 def _from_outside(model: Model, own: list[Statement], buffer: ir.Buffer, depth: int) -> list[Image]:

@@ -94,7 +94,7 @@ def with_allocation(program: ir.Program, above: Path, buffer: ir.Buffer) -> ir.P
 
 
 def without_unused(program: ir.Program, buffer: ir.Buffer) -> ir.Program:
-    if buffer in read_buffers(*program.body) or buffer in written_buffers(*program.body):
+    if buffer in ir.read_buffers(*program.body) or buffer in ir.written_buffers(*program.body):
         return program
     allocations = (s for s in only(ir.Allocate, ir.walk(*program.body)) if s.buffer is buffer)
     for allocation in allocations:
@@ -139,14 +139,6 @@ def all_loads(*body: ir.Stmt) -> list[ir.Load]:
     return ir.loads(*(expr for stmt in ir.walk(*body) for expr in ir.expressions(stmt)))
 
 
-def read_buffers(*body: ir.Stmt) -> list[ir.Buffer]:
-    return list(dict.fromkeys(load.buffer for load in all_loads(*body)))
-
-
-def written_buffers(*body: ir.Stmt) -> list[ir.Buffer]:
-    return list(dict.fromkeys(store.buffer for store in only(ir.Store, ir.walk(*body))))
-
-
 def block_buffers(block: ir.Block, kind: str) -> list[ir.Buffer]:
     """A block's "read" or "write" buffers, in the order that buffer indices count them.
 
@@ -154,11 +146,11 @@ def block_buffers(block: ir.Block, kind: str) -> list[ir.Buffer]:
     """
     own = {stmt.buffer for stmt in only(ir.Allocate, ir.walk(block))}
     if kind == "write":
-        declared, found = block.writes, written_buffers(block)
+        declared, found = block.writes, ir.written_buffers(block)
     else:
         inits = [stmt for inner in only(ir.Block, ir.walk(block)) for stmt in inner.init]
-        own |= set(written_buffers(*inits))
-        declared, found = block.reads, read_buffers(*block.body, block)
+        own |= set(ir.written_buffers(*inits))
+        declared, found = block.reads, ir.read_buffers(*block.body, block)
     listed = [region.buffer for region in declared or ()]
     return list(dict.fromkeys(listed + [buffer for buffer in found if buffer not in own]))
 

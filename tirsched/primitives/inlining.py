@@ -95,7 +95,7 @@ def reverse_compute_inline(program: ir.Program, block: ir.Block) -> Proposals:
         return expr
 
     added: list[ir.If] = []
-    if not is_copy and any(buffer in edit.read_buffers(writer) for writer in writers):
+    if not is_copy and any(buffer in ir.read_buffers(writer) for writer in writers):
         raise ScheduleError(
             f'{buffer.name} is updated in several steps, and "{block.name}" needs its final '
             "value; use reverse_compute_at instead"

@@ -22,7 +22,7 @@ def compute_at(
 ) -> Proposals:
     """Each iteration runs the instances whose values it reads."""
     model, scope = _destination(program, block, loop)
-    relaxed = regions.sharing_dims(model, scope, edit.written_buffers(block))
+    relaxed = regions.sharing_dims(model, scope, ir.written_buffers(block))
     outer = regions.outer_dims(scope, relaxed)
     moved = regions.detach(model, block, scope, relaxed)
     spatial = [n for n, axis in enumerate(block.axes) if axis.kind != "reduce"]
@@ -87,7 +87,7 @@ def reverse_compute_at(
 
 
 def _feeds(producer: ir.Stmt, consumer: ir.Stmt) -> bool:
-    shared = set(edit.written_buffers(producer)).intersection(edit.read_buffers(consumer))
+    shared = set(ir.written_buffers(producer)).intersection(ir.read_buffers(consumer))
     return bool(shared) and set(ir.walk(producer)).isdisjoint(ir.walk(consumer))
 
 
@@ -140,9 +140,9 @@ def _moved(
 ) -> ir.Program:
     body = edit.removed(program.body, edit.path_to(program, block), keep=loop)
     loop = next(s for s in edit.only(ir.For, ir.walk(*body)) if s.var is loop.var)
-    reads, writes = set(edit.read_buffers(block)), set(edit.written_buffers(block))
-    producers = [n for n, s in enumerate(loop.body) if reads.intersection(edit.written_buffers(s))]
-    consumers = [n for n, s in enumerate(loop.body) if writes.intersection(edit.read_buffers(s))]
+    reads, writes = set(ir.read_buffers(block)), set(ir.written_buffers(block))
+    producers = [n for n, s in enumerate(loop.body) if reads.intersection(ir.written_buffers(s))]
+    consumers = [n for n, s in enumerate(loop.body) if writes.intersection(ir.read_buffers(s))]
     first = producers[-1] + 1 if producers else 0
     last = min((n for n in consumers if n >= first), default=len(loop.body))
     if consumers and last == len(loop.body) and not _follows(program, block, loop):

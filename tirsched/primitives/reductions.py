@@ -9,7 +9,7 @@ from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Model, Statement, model_of
 from tirsched.checker.grouping import regroup
-from tirsched.checker.labels import why_not_a_reduction
+from tirsched.diagnostics.labels import why_not_a_reduction
 from tirsched.errors import ScheduleError
 from tirsched.primitives import edit, regions
 from tirsched.primitives.edit import Proposal, Proposals

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tirsched import ir
 from tirsched import polyhedra as poly
-from tirsched.analysis import Loop, Model, Point, Product, Scope, Statement, block_body, model_of
+from tirsched.analysis import Loop, Model, Point, Product, Scope, Statement, model_of
 from tirsched.analysis.extract import extract
 from tirsched.analysis.scope import enter_loop
 from tirsched.checker.reference import within
@@ -30,7 +30,7 @@ def local_model(program: ir.Program, path: edit.Path) -> Model:
         return model_of(program)
     parent = path[start - 1]
     assert isinstance(parent, ir.Block)
-    body = block_body(parent)
+    body = ir.block_body(parent)
     for depth in reversed(range(start)):
         node = path[depth]
         if isinstance(node, ir.Block):
@@ -188,7 +188,7 @@ class Detached:
         return tuple(dim.value for dim in self.dims)
 
     def statements(self) -> list[Statement]:
-        return edit.only(Statement, extract(self.scope, block_body(self.block))[0])
+        return edit.only(Statement, extract(self.scope, ir.block_body(self.block))[0])
 
 
 def bindings(model: Model, block: ir.Block) -> list[Image]:

@@ -27,15 +27,15 @@ def consumers(program: ir.Program, block: ir.Block) -> list[ir.Block]:
 def outputs(body: ir.Body) -> list[ir.Block]:
     """The outermost blocks of a body that write a buffer which outlives it."""
     own = {stmt.buffer for stmt in edit.only(ir.Allocate, ir.walk(*body))}
-    return [b for b in edit.child_blocks(body) if not own.issuperset(edit.written_buffers(b))]
+    return [b for b in edit.child_blocks(body) if not own.issuperset(ir.written_buffers(b))]
 
 
 def is_movable(program: ir.Program, block: ir.Block) -> bool:
     """Whether the block alone writes its buffers, and they are scratch."""
-    written = set(edit.written_buffers(block))
+    written = set(ir.written_buffers(block))
     others = (other for other in siblings(program, block) if other is not block)
     return block not in outputs(_scope_body(program, block)) and all(
-        written.isdisjoint(edit.written_buffers(other)) for other in others
+        written.isdisjoint(ir.written_buffers(other)) for other in others
     )
 
 

@@ -22,7 +22,7 @@ def rolling_buffer(program: ir.Program, block: ir.Block, buffer: ir.Buffer) -> P
     path = edit.path_to(program, block)
     model, tiles = regions.local_model(program, path), _tile_loop(path, buffer)
     scope = model.site(tiles).inside
-    writers = [b for b in edit.child_blocks(tiles.body) if buffer in edit.written_buffers(b)]
+    writers = [b for b in edit.child_blocks(tiles.body) if buffer in ir.written_buffers(b)]
     images = [image for writer in writers for image in _written(model, writer, buffer)]
     if not images:
         raise ScheduleError(f'block "{block.name}" never writes {buffer.name}')
@@ -50,8 +50,8 @@ def rolling_buffer(program: ir.Program, block: ir.Block, buffer: ir.Buffer) -> P
 def _tile_loop(path: edit.Path, buffer: ir.Buffer) -> ir.For:
     """The innermost loop that holds a block and another that reads its buffer."""
     for loop in reversed(edit.loops_around(path)):
-        readers = (b for b in edit.child_blocks(loop.body) if buffer in edit.read_buffers(b))
-        if any(buffer not in edit.written_buffers(reader) for reader in readers):
+        readers = (b for b in edit.child_blocks(loop.body) if buffer in ir.read_buffers(b))
+        if any(buffer not in ir.written_buffers(reader) for reader in readers):
             return loop
     raise ScheduleError(
         f"no loop holds both the block and a reader of {buffer.name}; use compute_at first"

@@ -119,6 +119,6 @@ def _padded(
     for path in ir.walk_paths(body):
         if isinstance(path[-1], ir.Allocate) and path[-1].buffer is buffer:
             siblings = ir.children(path[-2]) if len(path) > 1 else body
-            for first in (stmt for stmt in siblings if buffer in edit.written_buffers(stmt)):
+            for first in (stmt for stmt in siblings if buffer in ir.written_buffers(stmt)):
                 return ir.replace_stmt(body, first, (*nest, first))
     return body

@@ -7,10 +7,11 @@ from functools import partial
 from itertools import islice
 
 from tirsched import ir
-from tirsched.checker import Fault, introduced_fault
+from tirsched.checker import Fault
 from tirsched.errors import ScheduleError
 from tirsched.primitives import edit, loops, reductions
 from tirsched.primitives.edit import Proposals
+from tirsched.schedule.history import judge
 
 _MAX_TRIED = 10
 _MAX_SHOWN = 4
@@ -19,7 +20,7 @@ Option = tuple[str, Callable[[], Proposals]]
 
 def is_legal(program: ir.Program, rewrite: Callable[[], Proposals]) -> bool:
     try:
-        return any(not introduced_fault(program, proposal.program) for proposal in rewrite())
+        return any(not judge(program, proposal.program) for proposal in rewrite())
     except ScheduleError:
         return False
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from tirsched import ir, lowering
+from tirsched import ir
 from tirsched.errors import ScheduleError
 from tirsched.primitives import grids, overlap
 from tirsched.primitives.edit import Proposals
@@ -69,6 +69,8 @@ class GpuSteps(ScheduleBase):
 
 def _require_no_worse(before: ir.Program, after: ir.Program) -> None:
     """Stages are judged on the placed program. If there is one already, the user need not wait."""
+    from tirsched import lowering  # slow to load
+
     try:
         lowering.place(before, None)
     except ScheduleError:

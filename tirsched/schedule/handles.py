@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, TypeAlias
 
 from tirsched import ir
+from tirsched.polyhedra.caches import CACHES
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,7 +70,7 @@ def find(program: ir.Program, handle: Handle) -> ir.Body | None:
     return next(filter(None, (_paths(nest).get(key) for nest in program.body)), None)
 
 
-@lru_cache(maxsize=4096)
+@CACHES.memo(4096)
 def _paths(nest: ir.Stmt) -> dict[object, ir.Body]:
     """To each loop and block. Most steps leave most nests alone."""
     paths: dict[object, ir.Body] = {}

@@ -11,11 +11,13 @@ from traceback import walk_stack
 from typing import Any
 
 from tirsched import ir
-from tirsched.checker import Fault, introduced_fault, with_reference
+from tirsched.checker import Fault, with_reference
+from tirsched.diagnostics import step_fault
 from tirsched.errors import ScheduleError
 from tirsched.ir.recursion import deep_recursion
 from tirsched.primitives.annotating import dropped
 from tirsched.primitives.edit import Proposal, Proposals
+from tirsched.primitives.matching.tensorized import require_intrinsics
 from tirsched.schedule.handles import Handle, find, handle_for
 from tirsched.schedule.steps import Step
 
@@ -81,7 +83,7 @@ def advance(
     refused: tuple[Proposal, Fault] | None = None
     try:
         for proposal in rewrite():
-            fault = _judge(state.program, proposal.program)
+            fault = judge(state.program, proposal.program)
             if not fault:
                 return _committed(state, step, proposal)
             refused = refused or (proposal, fault)
@@ -96,9 +98,11 @@ def advance(
     raise refused[1].error(str(step), advice(refused[1]))
 
 
-def _judge(before: ir.Program, after: ir.Program) -> Fault | None:
+def judge(before: ir.Program, after: ir.Program) -> Fault | None:
+    """Why `after` may not follow `before`."""
     try:
-        return introduced_fault(before, after)
+        require_intrinsics(before, after)
+        return step_fault(before, after)
     except ScheduleError as error:
         return Fault("undecided", str(error), severity="undecided")
 

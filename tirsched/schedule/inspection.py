@@ -39,7 +39,7 @@ class Inspection(ScheduleBase):
     @deep_recursion
     def dependences(self, block_or_loop: Block | LoopHandle) -> View:
         """The dependences that the loops carry, in the whole nest around a block or a loop."""
-        from tirsched.display.dependences import dependences
+        from tirsched.diagnostics.dependences import dependences
 
         path = edit.path_to(self.program, self._stmt(block_or_loop))
         return dependences(self.program, (*edit.only(ir.For, path), path[-1])[0])
@@ -47,7 +47,7 @@ class Inspection(ScheduleBase):
     @deep_recursion
     def options(self, block_or_loop: Block | LoopHandle) -> View:
         """Which steps are legal on a loop, or on each loop of a block, and why the rest are not."""
-        from tirsched.display.options import options
+        from tirsched.schedule.options import options
 
         node = self._stmt(block_or_loop)
         if isinstance(node, ir.For):

@@ -75,7 +75,7 @@ def _program(mod: Any) -> ir.Program:
     if isinstance(mod, ir.Program):
         return mod
     if type(mod).__name__ in ("PrimFunc", "IRModule"):
-        from tirsched.backend.from_tvm import from_tvm
+        from tirsched.interop.from_tvm import from_tvm
 
         return from_tvm(mod)
     if isinstance(mod, Mapping) and mod:

@@ -7,6 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from tirsched.hardware.layouts import LaneTable
+from tirsched.hardware.operands import shape_of
+from tirsched.hardware.registry import lookup
 from tirsched.ir import (
     Allocate,
     Body,
@@ -91,10 +94,6 @@ class TransferTranslator(AccessTranslator):
                     self.write(target, new, zero)
 
     def unpack(self, stmt: Unpack) -> None:
-        from tirsched.intrinsics import lookup
-        from tirsched.intrinsics.layouts import LaneTable
-        from tirsched.intrinsics.operands import shape_of
-
         intrinsic = lookup(stmt.intrinsic)
         operand = intrinsic.meaning.buffers[stmt.operand]
         layout = intrinsic.operands[operand.name].layout

@@ -10,6 +10,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from tirsched.hardware.expansion import expand
+from tirsched.hardware.registry import lookup
 from tirsched.ir import (
     BLOCK_AXES,
     Allocate,
@@ -224,8 +226,6 @@ class Translator(TransferTranslator):
                 self._body(block.body[len(leading) :])
 
     def _launch(self, launch: Launch) -> None:
-        from tirsched.intrinsics import lookup
-
         statements = list(walk(launch))
         self._warp_size = launch.warp_size
         self._unpacked = {
@@ -289,8 +289,6 @@ class Translator(TransferTranslator):
 
     def _meaning(self, call: IntrinsicCall) -> tuple[list[Var], Body]:
         """Variables for the tiles' origins, and what the call does in terms of them."""
-        from tirsched.intrinsics import expand
-
         if call not in self._meanings:
             tiles = tuple(
                 replace(tile, origin=tuple(Var("origin", index.dtype) for index in tile.origin))
@@ -301,8 +299,6 @@ class Translator(TransferTranslator):
         return self._meanings[call]
 
     def _intrinsic(self, call: IntrinsicCall) -> None:
-        from tirsched.intrinsics import lookup
-
         origins = [[self.index(index) for index in tile.origin] for tile in call.tiles]
         intrinsic, thread = lookup(call.intrinsic), self.context.thread
         if intrinsic.lanes == 1 or not thread:
@@ -331,8 +327,6 @@ class Translator(TransferTranslator):
         return {t.buffer: accumulating if t.buffer in outputs else moment for t in call.tiles}
 
     def _intrinsic_effect(self, call: IntrinsicCall, origins: list[list[str]]) -> None:
-        from tirsched.intrinsics import expand
-
         # With a stand-in for each tile's buffer, an access tells which tile it belongs to.
         tiles = tuple(
             Tile(replace(tile.buffer), (Const(0),) * len(tile.origin), tile.dims)

@@ -9,12 +9,12 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 
 from tirsched import ir
 from tirsched.analysis import Product, Scope
 from tirsched.polyhedra import INFINITY, Affine, Dim, NotAffine
 from tirsched.polyhedra.affine import Atom
+from tirsched.polyhedra.caches import CACHES
 
 Monomial = tuple[Atom, ...]
 _MAX_TERMS = 256
@@ -80,7 +80,7 @@ def number(value: int) -> Polynomial:
     return Polynomial.of([((), value)])
 
 
-@lru_cache(maxsize=1024)
+@CACHES.memo(1024)
 def _division(numerator: Polynomial, divisor: Polynomial) -> Division:
     return Division("division", -INFINITY, INFINITY)
 

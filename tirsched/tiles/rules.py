@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from tirsched.hardware.tensor_maps import ALIGNMENT
 from tirsched.tiles.formula import Formula, Number, apply, names_in
-
-ALIGNMENT = 16  # bytes: the unit in which the copy engine addresses global memory
 
 
 class Layout(NamedTuple):

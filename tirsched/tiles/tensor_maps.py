@@ -11,9 +11,9 @@ from typing import Any
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
+from tirsched.hardware.tensor_maps import ALIGNMENT, DATA_TYPES, MAX_BOX, SWIZZLES
 from tirsched.tiles.formula import Formula, Number, apply, from_expr
 from tirsched.tiles.rules import (
-    ALIGNMENT,
     COPY_ENGINE,
     Layout,
     Rule,
@@ -25,22 +25,6 @@ from tirsched.tiles.rules import (
 )
 from tirsched.tiles.tile import Tile, backing_of, fixed_block
 
-# CUtensorMapDataType. A copy only moves bits, so a type that is missing there goes as unsigned.
-DATA_TYPES = {
-    **dict.fromkeys(("bool", "int8", "uint8"), 0),
-    **dict.fromkeys(("int16", "uint16"), 1),
-    "uint32": 2,
-    "int32": 3,
-    "uint64": 4,
-    "int64": 5,
-    "float16": 6,
-    "float32": 7,
-    "float64": 8,
-    "bfloat16": 9,
-}
-# By width in bytes: the CUtensorMapSwizzle, and the period of its pattern in shared memory.
-SWIZZLES = {0: (0, 128), 32: (1, 256), 64: (2, 512), 128: (3, 1024)}
-MAX_BOX = 256
 MAX_BOX_BYTES = 228 * 1024  # an H100 multiprocessor's shared memory
 RULES = (
     *COPY_ENGINE,

@@ -14,10 +14,9 @@ import numpy as np
 
 from tirsched import ir, lowering
 from tirsched.api import build
-from tirsched.backend.kernel import preload
-from tirsched.backend.signature import written_buffers
 from tirsched.errors import ScheduleError
-from tirsched.intrinsics import Intrinsic
+from tirsched.hardware.record import Intrinsic
+from tirsched.runtime.kernel import preload
 from tirsched.schedule import Schedule
 from tirsched.simulator.arguments import bind_arguments
 from tirsched.tuning import checking
@@ -65,7 +64,7 @@ class Attempt:
         # TVM imports torch if it can, which takes seconds and is of no use here.
         torch = sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         try:
-            importlib.import_module("tirsched.backend.cpu")
+            importlib.import_module("tirsched.codegen.cpu")
         finally:
             if torch is None:
                 del sys.modules["torch"]
@@ -81,7 +80,7 @@ class Attempt:
         self._inputs = self._given or checking.random_arguments(program)
         self._expected = Host().upload(self._inputs)
         if self.reference:
-            written = written_buffers(*program.body)
+            written = ir.written_buffers(*program.body)
             outputs = [n for n, param in enumerate(program.params) if param in written]
             checking.apply_reference(self.reference, self._expected, outputs)
         elif lowering.is_for_gpu(program):

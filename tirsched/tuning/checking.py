@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from tirsched import ir
-from tirsched.backend.signature import written_buffers
 from tirsched.ir import dtypes
 from tirsched.simulator.arithmetic import numpy_type
 
@@ -67,7 +66,7 @@ def mismatch(
     if tolerance is None:
         scratch = [s.buffer for s in ir.walk(*program.body) if isinstance(s, ir.Allocate)]
         tolerance = max(_TOLERANCES.get(b.dtype, 0) for b in (*program.buffers, *scratch))
-    written = written_buffers(*program.body)
+    written = ir.written_buffers(*program.body)
     for param, result, wanted in zip(program.params, results, expected):
         if not isinstance(param, ir.Buffer) or result.tobytes() == wanted.tobytes():
             continue

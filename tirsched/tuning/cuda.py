@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tirsched.backend import dlpack
 from tirsched.errors import ToolchainError
+from tirsched.runtime import dlpack
 from tirsched.tuning.devices import median_after_warm_up
 
 _FLUSH_BYTES = 256 << 20  # several times any L2 cache

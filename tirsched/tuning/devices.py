@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tirsched.target import cpu_threads
+from tirsched.hardware.target import cpu_threads
 
 _WARM_UP_SECONDS = 0.03
 _TIMING_SECONDS = 0.1

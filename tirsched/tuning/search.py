@@ -17,9 +17,9 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 
 from tirsched.errors import ScheduleError
-from tirsched.intrinsics import registry
+from tirsched.hardware import registry
+from tirsched.hardware.target import Target
 from tirsched.schedule import Schedule, Trace
-from tirsched.target import Target
 from tirsched.tuning.attempt import Attempt, unscheduled
 from tirsched.tuning.evaluation import Job, Obstacle, abandon, evaluate
 from tirsched.tuning.progress import Progress

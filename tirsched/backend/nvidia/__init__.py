@@ -1,5 +1,0 @@
-"""Emits one kernel for an NVIDIA GPU, with its asynchronous instructions and its threads' roles."""
-
-from tirsched.backend.nvidia.emitter import CudaEmitter
-
-__all__ = ["CudaEmitter"]

@@ -1,5 +1,0 @@
-"""Kernels for AMD GPUs: TVM writes LLVM IR and an object file, which is linked on demand."""
-
-from tirsched.backend.rocm.binary import RocmBinary, RocmKernel
-
-__all__ = ["RocmBinary", "RocmKernel"]

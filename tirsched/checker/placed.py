@@ -1,0 +1,40 @@
+"""The last proof: of the very program that code is generated from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tirsched import ir
+from tirsched.analysis import model_of
+from tirsched.checker.assumptions import assumption_faults
+from tirsched.checker.bounds import bounds_faults
+from tirsched.checker.faults import Fault
+from tirsched.checker.hazards import race_faults
+from tirsched.checker.launches import placement_faults
+from tirsched.checker.programs import program_faults, unproved_assumption
+from tirsched.checker.reference import require_lineage
+from tirsched.hardware.target import Target
+
+
+def placed_faults(
+    scheduled: ir.Program, placed: ir.Program, target: Target | None
+) -> Iterator[Fault]:
+    """Whatever could make `placed` differ from the reference of `scheduled`, on the machine."""
+    require_lineage(scheduled, placed)
+    model = model_of(placed)
+    misuses = list(placement_faults(model, target))
+    yield from misuses
+    if any(fault.is_fatal and fault.kind != "limit" for fault in misuses):
+        return  # the rest is worked out on the strength of those
+    for fault in program_faults(placed, placed=True):
+        is_new = fault.severity == "note" and fault.identity not in _assumptions(scheduled)
+        yield unproved_assumption(fault) if is_new else fault
+    yield from race_faults(model)
+
+
+def _assumptions(program: ir.Program) -> set[object]:
+    model = model_of(program)
+    return {
+        note.identity
+        for note in (*bounds_faults(model), *assumption_faults(model, program.reference))
+    }

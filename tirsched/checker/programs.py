@@ -1,0 +1,45 @@
+"""What must hold of a program after every step, and once it is placed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tirsched import ir
+from tirsched.analysis import model_of
+from tirsched.checker.assumptions import assumption_faults
+from tirsched.checker.bounds import bounds_faults
+from tirsched.checker.dataflow import dataflow_fault
+from tirsched.checker.faults import Fault
+from tirsched.checker.independence import independence_faults
+from tirsched.checker.reference import require_lineage
+from tirsched.checker.structure import require_allocations, require_signature
+
+
+def program_faults(program: ir.Program, *, placed: bool = False) -> Iterator[Fault]:
+    """Whatever could make a program differ from its reference, as far as its loops go."""
+    model = model_of(program)
+    require_signature(program.params, program.reference.model.params)
+    require_allocations(program.params, program.body)
+    yield from bounds_faults(model)
+    if fault := dataflow_fault(model, program.reference):
+        yield fault
+    yield from assumption_faults(model, program.reference)
+    yield from independence_faults(model, program.reference, placed=placed)
+
+
+def introduced_faults(before: ir.Program, after: ir.Program) -> Iterator[Fault]:
+    """The faults of `after` that `before` lacks. A step is proved if there are none."""
+    require_lineage(before, after)
+    inherited = None
+    for fault in program_faults(after):
+        if fault.identity is not None:
+            if inherited is None:
+                inherited = {old.identity for old in program_faults(before)}
+            if fault.identity in inherited:
+                continue
+        yield fault if fault.is_fatal else unproved_assumption(fault)
+
+
+def unproved_assumption(note: Fault) -> Fault:
+    reason = "data must keep an access in bounds, and the original is not known to make it"
+    return Fault(note.kind, reason, note.details, None, note.location, "undecided")

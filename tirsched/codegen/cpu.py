@@ -1,0 +1,167 @@
+"""Kernels for the CPU, through LLVM."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import tvm
+from tvm import tirx
+from tvm.target import codegen
+
+from tirsched import ir
+from tirsched.codegen import nodes
+from tirsched.codegen.arguments import Arguments
+from tirsched.codegen.host import HostEmitter
+from tirsched.codegen.integers import widened
+from tirsched.codegen.nodes import Node
+from tirsched.codegen.values import Value, constant
+from tirsched.errors import ToolchainError
+from tirsched.hardware.target import Target, cpu_threads
+from tirsched.ir import dtypes, layout
+from tirsched.runtime import toolchain
+
+_LARGEST_ON_STACK = 64 * 1024  # bytes
+_STACK_BUDGET = 256 * 1024
+_REGISTER_TILE = 2048  # this much stays off the heap, however much of the stack has gone
+_CACHE_LINE = 64
+# Not "no NaNs" or "no infinities": masks and the identities of min and max rely on them.
+_FAST_MATH = ("fast-math-arcp", "fast-math-contract", "fast-math-nsz", "fast-math-reassoc")
+
+
+class CpuEmitter(HostEmitter):
+    def __init__(self, program: ir.Program, target: Target) -> None:
+        super().__init__(program, target)
+        self._stack_bytes = 0
+        self._failed = ir.Buffer("out_of_memory", (), "bool", "local")
+
+    def run(self, arguments: Arguments) -> None:
+        for tensor in arguments.tensors:
+            self.place(tensor.buffer, self.pointer(tensor.address))
+        self.code.add(*self.declare(self._failed))
+        self.statement(ir.Store(self._failed, (), ir.FALSE))
+        # A function of its own, whose pointers LLVM is told do not alias.
+        name, body = tvm.ir.StringImm("tirsched_compute"), self.body(self.program.body)
+        self.code.add(tirx.AttrStmt(0, "compute_scope", name, body))
+        succeeded = self.evaluate(ir.negate(ir.Load(self._failed, ()))).node
+        message = "there is not enough memory for the kernel's scratch buffers"
+        self.code.add(nodes.require(succeeded, MemoryError, message))
+
+    def body(self, body: ir.Body) -> Node:
+        with self.code.scope() as code, ExitStack() as heap:
+            for stmt in body:
+                if not isinstance(stmt, ir.Allocate) or self.integers.width > 1:
+                    self.statement(stmt)
+                elif self._take_stack(stmt.buffer):
+                    self.code.add(*self.declare(stmt.buffer))
+                else:
+                    heap.enter_context(self._on_heap(stmt.buffer))
+        return nodes.sequence(code)
+
+    @contextmanager
+    def _on_heap(self, buffer: ir.Buffer) -> Iterator[None]:
+        """What is added meanwhile runs only if the allocation succeeds."""
+        alignment = max(layout.alignment(buffer), _CACHE_LINE)
+        args = nodes.integer(alignment, "int64"), self.byte_count(buffer, alignment)
+        pointer = self.code.keep(nodes.call("aligned_alloc", *args, result=nodes.pointer_type()))
+        with self.code.scope() as uses:
+            self.place(buffer, pointer)
+            yield
+            self.code.add(nodes.run("free", pointer))
+        fail = self.body((ir.Store(self._failed, (), ir.TRUE),))
+        self.code.add(tirx.IfThenElse(tirx.isnullptr(pointer), fail, nodes.sequence(uses)))
+
+    def _take_stack(self, buffer: ir.Buffer) -> bool:
+        cells = layout.constant_cells(buffer)
+        if cells is None:
+            return False
+        size = cells * dtypes.itemsize(buffer.dtype)
+        is_over_budget = size > _REGISTER_TILE and self._stack_bytes + size > _STACK_BUDGET
+        if size > _LARGEST_ON_STACK or is_over_budget:
+            return False
+        self._stack_bytes += size
+        return True
+
+    def new_buffer(self, buffer: ir.Buffer, scope: str, cells: int = 1) -> Node:
+        if scope == "local" and cells * dtypes.itemsize(buffer.dtype) >= _CACHE_LINE:
+            aligned = replace(buffer, alignment=max(buffer.alignment, _CACHE_LINE))
+            self.buffers[buffer] = super().new_buffer(aligned, scope, cells)
+            return self.buffers[buffer]
+        return super().new_buffer(buffer, scope, cells)
+
+    def parallel_loop(self, loop: ir.For, start: Value, extent: Value) -> None:
+        # In 64 bits, because TVM rounds the extent up when it shares it out.
+        extent = widened(self.integers.apply("max", extent, constant(0)))
+        self.counted_loop(loop, start, extent, tirx.ForKind.PARALLEL)
+
+
+class CpuBinary:
+    """Runs from memory, which needs no compiler, unless an intrinsic brings C source."""
+
+    def __init__(self, program: ir.Program, target: Target, fast_math: bool) -> None:
+        options = {"kind": "llvm", "mcpu": _processor(target.arch)}
+        emitter = CpuEmitter(program, target)
+        llvm = tvm.target.Target(options | dict.fromkeys(_FAST_MATH if fast_math else (), True))
+        self._module = nodes.generate(emitter.functions(), llvm)
+        self._helpers = list(emitter.helpers)
+        self._arch = target.arch
+
+    def source(self) -> str:
+        return self._module.inspect_source("ll")
+
+    def assembly(self) -> str:
+        return self._module.inspect_source("asm")
+
+    def load(self, name: str) -> Callable[..., None]:
+        _require_features(self._arch)
+        if self._helpers:
+            return toolchain.load(self.link)[name]
+        _configure_threads()
+        return self._module[name]
+
+    def link(self, folder: Path) -> Path:
+        self._module.write_to_file(str(folder / "kernel.o"))
+        inputs = [folder / "kernel.o", toolchain.RUNTIME / "threads.c"]
+        for number, source in enumerate(self._helpers):
+            inputs.append(folder / f"helper{number}.c")
+            inputs[-1].write_text(source, encoding="utf-8")
+        option = "-march" if platform.machine() == "x86_64" else "-mcpu"
+        return toolchain.link(folder, inputs, [f"{option}={self._arch}"] if self._helpers else [])
+
+
+@functools.cache
+def _processor(arch: str) -> str:
+    if arch == "native":
+        return codegen.llvm_get_system_cpu()
+    if not codegen.llvm_is_valid_cpu(arch, codegen.llvm_get_system_triple()):
+        raise ValueError(f"LLVM knows no {platform.machine()} processor called {arch!r}")
+    return arch
+
+
+@functools.cache
+def _features(arch: str) -> set[str]:
+    target = tvm.target.Target({"kind": "llvm", "mcpu": _processor(arch)})
+    return {f for f in codegen.llvm_get_cpu_features(target) if f.startswith(("avx", "amx", "sve"))}
+
+
+def _require_features(arch: str) -> None:
+    """An instruction that the processor lacks would kill the process."""
+    if arch != "native" and (missing := _features(arch) - _features("native")):
+        raise ToolchainError(
+            f"the kernel is for {arch}, but this processor lacks {', '.join(sorted(missing))}"
+        )
+
+
+@functools.cache
+def _configure_threads() -> None:
+    """Sets up TVM's thread pool, which reads the environment when a parallel loop starts."""
+    os.putenv("TVM_NUM_THREADS", str(cpu_threads()))
+    # Pinned workers collide with those of every other process.
+    os.putenv("TVM_BIND_THREADS", os.environ.get("TVM_BIND_THREADS", "0"))
+    # A forked child has the pool without its threads, and would wait for them for ever.
+    os.register_at_fork(after_in_child=lambda: os.putenv("TVM_NUM_THREADS", "1"))

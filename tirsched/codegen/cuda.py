@@ -1,0 +1,111 @@
+"""Kernels for NVIDIA GPUs: TVM writes CUDA C++, and nvcc compiles it when it is first needed."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import tvm
+
+from tirsched import ir
+from tirsched.codegen import nodes
+from tirsched.codegen.gpu import GpuBinary
+from tirsched.codegen.nvidia import CudaEmitter, roles
+from tirsched.errors import ToolchainError
+from tirsched.hardware.target import Target
+from tirsched.runtime import toolchain
+
+_FIRST_KERNEL = 'extern "C" __global__'
+_ENVIRONMENT = threading.Lock()
+
+
+class CudaBinary(GpuBinary):
+    driver_header = "cuda_driver.h"
+
+    def __init__(self, program: ir.Program, target: Target, fast_math: bool) -> None:
+        super().__init__(program, target, CudaEmitter)
+        self._fast_math = fast_math
+        self._source = self._generate()
+
+    def _generate(self) -> str:
+        if not self.kernels:
+            return "// The program launches no kernel.\n"
+        target = tvm.target.Target({"kind": "cuda", "arch": self.target.arch})
+        with _source_only():
+            source = nodes.generate(self.kernels, target).inspect_source("cuda")
+        header, first, kernels = source.partition(_FIRST_KERNEL)
+        kernels = re.sub(r"(tirsched_\w+)\(.*\)(?=;\n| \{\n)", self._signature, kernels)
+        kernels = re.sub(r"(__launch_bounds__\(\d+)(\) (\w+)\()", self._bounds, kernels)
+        return "\n".join([header.strip(), "", *self.helpers, first + kernels])
+
+    def _signature(self, match: re.Match[str]) -> str:
+        """TVM makes all pointers `restrict` or none. Those that are only read always can be."""
+        text, device = match[0], self.devices.get(match[1])
+        if device is not None:
+            written = ir.written_buffers(device.launch)
+            for parameter in device.parameters:
+                if parameter.is_tensor_map:
+                    declared = rf"\w+ (?={parameter.var.name}\b)"
+                    text = re.sub(declared, "const __grid_constant__ TensorMap ", text)
+                elif parameter.buffer is not None and parameter.buffer not in written:
+                    text = re.sub(rf"\* (?={parameter.var.name}\b)", "* __restrict__ ", text)
+        return text
+
+    def _bounds(self, match: re.Match[str]) -> str:
+        is_alone = roles.wants_every_register(self.devices[match[3]].launch)
+        return match[1] + ", 1" * is_alone + match[2]
+
+    def source(self) -> str:
+        return self._source
+
+    def assembly(self) -> str:
+        return self._compile("--ptx").decode()
+
+    def image(self) -> bytes:
+        return self._fat_binary
+
+    @cached_property
+    def _fat_binary(self) -> bytes:
+        """Machine code for the architecture, and PTX for later ones."""
+        return self._compile("--fatbin")
+
+    def _compile(self, product: str) -> bytes:
+        nvcc = toolchain.find_nvcc()
+        options = ["--std=c++17", "--disable-warnings", *["--use_fast_math"] * self._fast_math]
+        real, virtual = self.target.arch, self.target.arch.replace("sm_", "compute_")
+        code = virtual if product == "--ptx" else f"[{real},{virtual}]"
+        with tempfile.TemporaryDirectory(prefix="tirsched-") as name:
+            folder = Path(name)
+            (folder / "kernel.cu").write_text(self._source, encoding="utf-8")
+            command = [product, f"--generate-code=arch={virtual},code={code}", *options]
+            try:
+                toolchain.run([nvcc, *command, "kernel.cu", "-o", "kernel.out"], folder)
+            except ToolchainError:
+                if shutil.which("gcc") and shutil.which("g++"):
+                    raise
+                raise ToolchainError(
+                    "nvcc needs gcc and g++. Install them (apt install build-essential)"
+                ) from None
+            return (folder / "kernel.out").read_bytes()
+
+
+@contextmanager
+def _source_only() -> Iterator[None]:
+    """Where there is a GPU, TVM would compile the source itself, with fast math."""
+    name = "TVM_COMPILE_FORCE_FALLBACK"
+    with _ENVIRONMENT:
+        os.putenv(name, "1")
+        try:
+            yield
+        finally:
+            if name in os.environ:
+                os.putenv(name, os.environ[name])
+            else:
+                os.unsetenv(name)

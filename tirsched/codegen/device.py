@@ -1,0 +1,189 @@
+"""Emits one GPU kernel. A subclass for each vendor adds barriers and shuffles."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import tvm
+from tvm import tirx
+
+from tirsched import ir
+from tirsched.codegen import instructions, nodes
+from tirsched.codegen.emitter import Emitter
+from tirsched.codegen.integers import from_bool
+from tirsched.codegen.nodes import Node
+from tirsched.codegen.values import Value, constant
+from tirsched.errors import ScheduleError
+from tirsched.hardware import reduction
+from tirsched.hardware.shared_memory import Pool
+from tirsched.hardware.thread_axes import thread_index
+from tirsched.ir import dtypes, layout
+
+_DYNAMIC_POOL_ALIGNMENT = 1024
+_KERNEL_CALLING_CONVENTION = 2
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A kernel's parameter, and the host's expression for it. A pointer's dtype is None."""
+
+    var: Node
+    argument: Node
+    dtype: str | None
+    buffer: ir.Buffer | None = None
+    is_tensor_map: bool = False  # passed by value, from where the argument points
+
+
+class DeviceEmitter(Emitter):
+    """What the kernel uses of the host's variables and buffers becomes its parameters."""
+
+    def __init__(self, host: Emitter, launch: ir.Launch) -> None:
+        super().__init__(host.target, host.helpers)
+        self.host, self.launch = host, launch
+        self.axes = launch.axes  # those that are launched
+        self.parameters: list[Parameter] = []
+        self._prologue: list[Node] = []
+        self.shared = Pool(launch)
+        self.pool_bytes = self.shared.bytes
+        if self.pool_bytes > self.target.max_shared_bytes:
+            raise ScheduleError(
+                f"a kernel needs {self.pool_bytes} bytes of shared memory, and {self.target} has "
+                f"{self.target.max_shared_bytes}"
+            )
+        self.pool: Node = None
+
+    def barrier(self, scope: str) -> Node:
+        raise NotImplementedError
+
+    def shuffle(self, word: Node, lane: Node) -> Node:
+        """The uint32 `word` that another lane of the warp passes."""
+        raise NotImplementedError
+
+    @property
+    def is_pool_dynamic(self) -> bool:
+        asked = any(buffer.scope == "shared.dyn" for buffer in self.shared.buffers)
+        return asked or self.pool_bytes > self.target.max_static_shared_bytes
+
+    def lane(self, group: int) -> ir.Expr:
+        return ir.index_op("%", thread_index(self.launch), group)
+
+    def kernel(self, extents: Mapping[str, Value]) -> Node:
+        """The whole function, given the host's extents. Afterwards, `parameters` is complete."""
+        threads = [self._start_axis(axis, extents[axis.thread]) for axis in self.axes]
+        if self.pool_bytes:
+            self._allocate_pool()
+        body = self.whole_body(instructions.unroll_fragment_loops(self.launch.body))
+        body = nodes.sequence([*self._prologue, body])
+        for thread, extent in reversed(threads):
+            body = tirx.AttrStmt(thread, "thread_extent", extent, body)
+        attributes = {
+            "calling_conv": _KERNEL_CALLING_CONVENTION,
+            "tirx.is_global_func": True,
+            "tirx.kernel_launch_params": [axis.thread for axis in self.axes],
+            # A compiler may move an access through a `restrict` pointer across a barrier.
+            "tirx.noalias": not any(isinstance(s, ir.Barrier) for s in ir.walk(*self.launch.body)),
+        }
+        params = [parameter.var for parameter in self.parameters]
+        return tirx.PrimFunc(params, body, tvm.ir.TupleType([])).with_attr(attributes)
+
+    def whole_body(self, body: ir.Body) -> Node:
+        return self.body(body)
+
+    def _start_axis(self, axis: ir.LaunchAxis, extent: Value) -> tuple[Node, Node]:
+        # The host launches nothing if an extent is below 1 or above the limit.
+        most = max(min(extent.high, self.target.max_extents[axis.thread]), 1)
+        self.note_bounds(axis.var, axis.extent)
+        var = tirx.Var(axis.thread, "int32")
+        self.variables[axis.var] = Value(var, "int32", 0, most - 1) if most > 1 else constant(0)
+        node = nodes.integer(most)  # a bound is all that TVM needs, for `__launch_bounds__`
+        if axis.thread in ir.THREAD_AXES and extent.constant is None:
+            node = tirx.Var("unknown", "int32")
+        domain = tvm.ir.Range.from_min_extent(nodes.integer(0), node)
+        return tirx.IterVar(domain, var, tirx.IterVar.ThreadIndex, axis.thread), node
+
+    def variable(self, var: ir.Var) -> Value:
+        if var not in self.variables:
+            self.variables[var] = self._receive(var.name, self.host.variable(var))
+        return self.variables[var]
+
+    def _receive(self, name: str, value: Value) -> Value:
+        if value.constant is not None:
+            return value
+        # Only 32 and 64 bits are passed, which every language lays out alike.
+        sent = from_bool(value)
+        if dtypes.is_float(value.dtype) and dtypes.bits(value.dtype) < 32:
+            sent = self.host.convert(value, "float32")
+        var = tirx.Var(self.code.names.variable(name), sent.dtype)
+        self.parameters.append(Parameter(var, sent.node, sent.dtype))
+        received = replace(sent, node=var)
+        if sent.dtype == value.dtype:
+            return received
+        with self.code.scope() as conversion:
+            received = self.convert(received, value.dtype)
+        self._prologue += conversion
+        return received
+
+    def buffer(self, buffer: ir.Buffer) -> Node:
+        if buffer not in self.buffers:
+            argument = tirx.buffer_data(self.host.buffer(buffer))
+            node = self.new_buffer(buffer, "global")
+            pointer = tirx.Var(
+                self.code.names.buffer(buffer.name), tirx.buffer_data_pointer_type(node)
+            )
+            self.parameters.append(Parameter(pointer, argument, None, buffer))
+            self._prologue.append(tirx.DeclBuffer(node, data=pointer))
+        return self.buffers[buffer]
+
+    def placed_statement(self, stmt: ir.Stmt) -> None:
+        match stmt:
+            case ir.Barrier():
+                self.code.add(self.barrier(stmt.scope))
+            case ir.ThreadReduce():
+                self._reduce(stmt)
+            case ir.Unpack():
+                self.code.add(self.body(instructions.unpack(self, stmt)))
+            case ir.Allocate() if stmt.buffer.is_shared:
+                self.place_in_pool(stmt.buffer, self.shared.buffers[stmt.buffer])
+            case ir.Allocate() if stmt.buffer.is_fragment:
+                self.code.add(*instructions.allocate_fragment(self, stmt.buffer, self.launch))
+            case ir.Allocate():
+                self.code.add(*self.declare(stmt.buffer))
+            case _:
+                super().placed_statement(stmt)
+
+    def _allocate_pool(self) -> None:
+        alignment = self.shared.alignment
+        scope = "shared.dyn" if self.is_pool_dynamic else "shared"
+        if self.is_pool_dynamic:
+            alignment = max(alignment, _DYNAMIC_POOL_ALIGNMENT)
+        name = self.code.names.buffer("shared_memory")
+        self.pool = nodes.flat_buffer(name, "uint8", self.pool_bytes, scope, alignment)
+        self._prologue.append(tirx.AllocBuffer(self.pool))
+
+    def place_in_pool(self, buffer: ir.Buffer, offset: int) -> None:
+        node = self.new_buffer(buffer, self.pool.scope(), layout.constant_cells(buffer) or 1)
+        start = tirx.BufferLoad(self.pool, [nodes.integer(offset)])
+        self.code.add(nodes.view(node, tirx.address_of(start)))
+
+    def _reduce(self, stmt: ir.ThreadReduce) -> None:
+        plan = reduction.Reduction(self.launch, stmt)
+        scratch = ir.Buffer("partials", (ir.integer(plan.slots),), stmt.result.dtype, "shared")
+        if plan.slots:
+            self.place_in_pool(scratch, self.shared.reductions)
+        self.code.add(self.body(plan.expand(scratch)))
+
+    def function(self, name: str, args: list[Value], dtype: str, exact: bool) -> Value:
+        if name != reduction.SHUFFLE:
+            return super().function(name, args, dtype, exact)
+        stored, bits = self.storage(dtype), f"uint{dtypes.bits(dtype)}"
+        lane = args[1].cast_node("int32")
+        whole = self.code.keep(tirx.reinterpret(bits, self.to_memory(args[0], dtype)))
+        words = []
+        for shift in range(0, dtypes.bits(dtype), 32):
+            amount = nodes.integer(shift, bits)
+            part = tirx.Cast("uint32", tirx.RShift(whole, amount) if shift else whole)
+            moved = tirx.Cast(bits, self.code.keep(self.shuffle(part, lane)))
+            words.append(tirx.LShift(moved, amount) if shift else moved)
+        return self.from_memory(tirx.reinterpret(stored, reduce(tirx.BitwiseOr, words)), dtype)

@@ -1,0 +1,256 @@
+"""Translates statements. A subclass for each place that code runs adds memory and threads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from tvm import tirx
+
+from tirsched import ir
+from tirsched.codegen import instructions, nodes
+from tirsched.codegen.expressions import Translator
+from tirsched.codegen.instructions.fragments import Registers
+from tirsched.codegen.integers import narrowed, widened
+from tirsched.codegen.nodes import Node
+from tirsched.codegen.values import NotVectorizable, Value, constant, spread
+from tirsched.errors import ScheduleError
+from tirsched.hardware.target import Target
+from tirsched.ir import layout
+
+MAX_UNROLLED_STATEMENTS = 16384
+_WIDEST_VECTOR = 64  # lanes; LLVM is slow on more, and gains nothing
+
+
+class Emitter(Translator):
+    """Emits one function: for the CPU, for a GPU's host, or for one GPU kernel.
+
+    No pass lowers TVM's own operators and functions, so do arithmetic in IR, and pass it to `index`
+    or `value`.
+    """
+
+    def __init__(self, target: Target, helpers: dict[str, None]) -> None:
+        super().__init__(target)
+        self.fragments: dict[ir.Buffer, Registers] = {}
+        self.helpers = helpers  # source texts, in order, for the whole program
+
+    def value(self, expr: ir.Expr) -> Node:
+        """The expression in the tirx type that its dtype has in memory: see `storage`."""
+        return self.to_memory(self.evaluate(expr), expr.dtype)
+
+    def index(self, expr: ir.Expr) -> Node:
+        """An index expression, exactly: int32 if it provably fits, and int64 otherwise."""
+        return narrowed(self.evaluate(expr, exact=True)).node
+
+    def constant(self, expr: ir.Expr) -> int | None:
+        """The value of an index expression, if it is known here."""
+        return self.evaluate(expr, exact=True).constant
+
+    def address(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> Node:
+        """A pointer to a cell, of type `storage(buffer.dtype)`."""
+        offset = self.locate(buffer, indices)
+        return tirx.address_of(tirx.BufferLoad(self.buffer(buffer), [offset.node]))
+
+    def storage(self, dtype: str) -> str:
+        """The tirx type of a cell: uint8 for bool, and outside CUDA uint16 for bfloat16."""
+        return self.floats.storage(dtype)
+
+    def lane(self, group: int) -> ir.Expr:
+        """The thread's position in its group of so many, such as its warp."""
+        return ir.integer(0)
+
+    def declare(self, buffer: ir.Buffer) -> list[Node]:
+        """What allocates a local buffer of constant shape, which IR can then load and store."""
+        cells = layout.constant_cells(buffer)
+        if cells is None:
+            raise ScheduleError(
+                f"{buffer.name} is in scope {buffer.scope!r}, so needs a fixed size"
+            )
+        return [tirx.AllocBuffer(self.new_buffer(buffer, "local", cells))]
+
+    def body(self, body: ir.Body) -> Node:
+        """The statements as one, in a scope of their own."""
+        with self.code.scope() as code:
+            self.statements(body)
+        return nodes.sequence(code)
+
+    def statements(self, body: ir.Body) -> None:
+        for stmt in body:
+            self.statement(stmt)
+
+    def helper(self, source: str) -> None:
+        """Adds source to the program, once however often it is given.
+
+        For the CPU it is a C file that exports functions; for CUDA, text before the kernels.
+        """
+        self.helpers[source] = None
+
+    def call(self, function: str, *args: Node) -> Node:
+        """The statement that calls a function defined by `helper`."""
+        return nodes.run(function, *args)
+
+    def statement(self, stmt: ir.Stmt) -> None:
+        match stmt:
+            case ir.Store():
+                self.store(stmt)
+            case ir.Let():
+                self.note_bounds(stmt.var, stmt.value)
+                self.variables[stmt.var] = self.named(stmt.var.name, self.evaluate(stmt.value))
+            case ir.If():
+                self._branch(stmt)
+            case ir.For():
+                self.note_bounds(stmt.var, stmt.start, stmt.extent)
+                self._loop(stmt)
+            case _ if self.integers.width > 1:
+                raise NotVectorizable
+            case ir.IntrinsicCall():
+                self.code.add(instructions.emit_call(self, stmt))
+            case ir.Commit() | ir.Wait():
+                self.queue_step(stmt)
+            case _:
+                self.placed_statement(stmt)
+
+    def queue_step(self, stmt: ir.Commit | ir.Wait) -> None:
+        """Nothing, where every operation is complete as soon as it is issued."""
+
+    def placed_statement(self, stmt: ir.Stmt) -> None:
+        """A statement whose meaning depends on where the code runs."""
+        raise ValueError(
+            f"a {type(stmt).__name__} cannot stand here in a program for {self.target}"
+        )
+
+    def new_buffer(self, buffer: ir.Buffer, scope: str, cells: int = 1) -> Node:
+        name, dtype = self.code.names.buffer(buffer.name), self.storage(buffer.dtype)
+        node = nodes.flat_buffer(name, dtype, cells, scope, layout.alignment(buffer))
+        self.buffers[buffer] = node
+        return node
+
+    @contextmanager
+    def lanes(self, var: ir.Var, first: Value, count: int) -> Iterator[None]:
+        """While it lasts, `var` stands for `count` consecutive values at once."""
+        if not first.fits("int32") or first.high + count > 2**31:
+            first = widened(first)
+        self.variables[var] = replace(first, high=first.high + count - 1, step=int(count > 1))
+        self.integers.width = count
+        try:
+            yield
+        finally:
+            self.integers.width = 1
+
+    def _uniform(self, expr: ir.Expr, exact: bool) -> Value:
+        value = self.evaluate(expr, exact)
+        if not value.is_uniform:
+            raise NotVectorizable
+        return value
+
+    def store(self, store: ir.Store) -> None:
+        offset, value = self.locate(store.buffer, store.indices), self.evaluate(store.value)
+        lanes = self.integers.width
+        if lanes > 1 and offset.is_uniform:
+            raise NotVectorizable
+        stored = self.to_memory(spread(value, lanes), store.buffer.dtype)
+        index = spread(offset, lanes).node
+        self.code.add(tirx.BufferStore(self.buffer(store.buffer), stored, [index]))
+
+    def _branch(self, branch: ir.If) -> None:
+        condition = self._uniform(branch.condition, exact=True)
+        if condition.constant is not None:
+            self.code.add(self.body(branch.body if condition.constant else branch.otherwise))
+            return
+        then = self.body(branch.body)
+        otherwise = self.body(branch.otherwise) if branch.otherwise else None
+        self.code.add(tirx.IfThenElse(condition.node, then, otherwise))
+
+    def _loop(self, loop: ir.For) -> None:
+        start, extent = self._uniform(loop.start, True), self._uniform(loop.extent, True)
+        if extent.high < 1:
+            return
+        start = self.named(f"{loop.var.name}_start", start)
+        extent = self.named(f"{loop.var.name}_extent", narrowed(extent))
+        count, is_scalar = extent.constant, self.integers.width == 1
+        if count == 1:
+            self.variables[loop.var] = start
+            self.code.add(self.body(loop.body))
+        elif count and loop.kind == "unrolled":
+            _check_expansion(loop)
+            self.unrolled_loop(loop, start, count)
+        elif count and loop.kind == "vectorized" and is_scalar:
+            self.vector_loop(loop, start, count)
+        elif loop.kind == "parallel" and is_scalar:
+            self.parallel_loop(loop, start, extent)
+        else:
+            self.counted_loop(loop, start, extent)
+
+    @contextmanager
+    def _counting(
+        self, name: str, extent: Value, kind: Any, annotations: dict[str, bool] | None = None
+    ) -> Iterator[Value]:
+        """What is added meanwhile is the body of a loop from 0, whose counter this gives."""
+        var = tirx.Var(self.code.names.variable(name), extent.dtype)
+        with self.code.scope() as body:
+            yield Value(var, extent.dtype, 0, extent.high - 1)
+        zero = nodes.integer(0, extent.dtype)
+        self.code.add(
+            tirx.For(var, zero, extent.node, kind, nodes.sequence(body), None, annotations)
+        )
+
+    def counted_loop(
+        self, loop: ir.For, start: Value, extent: Value, kind: Any = tirx.ForKind.SERIAL
+    ) -> None:
+        annotations = self.loop_annotations(loop) if kind == tirx.ForKind.SERIAL else {}
+        with self._counting(loop.var.name, extent, kind, annotations) as counter:
+            self.variables[loop.var] = self.integers.apply("+", start, counter)
+            self.code.add(self.body(loop.body))
+
+    def loop_annotations(self, loop: ir.For) -> dict[str, bool]:
+        """For TVM's code generator, on a serial loop."""
+        return {}
+
+    def parallel_loop(self, loop: ir.For, start: Value, extent: Value) -> None:
+        self.counted_loop(loop, start, extent)
+
+    def unrolled_loop(self, loop: ir.For, start: Value, count: int) -> None:
+        for iteration in range(count):
+            self.variables[loop.var] = self.integers.apply("+", start, constant(iteration))
+            self.code.add(self.body(loop.body))
+
+    def vector_loop(self, loop: ir.For, start: Value, count: int) -> None:
+        """Vector instructions where they can express the body, and otherwise a plain loop."""
+
+        def vector(skipped: Value, lanes: int) -> None:
+            with self.lanes(loop.var, self.integers.apply("+", start, skipped), lanes):
+                self.code.add(self.body(loop.body))
+
+        pieces = count // _WIDEST_VECTOR if count >= 2 * _WIDEST_VECTOR else 0
+        done = pieces * _WIDEST_VECTOR
+        try:
+            with self.code.scope() as attempt:
+                if pieces:
+                    with self._counting(loop.var.name, constant(pieces), tirx.ForKind.SERIAL) as n:
+                        vector(
+                            self.integers.apply("*", n, constant(_WIDEST_VECTOR)), _WIDEST_VECTOR
+                        )
+                if done < count:
+                    vector(constant(done), count - done)
+        except NotVectorizable:
+            self.counted_loop(loop, start, constant(count))
+        else:
+            self.code.add(*attempt)
+
+
+def _check_expansion(loop: ir.For) -> None:
+    total = 0
+    pending: list[tuple[ir.Stmt, int]] = [(loop, 1)]
+    while pending:
+        stmt, copies = pending.pop()
+        if isinstance(stmt, ir.For) and stmt.kind == "unrolled":
+            copies *= max(ir.constant_value(stmt.extent) or 1, 1)
+        pending.extend((child, copies) for child in ir.children(stmt))
+        total += 0 if ir.children(stmt) else copies
+    if total > MAX_UNROLLED_STATEMENTS:
+        raise ScheduleError(
+            f"unrolling {loop.var.name} would make {total} statements, and the limit is "
+            f"{MAX_UNROLLED_STATEMENTS}: split the loop and unroll the inner part"
+        )

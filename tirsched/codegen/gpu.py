@@ -1,0 +1,176 @@
+"""The host's side of a GPU kernel: scratch, launches, and the library that holds them.
+
+A vendor supplies a `DeviceEmitter`, a `GpuBinary` that compiles its kernels to an image, and a
+header in `runtime/` that binds `gpu.c` to its driver.
+"""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from tirsched import ir
+from tirsched.codegen import nodes
+from tirsched.codegen.arguments import Arguments, Tensor
+from tirsched.codegen.device import DeviceEmitter, Parameter
+from tirsched.codegen.emitter import Emitter
+from tirsched.codegen.host import HostEmitter
+from tirsched.codegen.names import identifier
+from tirsched.codegen.nodes import Node
+from tirsched.codegen.values import Value, constant
+from tirsched.hardware.target import Target
+from tirsched.ir import dtypes
+from tirsched.runtime import toolchain
+
+_LAUNCH_AXES = (*ir.BLOCK_AXES, *ir.THREAD_AXES)
+MakeDevice = Callable[[Emitter, ir.Launch], DeviceEmitter]
+
+
+class GpuHostEmitter(HostEmitter):
+    def __init__(self, program: ir.Program, target: Target, make_device: MakeDevice) -> None:
+        super().__init__(program, target)
+        self._make_device = make_device
+        self._on_device: set[ir.Buffer] = set()
+        self.kernels: dict[str, Node] = {}
+        self.devices: dict[str, DeviceEmitter] = {}
+
+    def run(self, arguments: Arguments) -> None:
+        self.code.add(nodes.run("tirsched_begin", arguments.device.cast_node("int32")))
+        returns = [self._acquire(tensor) for tensor in arguments.tensors]
+        self.code.add(self.body(self.program.body), *returns)
+        self.code.add(nodes.propagate(nodes.call("tirsched_end")))
+
+    def _acquire(self, tensor: Tensor) -> Node:
+        """Copies an argument to the device if need be, and gives what will copy it back."""
+        data = self.pointer(tensor.address)
+        size = self.evaluate(tensor.byte_count).cast_node("int64")
+        is_on_host = self.evaluate(tensor.is_on_host).cast_node("int32")
+        pointer = self._obtain(tensor.buffer, "tirsched_acquire", data, size, is_on_host)
+        is_written = nodes.integer(int(tensor.is_written))
+        return nodes.run("tirsched_return", data, pointer, size, is_on_host, is_written)
+
+    def _obtain(self, buffer: ir.Buffer, function: str, *args: Node) -> Node:
+        pointer = self.code.keep(nodes.call(function, *args, result=nodes.pointer_type()))
+        self.place(buffer, pointer)
+        self._on_device.add(buffer)
+        return pointer
+
+    def body(self, body: ir.Body) -> Node:
+        scratch = []
+        with self.code.scope() as code:
+            for stmt in body:
+                if isinstance(stmt, ir.Allocate):
+                    size = self.byte_count(stmt.buffer)
+                    scratch.append(self._obtain(stmt.buffer, "tirsched_allocate", size))
+                else:
+                    self.statement(stmt)
+        return nodes.sequence([*code, *(nodes.run("tirsched_release", p) for p in scratch[::-1])])
+
+    def statement(self, stmt: ir.Stmt) -> None:
+        is_store = isinstance(stmt, ir.Store) and stmt.buffer in self._on_device
+        if is_store or isinstance(stmt, ir.IntrinsicCall):
+            raise ValueError(f"in a GPU program, a {type(stmt).__name__} must be inside a Launch")
+        super().statement(stmt)
+
+    def read(self, buffer: ir.Buffer, offset: Value) -> Value:
+        """For a cell on the device, the host waits and then fetches it."""
+        if buffer not in self._on_device:
+            return super().read(buffer, offset)
+        cell = tirx.address_of(tirx.BufferLoad(self.buffer(buffer), [offset.node]))
+        size = dtypes.itemsize(buffer.dtype)
+        word = nodes.call("tirsched_peek", cell, nodes.integer(size), result="uint64")
+        bits = tirx.reinterpret(self.storage(buffer.dtype), tirx.Cast(f"uint{8 * size}", word))
+        return self.from_memory(bits, buffer.dtype)
+
+    def unrolled_loop(self, loop: ir.For, start: Value, count: int) -> None:
+        self.counted_loop(loop, start, constant(count))  # not a kernel for each iteration
+
+    vector_loop = unrolled_loop
+
+    def placed_statement(self, stmt: ir.Stmt) -> None:
+        if isinstance(stmt, ir.Launch):
+            self._launch(stmt)
+        else:
+            super().placed_statement(stmt)
+
+    def _launch(self, launch: ir.Launch) -> None:
+        if any(extent.high < 1 for extent in self._extents(launch.axes).values()):
+            return
+        number = len(self.kernels)
+        name = f"tirsched_{identifier(self.program.name)}_{number}"
+        device = self.devices[name] = self._make_device(self, launch)
+        extents = self._extents(device.axes)
+        self.kernels[name] = device.kernel(extents)
+        cells = list(map(self._cell, device.parameters))
+        shape = self.code.array("int64", [extent.cast_node("int64") for extent in extents.values()])
+        args = self.code.array("uint64", list(map(_bits, cells)))
+        self.code.add(nodes.run("tirsched_launch", nodes.integer(number), shape, args))
+
+    def _extents(self, axes: tuple[ir.LaunchAxis, ...]) -> dict[str, Value]:
+        extents = dict.fromkeys(_LAUNCH_AXES, constant(1))
+        return extents | {axis.thread: self.evaluate(axis.extent, exact=True) for axis in axes}
+
+    def _cell(self, parameter: Parameter) -> Node:
+        """Where the driver finds the parameter's value."""
+        if parameter.is_tensor_map:
+            return parameter.argument
+        if parameter.dtype is None:
+            return self.code.array("uint64", [_bits(parameter.argument)])
+        return self.code.array(parameter.dtype, [parameter.argument])
+
+
+def _bits(pointer: Node) -> Node:
+    return tirx.reinterpret("uint64", pointer)
+
+
+class GpuBinary:
+    """A call in this process goes through the very library that `export` writes."""
+
+    driver_header: str  # a file in `runtime/`
+
+    def __init__(self, program: ir.Program, target: Target, make_device: MakeDevice) -> None:
+        self.target = target
+        emitter = GpuHostEmitter(program, target, make_device)
+        self._host_functions = emitter.functions()
+        self.devices = emitter.devices
+        self.kernels, self.helpers = emitter.kernels, list(emitter.helpers)
+
+    def image(self) -> bytes:
+        """What the driver loads."""
+        raise NotImplementedError
+
+    def load(self, name: str) -> Callable[..., None]:
+        return self._library[name]
+
+    @cached_property
+    def _library(self) -> Any:
+        return toolchain.load(self.link)
+
+    def link(self, folder: Path) -> Path:
+        (folder / "image.bin").write_bytes(self.image())
+        (folder / "kernels.h").write_text(self.kernel_table())
+        shutil.copy(toolchain.RUNTIME / self.driver_header, folder / "driver.h")
+        host = nodes.generate(self._host_functions, tvm.target.Target({"kind": "llvm"}))
+        host.write_to_file(str(folder / "host.o"))
+        return toolchain.link(folder, [folder / "host.o", toolchain.RUNTIME / "gpu.c"], ["-I."])
+
+    def kernel_table(self) -> str:
+        rows = "".join(
+            f'{{"{name}", {device.pool_bytes if device.is_pool_dynamic else 0}}}, '
+            for name, device in self.devices.items()
+        )
+        limits = ", ".join(str(self.target.max_extents[axis]) for axis in _LAUNCH_AXES)
+        return (
+            f'#define ARCH "{identifier(self.target.arch)}"\n'
+            '#define IMAGE_FILE "image.bin"\n'
+            f"enum {{ KERNEL_COUNT = {len(self.kernels)} }};\n"
+            f"enum {{ MOST_THREADS = {self.target.max_threads_per_block} }};\n"
+            f"static const Kernel kernels[] = {{{rows}{{0, 0}}}};\n"
+            f"static const int64_t most_extents[] = {{{limits}}};\n"
+        )

@@ -1,0 +1,31 @@
+"""Emits intrinsic calls. Everything about an instruction comes from its record."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tirsched import ir
+from tirsched.codegen.instructions import lanes, source
+from tirsched.codegen.instructions.fragments import allocate_fragment, unpack, unroll_fragment_loops
+from tirsched.codegen.nodes import Node
+from tirsched.errors import ScheduleError
+from tirsched.hardware.expansion import expand
+from tirsched.hardware.record import lane_cells
+from tirsched.hardware.registry import lookup
+
+if TYPE_CHECKING:
+    from tirsched.codegen.emitter import Emitter
+
+__all__ = ["allocate_fragment", "emit_call", "unpack", "unroll_fragment_loops"]
+
+
+def emit_call(emitter: Emitter, call: ir.IntrinsicCall) -> Node:
+    """The call, whose contract is taken to hold."""
+    intrinsic, kind = lookup(call.intrinsic), emitter.target.kind
+    if kind in ("cpu", "cuda") and kind in intrinsic.implementation:
+        return source.call_function(emitter, intrinsic, call)
+    if intrinsic.lanes == 1:
+        return emitter.body(expand(call))
+    if lane_cells(intrinsic) is not None:
+        return emitter.body(lanes.own_share(emitter, intrinsic, call))
+    raise ScheduleError(f"{intrinsic.name} has no implementation for {emitter.target}")

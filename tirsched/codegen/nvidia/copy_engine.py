@@ -1,0 +1,93 @@
+"""Bulk copies: the host encodes a tensor map at each call, and the kernel names boxes in it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tvm import tirx
+
+from tirsched import ir
+from tirsched.codegen import nodes
+from tirsched.codegen.device import Parameter
+from tirsched.codegen.nodes import Node
+from tirsched.codegen.nvidia import ptx
+from tirsched.errors import ScheduleError
+from tirsched.hardware import bulk_copies
+from tirsched.hardware.tensor_maps import DATA_TYPES, MAX_BOX, SWIZZLES
+from tirsched.ir import index_op
+
+if TYPE_CHECKING:
+    from tirsched.codegen.nvidia.emitter import CudaEmitter
+
+_ROOM = 24  # words that hold a tensor map's 128 bytes at a multiple of 64
+
+
+class CopyEngine:
+    def __init__(self, emitter: CudaEmitter) -> None:
+        self._emitter = emitter
+        self._maps: dict[object, Node] = {}
+
+    def copy(self, copy: ir.BulkCopy) -> None:
+        """Its clauses are taken to hold, but for those that plainly fail."""
+        emitter = self._emitter
+        for clause in bulk_copies.clauses(copy, emitter.target):
+            if clause.condition == ir.FALSE:
+                raise ScheduleError(f"a bulk copy needs {clause.text}")
+        plan = bulk_copies.Plan(copy)
+        tensor_map, rank = self._tensor_map(plan), len(plan.sides)
+        xs = [f"x{n}" for n in range(rank)]
+        parameters = "void* cell, const TensorMap& map" + "".join(f", int {x}" for x in xs)
+        inputs = '"r"(tirsched_shared(cell)), "l"(&map)' + "".join(f', "r"({x})' for x in xs)
+        box = "[%1, {" + ", ".join(f"%{2 + n}" for n in range(rank)) + "}]"
+        name, barrier = f"store_box_{rank}d", []
+        how = f"global.shared::cta.bulk_group {box}, [%0]"
+        if copy.ring:
+            barriers = emitter.rings[copy.ring]
+            barriers.expect(copy.number, plan.bytes)
+            name, barrier = f"load_box_{rank}d", [barriers.full(copy.number)]
+            how = f"shared::cluster.global.mbarrier::complete_tx::bytes [%0], {box}, [%{2 + rank}]"
+            parameters += ", void* barrier"
+            inputs += ', "r"(tirsched_shared(barrier))'
+        for coordinates, origin in plan.pieces():
+            # A piece starts where the swizzle's pattern does, so that its first cell is not moved.
+            args = [emitter.address(plan.shared.buffer, origin), tensor_map]
+            args += [*map(self._coordinate, coordinates), *barrier]
+            instruction = f"cp.async.bulk.tensor.{rank}d.{how};"
+            ptx.run(emitter, name, instruction, parameters, inputs, *args)
+
+    def prefetch(self) -> None:
+        """Starts to fetch the maps of the copies so far."""
+        for tensor_map in self._maps.values():
+            how = "prefetch.tensormap [%0];", "const TensorMap& map", '"l"(&map)'
+            ptx.run(self._emitter, "prefetch_map", *how, tensor_map)
+
+    def _coordinate(self, index: ir.Expr) -> Node:
+        """One that 32 bits cannot hold is replaced by another whose box is outside too."""
+        value = self._emitter.evaluate(index, exact=True)
+        if value.low < -(2**31) or value.high > bulk_copies.MOST_EXTENT:
+            near = index_op("min", index_op("max", index, -MAX_BOX), bulk_copies.MOST_EXTENT)
+            value = self._emitter.evaluate(near, exact=True)
+        return value.cast_node("int32")
+
+    def _tensor_map(self, plan: bulk_copies.Plan) -> Node:
+        """The kernel's parameter. Copies of equal boxes share one."""
+        emitter, buffer = self._emitter, plan.outer.buffer
+        key = buffer, plan.shared.buffer.swizzle, *((s.in_global, s.box) for s in plan.sides)
+        if key not in self._maps:
+            emitter.helper(ptx.TENSOR_MAP)
+            var = self._maps[key] = tirx.Var(
+                emitter.code.names.variable(f"{buffer.name}_map"), "int32"
+            )
+            emitter.parameters.append(Parameter(var, self._encode(plan), None, is_tensor_map=True))
+        return self._maps[key]
+
+    def _encode(self, plan: bulk_copies.Plan) -> Node:
+        """The host's pointer to the map. runtime/cuda_driver.h reads the description."""
+        host, buffer = self._emitter.host, plan.outer.buffer
+        numbers = [DATA_TYPES[buffer.dtype], SWIZZLES[plan.shared.buffer.swizzle][0]]
+        numbers += [bulk_copies.MOST_EXTENT, len(plan.sides), *(side.box for side in plan.sides)]
+        fields = [*map(ir.integer, numbers), *plan.extents(), *plan.byte_strides()]
+        words = [host.evaluate(field, exact=True).cast_node("int64") for field in fields]
+        room = host.code.array("uint64", [nodes.integer(0, "uint64")] * _ROOM)
+        args = room, tirx.buffer_data(host.buffer(buffer)), host.code.array("int64", words)
+        return host.code.keep(nodes.call("tirsched_tensor_map", *args, result=nodes.pointer_type()))

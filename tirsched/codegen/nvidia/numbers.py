@@ -1,0 +1,78 @@
+"""Arithmetic as CUDA C++ spells it."""
+
+from __future__ import annotations
+
+import math
+import struct
+
+from tvm import tirx
+
+from tirsched.codegen import nodes
+from tirsched.codegen.code import Code
+from tirsched.codegen.floats import Floats
+from tirsched.codegen.integers import Integers, Make
+from tirsched.codegen.nodes import Node
+from tirsched.codegen.values import NotVectorizable, Value, unknown
+
+_NATIVE = {"+": tirx.Add, "-": tirx.Sub, "*": tirx.Mul}
+
+
+class CudaCode(Code):
+    def keep_number(self, node: Node, name: str) -> Node:
+        return self.bind(node, name)  # TVM only prints it
+
+
+class CudaIntegers(Integers):
+    def both(self, x: Node, y: Node) -> Node:
+        return tirx.BitwiseAnd(x, y)  # nvcc branches on && rather than divide
+
+    def modular(self, make: Make, x: Node, y: Node, dtype: str, lanes: int) -> Node:
+        unsigned = nodes.vector_type(f"u{dtype}", lanes)
+        result = make(tirx.Cast(unsigned, x), tirx.Cast(unsigned, y))
+        return tirx.Cast(nodes.vector_type(dtype, lanes), result)
+
+
+class CudaFloats(Floats):
+    def storage(self, dtype: str) -> str:
+        is_native = dtype == "bfloat16" and self.target.compute_capability >= 80
+        return dtype if is_native else super().storage(dtype)
+
+    def apply(self, name: str, *args: Value) -> Value:
+        """float16 has instructions of its own, which round alike and which ptxas can pair."""
+        if args[0].dtype == "float16" and name in _NATIVE:
+            a, b = args
+            return unknown(_NATIVE[name](a.node, b.node), a.dtype, a.lanes, a.loaded or b.loaded)
+        return super().apply(name, *args)
+
+    def library_call(self, name: str, dtype: str, lanes: int, *args: Node) -> Node:
+        if lanes > 1:
+            raise NotVectorizable
+        if name == "hypot" and dtype == "float64":
+            return self._hypot(*args)
+        return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *args)
+
+    def _hypot(self, *args: Node) -> Node:
+        """CUDA's may round the largest number up to infinity, beside a side too short to count."""
+
+        def call(name: str, *operands: Node) -> Node:
+            return tirx.call_pure_extern("float64", name, *operands)
+
+        sides = [self.code.keep(call("fabs", arg)) for arg in args]
+        short, long = call("fmin", *sides), self.code.keep(call("fmax", *sides))
+        is_negligible = tirx.LT(tirx.Mul(short, self.literal(2.0**27, "float64")), long)
+        return tirx.Select(is_negligible, long, call("hypot", *sides))
+
+    def add(self, dtype: str, lanes: int, a: Node, b: Node) -> Node:
+        return tirx.Add(a, b)  # nvcc fuses
+
+    def literal(self, value: float, dtype: str, lanes: int = 1) -> Node:
+        # TVM prints a float64 to fifteen decimal places, which turns 1e-20 into 0.
+        if dtype == "float64" and math.isfinite(value) and not _is_short(value):
+            (bits,) = struct.unpack("q", struct.pack("d", value))
+            word = nodes.integer(bits, "int64")
+            return nodes.splat(tirx.call_pure_extern(dtype, "__longlong_as_double", word), lanes)
+        return super().literal(value, dtype, lanes)
+
+
+def _is_short(value: float) -> bool:
+    return float(f"{value:.15f}") == float(f"{value:.15e}") == value

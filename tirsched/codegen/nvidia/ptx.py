@@ -1,0 +1,35 @@
+"""CUDA functions around single PTX instructions. A program gets those that it calls."""
+
+from __future__ import annotations
+
+from tirsched.codegen.emitter import Emitter
+from tirsched.codegen.nodes import Node
+
+_DEVICE = "__device__ __forceinline__"
+_SHARED = f"""\
+{_DEVICE} unsigned tirsched_shared(const void* cell) {{
+  return static_cast<unsigned>(__cvta_generic_to_shared(cell));
+}}
+"""
+TENSOR_MAP = "struct __align__(64) TensorMap { unsigned long long words[16]; };\n"
+
+
+def function(emitter: Emitter, name: str, parameters: str, body: str, result: str = "void") -> str:
+    """Defines a function, and gives the name to call it by."""
+    if "tirsched_shared" in body:
+        emitter.helper(_SHARED)
+    emitter.helper(f"{_DEVICE} {result} tirsched_{name}({parameters}) {{\n  {body}\n}}\n")
+    return f"tirsched_{name}"
+
+
+def run(
+    emitter: Emitter,
+    name: str,
+    instruction: str,
+    parameters: str = "",
+    inputs: str = "",
+    *args: Node,
+) -> None:
+    """Adds an instruction that no access to memory is moved across."""
+    body = f'asm volatile("{instruction}" :: {inputs}{" " * bool(inputs)}: "memory");'
+    emitter.code.add(emitter.call(function(emitter, name, parameters, body), *args))

@@ -1,0 +1,120 @@
+"""Generates a program's kernels for an AMD GPU, and describes them to the host's runtime."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import tvm
+
+from tirsched import ir
+from tirsched.codegen import nodes
+from tirsched.codegen.gpu import GpuBinary
+from tirsched.codegen.rocm import linker
+from tirsched.codegen.rocm.emitter import RocmEmitter
+from tirsched.hardware.target import Target
+from tirsched.ir import dtypes
+from tirsched.runtime import toolchain
+from tirsched.runtime.kernel import Kernel
+
+_POINTER_BYTES = 8
+_GENERATING = threading.Lock()  # which borrows TVM's callbacks and the standard error
+_DEVICE_WARNINGS = re.compile(
+    rb".*Warning: (Unable to detect ROCm version|Cannot get maximum number of threads).*\n"
+)
+_STDERR = 2
+
+
+class RocmBinary(GpuBinary):
+    driver_header = "hip_driver.h"
+
+    def __init__(self, program: ir.Program, target: Target) -> None:
+        super().__init__(program, target, RocmEmitter)
+        self._object_file = b""
+        options = {"kind": "rocm", "mcpu": target.arch, "mtriple": "amdgcn-amd-amdhsa-hcc"}
+        with tempfile.TemporaryDirectory(prefix="tirsched-") as folder:
+            libraries = [toolchain.RUNTIME / "amdgpu.ll"]
+            for number, source in enumerate(self.helpers):
+                libraries.append(Path(folder, f"helper{number}.ll"))
+                libraries[-1].write_text(source, encoding="utf-8")
+            with (
+                _GENERATING,
+                _without_device_warnings(),
+                _callback("tvm_callback_rocm_bitcode_path", lambda: list(map(str, libraries))),
+                _callback("tvm_callback_rocm_link", self._keep_unlinked),
+            ):
+                module = nodes.generate(self.kernels, tvm.target.Target(options))
+        self._source, self._assembly = module.inspect_source("llvm"), module.inspect_source("asm")
+
+    def _keep_unlinked(self, object_file: bytes) -> bytes:
+        self._object_file = bytes(object_file)
+        return self._object_file
+
+    def source(self) -> str:
+        return self._source
+
+    def assembly(self) -> str:
+        return self._assembly
+
+    def image(self) -> bytes:
+        return self._code_object
+
+    @cached_property
+    def _code_object(self) -> bytes:
+        return linker.link(self._object_file)
+
+    def kernel_table(self) -> str:
+        """Adds the size of each argument, a digit each, for `hip_driver.h` to pack them."""
+        rows = [
+            "".join(
+                str(dtypes.itemsize(parameter.dtype) if parameter.dtype else _POINTER_BYTES)
+                for parameter in device.parameters
+            )
+            for device in self.devices.values()
+        ]
+        sizes = "".join(f'"{row}", ' for row in rows)
+        return (
+            f"{super().kernel_table()}"
+            f"static const char *const argument_sizes[] = {{{sizes}0}};\n"
+            f"enum {{ MOST_ARGUMENTS = {max([1, *map(len, rows)])} }};\n"
+        )
+
+
+class RocmKernel(Kernel):
+    _binary: RocmBinary
+
+    @property
+    def code_object(self) -> bytes:
+        """The linked ELF file (.hsaco) that HIP loads."""
+        return self._binary.image()
+
+
+@contextmanager
+def _callback(name: str, function: Callable[..., object]) -> Iterator[None]:
+    """TVM's callbacks are the whole process's, so we put back what was there."""
+    before = tvm.get_global_func(name, allow_missing=True)
+    tvm.register_global_func(name, function, override=True)
+    try:
+        yield
+    finally:
+        if before is not None:
+            tvm.register_global_func(name, before, override=True)
+
+
+@contextmanager
+def _without_device_warnings() -> Iterator[None]:
+    """TVM complains, for each kernel, that it has no AMD GPU to ask. Other output is passed on."""
+    with tempfile.TemporaryFile() as log, open(os.dup(_STDERR), "wb") as original:
+        os.dup2(log.fileno(), _STDERR)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), _STDERR)
+            log.seek(0)
+            original.write(_DEVICE_WARNINGS.sub(b"", log.read()))

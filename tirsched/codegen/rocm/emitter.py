@@ -1,0 +1,130 @@
+"""Emits one kernel for an AMD GPU."""
+
+from __future__ import annotations
+
+import math
+
+from tvm import tirx
+
+from tirsched import ir
+from tirsched.codegen import nodes
+from tirsched.codegen.device import DeviceEmitter
+from tirsched.codegen.emitter import Emitter
+from tirsched.codegen.floats import Floats
+from tirsched.codegen.nodes import Node
+from tirsched.codegen.rocm import maths, mfma
+from tirsched.codegen.values import NotVectorizable, Value, spread
+from tirsched.errors import ScheduleError
+from tirsched.ir import dtypes, layout
+
+_WIDEST_ACCESS = 16  # bytes
+_SPILL_BYTES = 8 * 1024  # of the stack, left for LLVM's own use
+# LLVM expands these accurately. Its sin, cos and pow are rough, and the rest it cannot compile.
+_NATIVE_IN_FLOAT32 = ("exp", "exp2", "exp10", "log", "log2", "log10")
+
+
+class RocmFloats(Floats):
+    helpers: dict[str, None]
+
+    def library_call(self, name: str, dtype: str, lanes: int, *args: Node) -> Node:
+        if name not in maths.FUNCTIONS or dtype == "float32" and name in _NATIVE_IN_FLOAT32:
+            return super().library_call(name, dtype, lanes, *args)
+        if lanes > 1:
+            vectors = [self.code.keep(arg) for arg in args]
+            results = [
+                self.library_call(name, dtype, 1, *(tirx.Shuffle([v], [lane]) for v in vectors))
+                for lane in range(lanes)
+            ]
+            return tirx.Shuffle(results, list(range(lanes)))
+        self.helpers[maths.definition(name)] = None
+        if dtype == "float64":
+            return tirx.call_pure_extern(dtype, maths.symbol(name), *args)
+        widened = (tirx.Cast("float64", arg) for arg in args)
+        return tirx.Cast(dtype, self.library_call(name, "float64", 1, *widened))
+
+
+class RocmEmitter(DeviceEmitter):
+    """Shared buffers are read and written as bytes of the pool.
+
+    Given a pointer of another type into shared memory, TVM silently treats it as a global one.
+    """
+
+    floats_type = RocmFloats
+    floats: RocmFloats
+
+    def __init__(self, host: Emitter, launch: ir.Launch) -> None:
+        super().__init__(host, launch)
+        self.floats.helpers = self.helpers
+        self._pool_starts: dict[ir.Buffer, int] = {}
+        self._local_bytes = 0
+
+    @property
+    def is_pool_dynamic(self) -> bool:
+        return False  # a static one can take all the memory that there is
+
+    def barrier(self, scope: str) -> Node:
+        return nodes.run(f"tirsched_{scope}_barrier")  # in runtime/amdgpu.ll
+
+    def shuffle(self, word: Node, lane: Node) -> Node:
+        byte = tirx.LShift(lane, nodes.integer(2))
+        return tirx.call_llvm_intrin("uint32", "llvm.amdgcn.ds.bpermute", byte, word)
+
+    def statement(self, stmt: ir.Stmt) -> None:
+        if not isinstance(stmt, ir.IntrinsicCall) or not mfma.is_instruction(stmt):
+            super().statement(stmt)
+        elif self.integers.width > 1:
+            raise NotVectorizable
+        else:
+            self.code.add(mfma.multiply(self, stmt))
+
+    def declare(self, buffer: ir.Buffer) -> list[Node]:
+        """LLVM ends the process if a thread's stack is too large."""
+        self._local_bytes += layout.size_in_bytes(buffer) or 0
+        limit = self.target.max_local_bytes - _SPILL_BYTES
+        if self._local_bytes > limit:
+            raise ScheduleError(
+                f"with {buffer.name}, a thread's local buffers take {self._local_bytes} bytes, and "
+                f"the limit on {self.target} is {limit}; compute them at a tile"
+            )
+        return super().declare(buffer)
+
+    def place_in_pool(self, buffer: ir.Buffer, offset: int) -> None:
+        self._pool_starts[buffer] = offset
+
+    def read(self, buffer: ir.Buffer, offset: Value) -> Value:
+        if buffer not in self._pool_starts:
+            return super().read(buffer, offset)
+        lanes = self.integers.lanes(offset)
+        held = tirx.BufferLoad(self.pool, [self._bytes(buffer, offset)])
+        cells = tirx.reinterpret(nodes.vector_type(self.storage(buffer.dtype), lanes), held)
+        return self.from_memory(cells, buffer.dtype, lanes)
+
+    def store(self, store: ir.Store) -> None:
+        if store.buffer in self._pool_starts:
+            self._store_in_pool(store)
+        else:
+            super().store(store)
+
+    def _store_in_pool(self, store: ir.Store) -> None:
+        buffer, lanes = store.buffer, self.integers.width
+        offset, value = self.locate(buffer, store.indices), self.evaluate(store.value)
+        if lanes > 1 and offset.is_uniform:
+            raise NotVectorizable
+        # Named, since TVM takes the reinterpretation of a literal 0 for a null pointer.
+        cells = self.code.keep_number(self.to_memory(spread(value, lanes), buffer.dtype), "cells")
+        count = lanes * dtypes.itemsize(buffer.dtype)
+        held = tirx.reinterpret(nodes.vector_type("uint8", count), cells)
+        self.code.add(tirx.BufferStore(self.pool, held, [self._bytes(buffer, offset)]))
+
+    def _bytes(self, buffer: ir.Buffer, offset: Value) -> Node:
+        """The pool's indices of one cell, or of a run of cells."""
+        if offset.lanes > 1 or offset.step not in (0, 1):
+            raise NotVectorizable
+        size = dtypes.itemsize(buffer.dtype)
+        # As a product, from which TVM tells LLVM the alignment.
+        unit = math.gcd(offset.multiple, _WIDEST_ACCESS // size)
+        units = tirx.RShift(offset.cast_node("int32"), nodes.integer(unit.bit_length() - 1))
+        distance = tirx.Mul(units, nodes.integer(unit * size))
+        first = tirx.Add(distance, nodes.integer(self._pool_starts[buffer]))
+        count = size * self.integers.lanes(offset)
+        return tirx.Ramp(first, nodes.integer(1), nodes.integer(count)) if count > 1 else first

@@ -1,0 +1,290 @@
+"""Turns a failed dataflow proof into the smallest counterexample that matters."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tirsched import polyhedra as poly
+from tirsched.analysis import Access, Model, Point, Statement
+from tirsched.checker.dataflow import live_mismatches
+from tirsched.checker.faults import Example, Fault, cell_text, details, doubt, who
+from tirsched.checker.liveness import is_live
+from tirsched.checker.reference import Reduction, Reference
+from tirsched.checker.values import Frame, Mismatch, Partial, Step, as_update
+from tirsched.errors import Event, Witness
+from tirsched.polyhedra import Region
+
+_TRIES_FOR_A_LIVE_POINT = 24
+Label = tuple[int, tuple[int, ...]]
+
+
+def dataflow_counterexample(model: Model, reference: Reference) -> Fault | None:
+    undecided = None
+    for statement, found, is_followed in live_mismatches(model, reference):
+        mismatch, example = _smallest_live(model, statement, found)
+        fault = _Story(model, statement, mismatch, example).tell()
+        steps = (*mismatch.new.trail, *(mismatch.old.trail if mismatch.old else ()))
+        writers = [step.source.answer.statement for step in steps if step.source.answer]
+        reason = doubt(example, *(s for s in (statement, *writers) if s.is_scatter))
+        if mismatch.inexact:
+            reason = reason or doubt(example, statement, *writers) or "an index depends on data"
+        reason = reason or _beyond_reach(model, reference, [statement, *writers])
+        if not is_followed:
+            reason = "a value changes, and its uses are too many to follow to the end"
+        if not reason:
+            return fault
+        undecided = undecided or replace(fault, summary=reason, severity="undecided")
+    return undecided
+
+
+def _beyond_reach(model: Model, reference: Reference, involved: list[Statement]) -> str | None:
+    """Why the proof may have failed for a program that is right."""
+    for statement in involved:  # which grows by the stores that a proof looks through
+        involved += [w for w in _writers(model, statement) if not w.names and w not in involved]
+        if statement.scope.is_ragged:
+            return "a loop's bounds depend on data, so its iterations cannot be counted"
+        number = statement.definition
+        claimed = None if number is None else reference.definitions.get(number)
+        if isinstance(claimed, Reduction) and _reads_itself_through_a_copy(model, statement):
+            return "a reduction would read its accumulator through a copy; use cache_write"
+    return None
+
+
+def _reads_itself_through_a_copy(model: Model, update: Statement) -> bool:
+    copies = (writer for writer in _writers(model, update) if isinstance(writer.term, Access))
+    return not as_update(update) and any(update in _writers(model, copy) for copy in copies)
+
+
+def _writers(model: Model, reader: Statement) -> list[Statement]:
+    sources = (source for read in reader.reads for source in model.sources(read))
+    return list(dict.fromkeys(source.answer.statement for source in sources if source.answer))
+
+
+def _smallest_live(
+    model: Model, statement: Statement, found: list[Mismatch]
+) -> tuple[Mismatch, Example]:
+    regions, first = [mismatch.region for mismatch in found], None
+    for _ in range(_TRIES_FOR_A_LIVE_POINT):
+        instance = Example(regions, statement)
+        dims = (*instance.parameters, *statement.dims)
+        fixed = [poly.constant(instance.values[dim]) for dim in dims]
+        point = poly.EVERYWHERE.equating((dim.value for dim in dims), fixed)
+        mismatch = next(m for m in found if not poly.is_empty(m.region & point))
+        example = Example([mismatch.region & point], statement)
+        first = first or (mismatch, example)
+        if is_live(model, statement, [point]) is not False:
+            return mismatch, example
+        if not (regions := poly.subtract(regions, [point])):
+            break
+    assert first
+    return first
+
+
+class _Story:
+    def __init__(
+        self, model: Model, statement: Statement, mismatch: Mismatch, example: Example
+    ) -> None:
+        self.model, self.statement = model, statement
+        self.mismatch, self.example = mismatch, example
+
+    def tell(self) -> Fault:
+        mismatch, statement = self.mismatch, self.statement
+        if mismatch.kind == "twice" and mismatch.earlier:
+            first = self.example.event(*mismatch.earlier, writes=True)
+            second = self.example.event(statement, statement.point, writes=True)
+            said = "{0} adds a term to {cell}", "{1} would add the same term to it again"
+            return self._fault("reduction", mismatch.new.trail[0], (first, second), said)
+        if mismatch.kind == "missing":
+            return self._missing_term()
+        if step := self._wrong_copy():
+            said = "{0} would overwrite {cell} with a copy of another cell", "{1} then reads it"
+            events = self._origin(step), self._reader(step)
+            return self._fault("dependence", step, events, said[: 1 + bool(events[1])])
+        step, expected = self._parting()
+        return self._wrong_read(step, expected) if step else self._wrong_expression()
+
+    def _missing_term(self) -> Fault:
+        partial, step = self.mismatch.new.term, self.mismatch.new.trail[-1]
+        assert isinstance(partial, Partial)
+        adder = self._find((partial.definition, self.example.at(partial.key + self.mismatch.term)))
+        reader = self._reader(step)
+        end = "{1} would read it without that term" if reader else "the result would lack that term"
+        if adder:
+            said = "{0} adds a term to {cell}", end
+            return self._fault("reduction", step, (adder[0], reader), said)
+        last = self.example.event(partial.statement, partial.point, writes=True)
+        said = "{0} updates {cell}, but one of the reduction's terms is never added", end
+        return self._fault("reduction", step, (last, reader), said)
+
+    def _wrong_copy(self) -> Step | None:
+        """The read of a cache that holds the right buffer's values, but not the right cell's."""
+        new, old = self.mismatch.new.trail, self.mismatch.old.trail if self.mismatch.old else ()
+        if len(new) < 2 or len(old) != 1 or new[-1].read.buffer.name != old[0].read.buffer.name:
+            return None
+        found, wanted = (
+            self.example.at(s.frame.point(s.source.indices)) for s in (new[-1], old[0])
+        )
+        return new[-2] if found != wanted and not self._label(new[-2]) else None
+
+    def _parting(self) -> tuple[Step | None, Step | None]:
+        """The reads at which the two programs stop following the same value."""
+        new = list(self.mismatch.new.trail)
+        old = list(self.mismatch.old.trail) if self.mismatch.old else []
+        while len(new) > 1:
+            label = self._label(new[0])
+            if label and (len(old) < 2 or label != self._label(old[0])):
+                break
+            del new[0], old[: bool(label)]
+        if new and old and (label := self._label(new[0])) and label == self._label(old[0]):
+            return None, None
+        return (new[0] if new else None), (old[0] if old else None)
+
+    def _wrong_read(self, step: Step, expected: Step | None) -> Fault:
+        reader = self._reader(step)
+        actual = self._origin(step)
+        label = expected and self._label(expected)
+        wanted, runs_first = label and self._find(label, step) or (None, False)
+        use = "{1} reads it" if reader else "the caller gets it"
+        owner = None if actual else self._writer_of_another_copy(step)
+        if wanted and not runs_first and not owner:
+            said: tuple[str, ...] = "{0} writes {cell}", "{1} reads it, and would now run first"
+            return self._fault("dependence", step, (wanted, reader), said)
+        if wanted and actual:
+            order = "overwrite it before {1} reads it" if reader else "run later, and overwrite it"
+            said = "{0} writes {cell}", "{2} would now " + order
+            if wanted == actual:
+                said = "{0} writes {cell}", use + ", but in a copy that is out of date"
+            return self._fault("dependence", step, (wanted, reader, actual), said)
+        if reader and owner:
+            return self._other_owner(step, owner, reader)
+        if actual and expected and not expected.source.answer:
+            said = "{0} reads the old value of {cell}", "{1} writes it, and would now run first"
+            if not reader:
+                said = ("{1} would overwrite {cell}, which the original leaves alone",)
+            return self._fault("dependence", step, (reader, actual), said)
+        if actual:
+            said = "{0} writes {cell}", use + ", which is not the value that the original has there"
+            return self._fault("dependence", step, (actual, reader), said)
+        if not reader:
+            said = ("nothing would write {cell} any more",)
+            origin = expected and self._origin(expected)
+            return self._fault("unwritten", step, (origin,), said)
+        if step.read.buffer in self.model.params:
+            said = ("{0} would read the old value of {cell}, which the original does not",)
+            return self._fault("dependence", step, (reader,), said)
+        said = ("{1} would read {cell}, which nothing has written yet",)
+        return self._fault("uninitialised", step, (wanted, reader), said)
+
+    def _writer_of_another_copy(self, step: Step) -> Event | None:
+        """Who writes this cell of an on-chip buffer, in another thread, block or kernel."""
+        buffer = step.read.buffer
+        if not step.read.statement.scope.launch or buffer.scope == "global":
+            return None
+        cell = _constants(self.example.at(step.frame.point(step.source.indices)))
+        for write in (s.write for s in self.model.statements if s.write):
+            same = write.buffer.name == buffer.name and len(write.buffer.shape) == len(cell)
+            for region, indices in write.indices if same else ():
+                if point := self._solve(write.statement, region.equating(indices, cell)):
+                    return self.example.event(write.statement, _constants(point[0]), writes=True)
+        return None
+
+    def _solve(self, statement: Statement, system: Region) -> list[tuple[int, ...]]:
+        """The first instance that satisfies some constraints at the example's sizes, if any."""
+        sizes = {dim: poly.constant(self.example.values[dim]) for dim in self.example.parameters}
+        found = poly.inhabited([system.substitute(sizes)])
+        return [Example(found, statement).at(statement.point)] if found else []
+
+    def _other_owner(self, step: Step, writer: Event, reader: Event) -> Fault:
+        buffer = step.read.buffer
+        elsewhere = not self.model.writers[buffer]  # each kernel has a buffer of its own
+        apart = [axis for axis in reader.thread if writer.thread.get(axis) != reader.thread[axis]]
+        blocks = any(axis.startswith("blockIdx") for axis in apart)
+        owner = "thread block" if buffer.is_shared else "warp" if buffer.is_fragment else "thread"
+        advice = 'scope "shared" would work'
+        if blocks or elsewhere or buffer.is_shared:
+            advice = 'scope "global" would work, with the two in separate kernels'
+        said = (
+            "{0} writes {cell}",
+            f'{{1}} reads it, but each {owner} has its own copy of a "{buffer.scope}" buffer',
+            advice,
+        )
+        summary = f'scope "{buffer.scope}" cannot carry {buffer.name} from its writer to its reader'
+        return replace(self._fault("scope", step, (writer, reader), said), summary=summary)
+
+    def _wrong_expression(self) -> Fault:
+        steps = self.mismatch.new.trail
+        statement, point = self.statement, self.statement.point
+        if steps and (answer := steps[-1].source.answer):
+            statement, point = answer.statement, steps[-1].frame.point(answer.point)
+        access = statement.write or statement.reads[0]
+        values = dict(zip(statement.dims, map(poly.constant, self.example.at(point))))
+        indices = next(
+            (tuple(i.substitute(values) for i in at) for region, at in access.indices
+             if region.substitute(values).contains(self.example.values)),
+            access.indices[0][1],
+        )  # fmt: skip
+        event = self.example.event(statement, point, writes=True)
+        witness = self.example.witness("value", access.buffer, indices, event)
+        said = f"{who(event, witness)} computes {cell_text(witness)} differently from the original"
+        return _changed("value", details(witness, said), witness)
+
+    def _fault(
+        self, kind: str, step: Step, events: tuple[Event | None, ...], said: tuple[str, ...]
+    ) -> Fault:
+        indices = step.frame.point(step.source.indices)
+        witness = self.example.witness(kind, step.read.buffer, indices, *filter(None, events))
+        actors = [event and who(event, witness) for event in events]
+        sentences = (line.format(*actors, cell=cell_text(witness)) for line in said)
+        return _changed(kind, details(witness, *sentences), witness)
+
+    def _reader(self, step: Step) -> Event | None:
+        statement = step.read.statement
+        if not statement.write:
+            return None
+        return self.example.event(statement, step.frame.point(statement.point), writes=False)
+
+    def _origin(self, step: Step) -> Event | None:
+        answer = step.source.answer
+        if not answer:
+            return None
+        return self.example.event(answer.statement, step.frame.point(answer.point), writes=True)
+
+    def _label(self, step: Step) -> Label | None:
+        answer = step.source.answer
+        if not answer or answer.statement.definition is None:
+            return None
+        frame = Frame(answer.translate, step.frame)
+        for region, name in answer.statement.names:
+            if all(low <= self.example.at([frame.form(f)])[0] <= high for f, low, high in region):
+                return answer.statement.definition, self.example.at(frame.point(name))
+        return None
+
+    def _find(self, label: Label, step: Step | None = None) -> tuple[Event, bool] | None:
+        """An instance with this name, and whether it runs before the read. The nearest, if so."""
+        found = [
+            (step is None or self._runs_first(writer, point, step), writer, point)
+            for writer in self.model.statements
+            for region, name in (writer.names if writer.definition == label[0] else ())
+            if len(name) == len(label[1])
+            for point in self._solve(writer, region.equating(name, _constants(label[1])))
+        ]
+        if not found:
+            return None
+        runs_first, writer, point = max(found, key=lambda item: item[0])
+        return self.example.event(writer, _constants(point), writes=True), runs_first
+
+    def _runs_first(self, writer: Statement, point: tuple[int, ...], step: Step) -> bool:
+        reader = step.read.statement
+        depth = writer.common_depth(reader)
+        at = self.example.at(step.frame.point(reader.point))[:depth]
+        return point[:depth] < at or point[:depth] == at and self.model.is_earlier(writer, reader)
+
+
+def _constants(values: tuple[int, ...]) -> Point:
+    return tuple(map(poly.constant, values))
+
+
+def _changed(kind: str, lines: tuple[str, ...], witness: Witness) -> Fault:
+    location = next((event.location for event in witness.events if event.location), None)
+    summary = "the result differs from the original's"
+    return Fault(kind, summary, lines, witness, location, effect="would change the result")

@@ -1,0 +1,143 @@
+"""AMD's matrix cores, CDNA2 (gfx90a) and CDNA3 (gfx942).
+
+The layouts are the "register to matrix element mapping" that AMD's matrix instruction calculator
+prints for each instruction: https://github.com/ROCm/amd_matrix_instruction_calculator
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+
+from tirsched.hardware.builtin import lanewise, matrices
+from tirsched.hardware.builtin.matrices import (
+    MEMORY_SCOPES,
+    ORDERS,
+    SHORT,
+    Layout,
+    Maker,
+    Matrix,
+    matrix,
+    oriented,
+)
+from tirsched.hardware.builtin.naming import Naming, types
+from tirsched.hardware.families import Arrangement, Family, Variant
+from tirsched.hardware.record import Intrinsic
+
+_BOTH = ("gfx90a", "gfx942")
+_INSTRUCTIONS = {
+    Variant("float16", "float32", (16, 16, 16), _BOTH): "f32.16x16x16f16",
+    Variant("float16", "float32", (32, 32, 8), _BOTH): "f32.32x32x8f16",
+    Variant("bfloat16", "float32", (16, 16, 16), _BOTH): "f32.16x16x16bf16.1k",
+    Variant("float32", "float32", (16, 16, 4), _BOTH): "f32.16x16x4f32",
+    Variant("int8", "int32", (16, 16, 16), ("gfx90a",)): "i32.16x16x16i8",
+    Variant("int8", "int32", (16, 16, 32), ("gfx942",)): "i32.16x16x32.i8",
+}
+VARIANTS = list(_INSTRUCTIONS)
+LOAD_SCOPES = MEMORY_SCOPES
+_NAMING = Naming("mfma", "mfma", accumulator_dims=2)
+_LANES = 64
+
+
+def _layout(variant: Variant, role: str, transposed: bool = False) -> Layout:
+    m, _, k = variant.shape
+    depth, groups = m * k // _LANES, _LANES // m
+
+    def operand(lane: int, element: int) -> tuple[int, int]:
+        return lane % m, lane // m * depth + element
+
+    def accumulator(lane: int, element: int) -> tuple[int, int]:
+        return (element // 4 * groups + lane // m) * 4 + element % 4, lane % m
+
+    return accumulator if role == "c" else oriented(operand, transposed != (role == "b"))
+
+
+def store_types(variant: Variant) -> list[str]:
+    return lanewise.store_types(variant.accumulator)
+
+
+def names(variant: Variant, arrangement: Arrangement) -> Family:
+    return _NAMING.family(variant, arrangement, _LANES)
+
+
+def makers() -> Iterator[Maker]:
+    for variant in VARIANTS:
+        c, lanes = matrix(variant, "c"), (_layout(variant, "c"), _LANES, _BOTH)
+        yield _NAMING.fill(variant), partial(lanewise.fill, c, *lanes)
+        for dtype in store_types(variant):
+            yield _NAMING.store(variant, dtype), partial(lanewise.store, c, dtype, *lanes)
+        for order in ORDERS:
+            yield _NAMING.compute(variant, *order), partial(_compute, variant, *order)
+        for source in itertools.product("ab", (False, True)):
+            x, layout = matrix(variant, *source), _layout(variant, *source)
+            yield _NAMING.load(variant, *source), partial(lanewise.load, x, layout, _LANES, _BOTH)
+    yield from _tvm_makers()
+
+
+def _compute(variant: Variant, transpose_a: bool, transpose_b: bool, name: str) -> Intrinsic:
+    roles = {"A": ("a", transpose_a), "B": ("b", transpose_b), "C": ("c", False)}
+    a, b, c = (matrix(variant, *role) for role in roles.values())
+    meaning = matrices.multiply(variant, a, b, c, transpose_a, transpose_b)
+    layouts = {operand: _layout(variant, *role) for operand, role in roles.items()}
+    return _instruction(variant, meaning, layouts, name)
+
+
+def _instruction(
+    variant: Variant, meaning: str, layouts: dict[str, Layout], name: str
+) -> Intrinsic:
+    return Intrinsic(
+        name,
+        meaning,
+        lanes=_LANES,
+        targets=variant.targets,
+        operands={operand: lanewise.fragment(layout) for operand, layout in layouts.items()},
+        implementation={"rocm": f"llvm.amdgcn.mfma.{_INSTRUCTIONS[variant]}"},
+    )
+
+
+# TVM's schedules apply the lane layout themselves, with `transform_layout`. So under TVM's names a
+# fragment is indexed by lane and element, and the instruction's layout is in the meaning.
+
+
+def _tvm_makers() -> Iterator[Maker]:
+    half, _, _, single, byte, _ = VARIANTS
+    for variant in (half, single, byte):
+        tile, short = f"16x{variant.shape[2]}", SHORT[variant.dtype]
+        yield f"rocm_mfma_load_{tile}_a_shared_{short}", partial(_tvm_copy, variant, "a")
+        yield f"rocm_mfma_load_b_{tile}_shared_{short}", partial(_tvm_copy, variant, "b")
+        yield f"rocm_mfma_{types(variant)}", partial(_tvm_compute, variant)
+    for variant, filled, stored in ((half, "f32", "f32"), (byte, "i32", "s32")):
+        yield f"ROCM_mfma_fill_16x16_{filled}", partial(_tvm_fill, variant)
+        yield f"rocm_mfma_store_16x16_{stored}", partial(_tvm_copy, variant, "c")
+
+
+def _by_lane(variant: Variant, role: str) -> Matrix:
+    depth = 4 if role == "c" else variant.shape[2] // 4
+    across, along = ("{0}", "{1}") if role == "a" else ("{1}", "{0}")
+    cell = f"{along} // {depth} * 16 + {across}, {along} % {depth}"
+    return Matrix(matrix(variant, role).dtype, (_LANES, depth), cell)
+
+
+def _as_indexed(lane: int, element: int) -> tuple[int, int]:
+    return lane, element
+
+
+def _tvm_fill(variant: Variant, name: str) -> Intrinsic:
+    meaning = matrices.fill(_by_lane(variant, "c"), (16, 16))
+    operands = {"C": lanewise.fragment(_as_indexed)}
+    return Intrinsic(name, meaning, lanes=_LANES, targets=_BOTH, operands=operands)
+
+
+def _tvm_copy(variant: Variant, role: str, name: str) -> Intrinsic:
+    memory, registers = matrix(variant, role), _by_lane(variant, role)
+    source, target = (registers, memory) if role == "c" else (memory, registers)
+    meaning = matrices.copy(source, target, memory.shape)
+    operands = {"X" if role == "c" else "Y": lanewise.fragment(_as_indexed)}
+    return Intrinsic(name, meaning, lanes=_LANES, targets=_BOTH, operands=operands)
+
+
+def _tvm_compute(variant: Variant, name: str) -> Intrinsic:
+    a, b, c = (_by_lane(variant, role) for role in "abc")
+    meaning = matrices.multiply(variant, a, b, c, False, False)
+    return _instruction(variant, meaning, dict.fromkeys("ABC", _as_indexed), name)

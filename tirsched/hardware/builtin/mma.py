@@ -1,0 +1,133 @@
+"""NVIDIA's mma.sync.m16n8k16, fed by ldmatrix.
+
+The layouts are those of the PTX ISA's "Matrix Fragments for mma.m16n8k16 with floating point
+type". A 16 × 16 × 16 tile is two instructions side by side, so that one ldmatrix.x4 loads B.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+
+from tirsched.hardware.builtin import lanewise, matrices
+from tirsched.hardware.builtin.matrices import ORDERS, SHORT, Layout, Maker, matrix, oriented
+from tirsched.hardware.builtin.naming import Naming
+from tirsched.hardware.families import Arrangement, Family, Variant
+from tirsched.hardware.operands import Operand
+from tirsched.hardware.record import Intrinsic
+
+VARIANTS = [
+    Variant(dtype, "float32", shape, ("sm_80",))
+    for dtype in ("float16", "bfloat16")
+    for shape in ((16, 16, 16), (16, 8, 16))
+]
+LOAD_SCOPES = ("shared", "shared.dyn")
+_NAMING = Naming("mma", "mma_sync")
+
+
+def _row_pairs(lane: int, element: int) -> tuple[int, int]:
+    """A and C: two neighbours in a row of each 8 × 8 quarter, going down and then across."""
+    return lane // 4 + element // 2 % 2 * 8, lane % 4 * 2 + element % 2 + element // 4 * 8
+
+
+def _column_pairs(lane: int, element: int) -> tuple[int, int]:
+    """B: the same quarters, with two neighbours in a column of each."""
+    return lane % 4 * 2 + element % 2 + element // 2 % 2 * 8, lane // 4 + element // 4 * 8
+
+
+_LAYOUTS: dict[str, Layout] = {"a": _row_pairs, "b": _column_pairs, "c": _row_pairs}
+
+
+def store_types(variant: Variant) -> list[str]:
+    return lanewise.store_types(variant.accumulator)
+
+
+def names(variant: Variant, arrangement: Arrangement) -> Family:
+    return _NAMING.family(variant, arrangement, 32)
+
+
+def makers() -> Iterator[Maker]:
+    for variant in VARIANTS:
+        c, lanes = matrix(variant, "c"), (_row_pairs, 32, variant.targets)
+        yield _NAMING.fill(variant), partial(lanewise.fill, c, *lanes)
+        for source in itertools.product("ab", (False, True)):
+            yield _NAMING.load(variant, *source), partial(_load, variant, *source)
+        for order in ORDERS:
+            yield _NAMING.compute(variant, *order), partial(_compute, variant, *order)
+        for dtype in store_types(variant):
+            yield _NAMING.store(variant, dtype), partial(lanewise.store, c, dtype, *lanes)
+
+
+def _load(variant: Variant, role: str, transposed: bool, name: str) -> Intrinsic:
+    x, layout = matrix(variant, role, transposed), oriented(_LAYOUTS[role], transposed)
+    quarters = x.shape[0] * x.shape[1] // 64
+
+    def row_start(lane: int) -> tuple[int, int]:
+        """Each eight lanes name the rows of the quarter that fills one register."""
+        top, left = layout(0, lane // 8 % quarters * 2)
+        return top + lane % 8, left
+
+    pairs_in_columns = layout(0, 1)[0] == 1
+    instruction = f"ldmatrix.sync.aligned.m8n8.x{quarters}{'.trans' * pairs_in_columns}.shared.b16"
+    source = f"""__device__ __forceinline__ void {name}(const void* row, void* registers) {{
+  unsigned* y = static_cast<unsigned*>(registers);
+  asm volatile("{instruction} {_group(0, quarters)}, [%{quarters}];"
+      : {_bind("=r", "y", 0, quarters)}
+      : "r"(static_cast<unsigned>(__cvta_generic_to_shared(row)))
+      : "memory");
+}}
+"""
+    memory = Operand(
+        scope=LOAD_SCOPES,
+        alignment=16,
+        stride_alignment=16,
+        lane_address=row_start,
+        within_chunk=True,
+    )
+    return Intrinsic(
+        name,
+        matrices.copy(x, x, x.shape),
+        lanes=32,
+        targets=variant.targets,
+        operands={"X": memory, "Y": lanewise.fragment(layout)},
+        implementation={"cuda": source},
+    )
+
+
+def _compute(variant: Variant, transpose_a: bool, transpose_b: bool, name: str) -> Intrinsic:
+    roles = {"a": transpose_a, "b": transpose_b, "c": False}
+    a, b, c = (matrix(variant, *role) for role in roles.items())
+    short = SHORT[variant.dtype]
+    instructions = "".join(
+        f"""  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.{short}.{short}.f32 "
+      "{_group(0, 4)}, {_group(4, 4)}, {_group(8, 2)}, {_group(0, 4)};"
+      : {_bind("+f", "c", 4 * half, 4)}
+      : {_bind("r", "a", 0, 4)}, {_bind("r", "b", 2 * half, 2)});
+"""
+        for half in range(variant.shape[1] // 8)
+    )
+    source = f"""__device__ __forceinline__ void {name}(const void* A, const void* B, float* c) {{
+  const unsigned* a = static_cast<const unsigned*>(A);
+  const unsigned* b = static_cast<const unsigned*>(B);
+{instructions}}}
+"""
+    return Intrinsic(
+        name,
+        matrices.multiply(variant, a, b, c, transpose_a, transpose_b),
+        lanes=32,
+        targets=variant.targets,
+        operands={
+            role.upper(): lanewise.fragment(oriented(_LAYOUTS[role], transposed))
+            for role, transposed in roles.items()
+        },
+        implementation={"cuda": source},
+    )
+
+
+def _group(first: int, count: int) -> str:
+    return "{" + ", ".join(f"%{first + n}" for n in range(count)) + "}"
+
+
+def _bind(constraint: str, array: str, first: int, count: int) -> str:
+    return ", ".join(f'"{constraint}"({array}[{first + n}])' for n in range(count))

@@ -1,0 +1,253 @@
+"""How a `BulkCopy` becomes instructions of the copy engine, and what those require of it.
+
+One instruction moves a box that is dense in shared memory. A copy that is not one such box, or is
+too long for one, is cut into equal pieces.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tirsched import ir
+from tirsched.hardware.conditions import (
+    Clause,
+    aligned,
+    divides,
+    equal,
+    swizzled_alignment,
+    swizzled_shape,
+    truth,
+)
+from tirsched.hardware.target import Target
+from tirsched.hardware.tensor_maps import ALIGNMENT, DATA_TYPES, MAX_BOX, SWIZZLES
+from tirsched.ir import dtypes, layout
+from tirsched.ir.printer import print_expr
+
+# Coordinates have 32 bits, and must be able to name a box that lies wholly past the end.
+MOST_EXTENT = 2**31 - 2 * MAX_BOX
+_MOST_STRIDE = 2**40 - 1
+_MOST_RANK = 5
+_MOST_PIECES = 256
+
+
+class Side(NamedTuple):
+    """A dimension of the tensor map."""
+
+    in_global: int
+    in_shared: int | None
+    extent: int  # of the copy
+    box: int  # of one piece
+
+
+class Plan:
+    """`sides` has one entry for each dimension of the global buffer, the contiguous one first."""
+
+    def __init__(self, copy: ir.BulkCopy) -> None:
+        self.is_load = copy.tiles[1].buffer.is_shared
+        self.outer, self.shared = copy.tiles if self.is_load else copy.tiles[::-1]
+        self.itemsize = dtypes.itemsize(self.shared.buffer.dtype)
+        self.bytes = math.prod(copy.extents) * self.itemsize
+        self.piece_alignment = SWIZZLES[self.shared.buffer.swizzle][1]
+        self.sides = list(self._sides(copy.extents))
+
+    def _sides(self, extents: tuple[int, ...]) -> Iterator[Side]:
+        buffer = self.shared.buffer
+        spans = zip(self.shared.dims, self.outer.dims, extents)
+        moving = sorted(
+            ((s, g, n) for s, g, n in spans if n > 1 and s is not None and g is not None),
+            reverse=True,
+        )
+        strides = [ir.constant_value(stride) for stride in layout.strides(buffer)]
+        if buffer.swizzle:
+            strides[-2] = layout.panel_cells(buffer)
+        cells = 1
+        for in_shared, in_global, extent in moving:
+            if buffer.swizzle and in_shared == len(strides) - 1:
+                box = layout.panel_cells(buffer)
+            else:
+                box = self._side(extent, cells) if strides[in_shared] == cells else 1
+            cells *= box
+            yield Side(in_global, in_shared, extent, box)
+        for dim in reversed(range(len(self.outer.origin))):
+            if all(dim != in_global for _, in_global, _ in moving):
+                yield Side(dim, None, 1, 1)
+
+    def _side(self, extent: int, cells: int) -> int:
+        """The longest that keeps the next piece aligned."""
+        if extent <= MAX_BOX:
+            return extent
+        sides = (side for side in range(MAX_BOX, 0, -1) if extent % side == 0)
+        step = cells * self.itemsize
+        return next((side for side in sides if side * step % self.piece_alignment == 0), 1)
+
+    @property
+    def piece_count(self) -> int:
+        return math.prod(side.extent // side.box for side in self.sides)
+
+    def pieces(self) -> Iterator[tuple[list[ir.Expr], tuple[ir.Expr, ...]]]:
+        """The coordinates of each, in the order of `sides`, and its first cell in shared memory."""
+        ranges = (range(0, side.extent, side.box) for side in self.sides)
+        for steps in itertools.product(*ranges):
+            moves = {side.in_shared: step for side, step in zip(self.sides, steps)}
+            coordinates = [
+                ir.index_op("+", self.outer.origin[side.in_global], step)
+                for side, step in zip(self.sides, steps)
+            ]
+            origin = enumerate(self.shared.origin)
+            yield coordinates, tuple(ir.index_op("+", x, moves.get(d, 0)) for d, x in origin)
+
+    def extents(self) -> list[ir.Expr]:
+        return [self.outer.buffer.shape[side.in_global] for side in self.sides]
+
+    def byte_strides(self) -> list[ir.Expr]:
+        """Of all sides but the first. One that is never stepped along is made a legal one."""
+        strides = layout.strides(self.outer.buffer)
+        return [
+            ir.integer(ALIGNMENT)
+            if ir.constant_value(extent) == 1
+            else ir.index_op("*", strides[side.in_global], self.itemsize)
+            for side, extent in zip(self.sides[1:], self.extents()[1:])
+        ]
+
+
+def alignments(copy: ir.BulkCopy) -> dict[ir.Buffer, int]:
+    """The bytes that the address of each buffer must be a multiple of."""
+    return {
+        buffer: max(SWIZZLES[0][1], swizzled_alignment(buffer)) if buffer.is_shared else ALIGNMENT
+        for buffer in (tile.buffer for tile in copy.tiles)
+    }
+
+
+def clauses(copy: ir.BulkCopy, target: Target | None) -> list[Clause]:
+    """What the copy needs, less what plainly holds, given buffers aligned as `alignments` asks.
+
+    That its box lies within the shared buffer is left to the check of bounds.
+    """
+    result = _unmet(_form_clauses(copy))
+    if not result:
+        plan = Plan(copy)
+        result = _unmet(_global_clauses(plan)) + _unmet(_shared_clauses(plan))
+    if target and target.compute_capability < 90:
+        result.insert(0, Clause("target", f"the target sm_90 or later, not {target}", ir.FALSE))
+    return result
+
+
+def _unmet(found: Iterator[Clause]) -> list[Clause]:
+    return [clause for clause in dict.fromkeys(found) if clause.condition != ir.TRUE]
+
+
+def _form_clauses(copy: ir.BulkCopy) -> Iterator[Clause]:
+    """Without these there is no plan."""
+    source, target = (tile.buffer for tile in copy.tiles)
+    outer, shared = (source, target) if target.is_shared else (target, source)
+    text = "one buffer in global memory and one in shared memory"
+    yield Clause("scope", text, truth(outer.scope == "global" and shared.is_shared))
+    text = "a ring for a copy to shared memory, and none for a copy from it"
+    yield Clause("ring", text, truth(target.is_shared == (copy.ring is not None)))
+    text = f"{source.name} and {target.name} to have the same type"
+    yield Clause("type", text, truth(source.dtype == target.dtype and source.dtype in DATA_TYPES))
+    text = f"{outer.name} to have 1 to {_MOST_RANK} dimensions, not {len(outer.shape)}"
+    yield Clause("rank", text, truth(1 <= len(outer.shape) <= _MOST_RANK))
+    for tile in copy.tiles:
+        along = [dim for dim, extent in zip(tile.dims, copy.extents) if extent != 1]
+        is_box = len(tile.dims) == len(copy.extents) and min(copy.extents, default=1) > 0
+        is_box &= len(along) == len(set(along) & set(range(len(tile.origin))))
+        text = f"each side of its box to run along a dimension of {tile.buffer.name}"
+        yield Clause("box", text, truth(is_box))
+    if shared.swizzle:
+        yield swizzled_shape(shared)
+
+
+def _global_clauses(plan: Plan) -> Iterator[Clause]:
+    buffer, row = plan.outer.buffer, plan.sides[0]
+    unit, stride = ALIGNMENT // plan.itemsize, layout.strides(buffer)[row.in_global]
+    where = f"in dimension {row.in_global} of {buffer.name}"
+    text = f"its rows to be contiguous, but the stride {where} is {print_expr(stride)}"
+    yield Clause("stride", text, equal(stride, ir.integer(1)))
+    text = f"its rows, of {row.extent * plan.itemsize} bytes, to be a multiple of {ALIGNMENT} bytes"
+    yield Clause("box", text, truth(row.extent % unit == 0))
+    start, extent = plan.outer.origin[row.in_global], buffer.shape[row.in_global]
+    multiple = f"a multiple of {unit} ({ALIGNMENT} bytes)"
+    text = f"the origin {where}, {print_expr(start)}, to be {multiple}"
+    yield Clause("origin", text, divides(unit, start))
+    for side, step in zip(plan.sides[1:], plan.byte_strides()):
+        subject = f"the stride of {buffer.name} in dimension {side.in_global}"
+        text = f"{subject}, {print_expr(step)} bytes, to be a multiple of {ALIGNMENT}"
+        yield Clause("stride alignment", text, divides(ALIGNMENT, step))
+        is_short = 0 <= (ir.constant_value(step) or 0) <= _MOST_STRIDE
+        yield Clause("stride", f"{subject} to be from 0 to {_MOST_STRIDE} bytes", truth(is_short))
+    # Symbolic extents and strides are held to these limits when the kernel is called.
+    is_small = all((ir.constant_value(size) or 0) <= MOST_EXTENT for size in buffer.shape)
+    yield Clause("shape", f"no extent of {buffer.name} above {MOST_EXTENT}", truth(is_small))
+    if plan.is_load:
+        return
+    for origin in plan.outer.origin:
+        text = f"a store to {buffer.name} not to start below 0, as {print_expr(origin)} may"
+        yield Clause("origin", text, _at_most(ir.integer(0), origin))
+    # The engine writes whole chunks, even the one in which the row ends.
+    is_inside = _at_most(ir.index_op("+", start, row.extent), extent)
+    text = f"the extent {where}, {print_expr(extent)}, to be {multiple} if a store overhangs it"
+    is_whole = divides(unit, extent)
+    yield Clause(
+        "shape", text, is_whole if is_whole == ir.TRUE else ir.any_of((is_whole, is_inside))
+    )
+
+
+def _shared_clauses(plan: Plan) -> Iterator[Clause]:
+    buffer, row = plan.shared.buffer, plan.sides[0]
+    last = len(buffer.shape) - 1
+    is_contiguous = row.in_shared == last and ir.constant_value(layout.strides(buffer)[last]) == 1
+    text = f"its rows to be contiguous, along the last dimension of {buffer.name}"
+    yield Clause("box", text, truth(is_contiguous))
+    if not is_contiguous:
+        return
+    if (
+        plan.piece_count > _MOST_PIECES
+        or row.box * plan.itemsize % ALIGNMENT
+        and row.extent > MAX_BOX
+    ):
+        text = (
+            f"its box to be dense in {buffer.name}, or to divide into at most {_MOST_PIECES} "
+            f"aligned pieces that are, with no side above {MAX_BOX}"
+        )
+        yield Clause("box", text, ir.FALSE)
+    elif buffer.swizzle:
+        yield from _panel_clauses(plan)
+    else:
+        multiple = plan.piece_alignment // plan.itemsize
+        first = print_expr(ir.Load(buffer, plan.shared.origin))
+        text = f"the address of {first} to be a multiple of {plan.piece_alignment} bytes"
+        yield Clause("address", text, aligned(plan.shared, multiple))
+        for side in plan.sides:
+            if side.box < side.extent and side.in_shared is not None:
+                step = ir.index_op("*", layout.strides(buffer)[side.in_shared], side.box)
+                text = (
+                    f"its box to be dense in {buffer.name}, or its rows to lie a multiple of "
+                    f"{plan.piece_alignment} bytes apart"
+                )
+                yield Clause("stride alignment", text, divides(multiple, step))
+
+
+def _panel_clauses(plan: Plan) -> Iterator[Clause]:
+    buffer, (row, column) = plan.shared.buffer, plan.shared.origin[-2:]
+    panel, columns = layout.panel_cells(buffer), plan.sides[0].extent
+    text = (
+        f"{columns} columns of {buffer.name} from {print_expr(column)} to be whole panels of "
+        f"{panel} ({buffer.swizzle} bytes)"
+    )
+    yield Clause("swizzle", text, ir.all_of((truth(columns % panel == 0), divides(panel, column))))
+    multiple = f"a multiple of {layout.SWIZZLE_ROWS}"
+    text = f"the first row in {buffer.name}, {print_expr(row)}, to be {multiple}"
+    yield Clause("origin", text, divides(layout.SWIZZLE_ROWS, row))
+    for side in plan.sides:
+        if side.in_shared == len(buffer.shape) - 2 and side.box < side.extent:
+            text = f"more than {MAX_BOX} rows of {buffer.name} to be {multiple}"
+            yield Clause("box", text, truth(side.box % layout.SWIZZLE_ROWS == 0))
+
+
+def _at_most(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    low, high = ir.constant_value(a), ir.constant_value(b)
+    return ir.index_op("<=", a, b) if low is None or high is None else truth(low <= high)

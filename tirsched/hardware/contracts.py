@@ -1,0 +1,221 @@
+"""What must hold of a placed call, as conditions for the checker to prove in every iteration."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+from tirsched import ir
+from tirsched.hardware.conditions import (
+    Clause,
+    aligned,
+    divides,
+    equal,
+    swizzled_alignment,
+    swizzled_shape,
+    truth,
+)
+from tirsched.hardware.operands import per_dimension, shape_of
+from tirsched.hardware.record import Intrinsic, lane_cells, scopes_of
+from tirsched.hardware.registry import lookup
+from tirsched.hardware.target import Target
+from tirsched.ir import layout
+from tirsched.ir.printer import print_expr
+
+_KIND_WITH_LANES = {32: "cuda", 64: "rocm", 128: "cuda"}
+
+
+def clauses(call: ir.IntrinsicCall, target: Target | None) -> list[Clause]:
+    """The contract, less what plainly holds. Without a target, the part that holds on any.
+
+    Each buffer is taken to start at an address that is aligned as `alignments` asks.
+    """
+    intrinsic = lookup(call.intrinsic)
+    result = list(_target_clauses(intrinsic, target)) if target else []
+    for operand, tile in zip(intrinsic.meaning.buffers, call.tiles, strict=True):
+        result += _tile_clauses(intrinsic, operand, tile)
+        result += _swizzle_clauses(intrinsic, operand, tile, target)
+    if intrinsic.implementation or intrinsic.lanes > 1:  # the meaning itself may run in place
+        result += _overlap_clauses(intrinsic, call)
+    return [clause for clause in result if clause.condition != ir.TRUE]
+
+
+def alignments(call: ir.IntrinsicCall) -> dict[ir.Buffer, int]:
+    """The bytes that the address of each buffer in memory must be a multiple of."""
+    needs: dict[ir.Buffer, int] = {}
+    for operand, tile in zip(lookup(call.intrinsic).operands.values(), call.tiles, strict=True):
+        if not tile.buffer.is_fragment:
+            least = needs.get(tile.buffer, ir.dtypes.itemsize(tile.buffer.dtype))
+            needs[tile.buffer] = max(least, operand.alignment, swizzled_alignment(tile.buffer))
+    return needs
+
+
+def fragment_conflicts(calls: Iterable[ir.IntrinsicCall]) -> list[str]:
+    """A message for each fragment buffer whose calls disagree about what its registers hold."""
+    first_uses: dict[ir.Buffer, tuple[str, tuple[int, ...], object]] = {}
+    conflicts: dict[ir.Buffer, str] = {}
+    for call in calls:
+        intrinsic = lookup(call.intrinsic)
+        for operand, tile in zip(intrinsic.meaning.buffers, call.tiles, strict=True):
+            if not tile.buffer.is_fragment:
+                continue
+            extents = tile_extents(operand, tile)
+            holders = (tile.dims, intrinsic.operands[operand.name].layout)
+            use = (call.intrinsic, extents, holders)
+            other, other_extents, other_holders = first_uses.setdefault(tile.buffer, use)
+            if other_extents != extents:
+                shapes = (" × ".join(map(str, shape)) for shape in (other_extents, extents))
+                reason = "cut it into fragments of {} and of {} cells".format(*shapes)
+            elif other_holders != holders:
+                reason = "keep its cells in different lanes and registers"
+            else:
+                continue
+            conflicts.setdefault(
+                tile.buffer,
+                f"{other} and {call.intrinsic} both use {tile.buffer.name}, but {reason}; "
+                "take both from one family, with the same shape and operand order",
+            )
+    return list(conflicts.values())
+
+
+def tile_extents(operand: ir.Buffer, tile: ir.Tile) -> tuple[int, ...]:
+    """The tile's extent along each dimension of its buffer."""
+    extents = dict(zip(tile.dims, shape_of(operand)))
+    return tuple(extents.get(dim, 1) for dim in range(len(tile.origin)))
+
+
+def _target_clauses(intrinsic: Intrinsic, target: Target) -> Iterator[Clause]:
+    def is_minimum(name: str) -> bool:
+        return name.startswith("sm_") and name[-1].isdigit()
+
+    def admits(name: str) -> bool:
+        if is_minimum(name):
+            return target.compute_capability >= int(name.removeprefix("sm_"))
+        return name in (target.kind, target.arch)
+
+    needed = _KIND_WITH_LANES.get(intrinsic.lanes, target.kind)
+    if intrinsic.targets and not any(map(admits, intrinsic.targets)):
+        names = " or ".join(name + " and later" * is_minimum(name) for name in intrinsic.targets)
+        yield Clause("target", f"the target {names}, not {target}", ir.FALSE)
+    elif needed != target.kind:
+        text = f"the target {needed}, where {intrinsic.lanes} lanes run together, not {target}"
+        yield Clause("target", text, ir.FALSE)
+    elif intrinsic.lanes > 1 and needed not in intrinsic.implementation:
+        text = f"an implementation for {needed}, since its lanes must exchange values"
+        yield Clause("implementation", text, truth(lane_cells(intrinsic) is not None))
+
+
+def _tile_clauses(intrinsic: Intrinsic, operand: ir.Buffer, tile: ir.Tile) -> Iterator[Clause]:
+    needs, buffer = intrinsic.operands[operand.name], tile.buffer
+    scopes = scopes_of(intrinsic, operand)
+    text = f"{buffer.name} in scope {' or '.join(map(repr, scopes))}, not {buffer.scope!r}"
+    yield Clause("scope", text, truth(buffer.scope in scopes))
+    multiples = (per_dimension(m, operand) for m in (needs.origin_multiple, needs.shape_multiple))
+    for dim, of_origin, of_shape in zip(tile.dims, *multiples):
+        if dim is not None:
+            where = f"in dimension {dim} of {buffer.name}"
+            origin, extent = tile.origin[dim], buffer.shape[dim]
+            text = f"the origin {where}, {print_expr(origin)}, to be a multiple of {of_origin}"
+            yield Clause("origin", text, divides(of_origin, origin))
+            text = f"the extent {where}, {print_expr(extent)}, to be a multiple of {of_shape}"
+            yield Clause("shape", text, divides(of_shape, extent))
+    if not buffer.is_fragment:
+        yield from _stride_clauses(operand, tile, needs.stride_alignment)
+        yield Clause(
+            "address",
+            f"the address of {print_expr(ir.Load(buffer, tile.origin))} to be a multiple of "
+            f"{needs.alignment} bytes",
+            aligned(tile, _in_elements(needs.alignment, buffer)),
+        )
+
+
+def _swizzle_clauses(
+    intrinsic: Intrinsic, operand: ir.Buffer, tile: ir.Tile, target: Target | None
+) -> Iterator[Clause]:
+    """Code that is made from the meaning follows any swizzle. Source has to say that it does."""
+    needs, buffer = intrinsic.operands[operand.name], tile.buffer
+    if needs.descriptor:
+        yield from _descriptor_clauses(operand, tile, needs.descriptor)
+    elif buffer.swizzle and (target.kind if target else "cuda") in intrinsic.implementation:
+        yield Clause("swizzle", f"{buffer.name} not to be swizzled", truth(needs.within_chunk))
+
+
+def _descriptor_clauses(operand: ir.Buffer, tile: ir.Tile, major: str) -> Iterator[Clause]:
+    buffer = tile.buffer
+    if not buffer.swizzle:
+        yield Clause("swizzle", f"{buffer.name} to have a swizzle of 32, 64 or 128 bytes", ir.FALSE)
+        return
+    if not layout.fits_swizzle(buffer):
+        yield swizzled_shape(buffer)
+        return
+    rank, panel, columns = len(tile.origin), layout.panel_cells(buffer), shape_of(operand)[1]
+    text = f"the tile to lie along the last two dimensions of {buffer.name}, in their order"
+    yield Clause("swizzle", text, truth(tile.dims == (rank - 2, rank - 1)))
+    row, column = tile.origin[-2:]
+    for noun, origin, multiple in (
+        ("row", row, layout.SWIZZLE_ROWS),
+        ("column", column, 16 if major == "k-major" else 8),
+    ):
+        subject = f"the first {noun} in {buffer.name}, {print_expr(origin)},"
+        text = f"{subject} to be a multiple of {multiple}"
+        yield Clause("origin", text, divides(multiple, origin))
+    if major == "mn-major":
+        text = (
+            f"{columns} columns of {buffer.name} from {print_expr(column)} to start a panel of "
+            f"{panel}, or to lie within one"
+        )
+        yield Clause("origin", text, _starts_or_stays_in_panel(column, columns, panel))
+
+
+def _starts_or_stays_in_panel(column: ir.Expr, columns: int, panel: int) -> ir.Expr:
+    starts = divides(panel, column)
+    if columns >= panel or starts == ir.TRUE:
+        return starts
+    within = ir.index_op("%", column, panel)
+    if (known := ir.constant_value(within)) is not None:
+        return truth(known + columns <= panel)
+    return ir.index_op("<=", within, panel - columns)
+
+
+def _stride_clauses(operand: ir.Buffer, tile: ir.Tile, alignment: int) -> Iterator[Clause]:
+    last = len(tile.dims) - 1
+    declared = dict(enumerate(operand.strides)) if operand.strides else {last: ir.integer(1)}
+    named: dict[ir.Expr, ir.Expr] = {}
+    for position, dim in enumerate(tile.dims):
+        if dim is None:
+            continue
+        actual = layout.strides(tile.buffer)[dim]
+        subject = f"the stride of {tile.buffer.name} in dimension {dim}, {print_expr(actual)},"
+        if wanted := declared.get(position):
+            value = wanted if isinstance(wanted, ir.Const) else named.setdefault(wanted, actual)
+            yield Clause("stride", f"{subject} to be {print_expr(value)}", equal(actual, value))
+        if position < last:
+            multiple = _in_elements(alignment, tile.buffer)
+            text = (
+                f"{subject} to be a multiple of {multiple} ({alignment} bytes); see storage_align"
+            )
+            yield Clause("stride alignment", text, divides(multiple, actual))
+
+
+def _overlap_clauses(intrinsic: Intrinsic, call: ir.IntrinsicCall) -> Iterator[Clause]:
+    """A real instruction reads and writes in its own order, not in that of the meaning."""
+    tiles = dict(zip(intrinsic.meaning.buffers, call.tiles))
+    for a, b in itertools.combinations(tiles, 2):
+        if tiles[a].buffer is tiles[b].buffer and not intrinsic.outputs.isdisjoint((a, b)):
+            apart = ir.any_of(
+                ir.index_op("<=", ir.index_op("+", start, extent), other)
+                for first, second in ((a, b), (b, a))
+                for start, extent, other in zip(
+                    tiles[first].origin, tile_extents(first, tiles[first]), tiles[second].origin
+                )
+            )
+            text = f"its operands {a.name} and {b.name} not to overlap in {tiles[a].buffer.name}"
+            yield Clause("overlap", text, apart)
+    written = {tiles[operand].buffer for operand in intrinsic.outputs}
+    for load in ir.loads(*ir.expressions(call)):
+        text = f"origins that do not read {load.buffer.name}, which it writes"
+        yield Clause("overlap", text, truth(load.buffer not in written))
+
+
+def _in_elements(size: int, buffer: ir.Buffer) -> int:
+    return max(1, size // ir.dtypes.itemsize(buffer.dtype))

@@ -1,0 +1,161 @@
+"""The machines that kernels are built for, and their limits."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+_KIB = 1024
+_KINDS = {"cpu": "cpu", "llvm": "cpu", "cuda": "cuda", "rocm": "rocm"}
+_ROCM_ARCHS = ("gfx90a", "gfx942")
+# The most shared memory that one thread block can ask for, by compute capability.
+_CUDA_SHARED_KIB = {
+    70: 96,
+    72: 96,
+    75: 64,
+    80: 163,
+    86: 99,
+    87: 163,
+    89: 99,
+    90: 227,
+    100: 227,
+    103: 227,
+    110: 227,
+    120: 99,
+    121: 99,
+}
+_CUDA_ARCH = re.compile(r"sm_([1-9][0-9]{1,2})[af]?")
+_THREAD_SETTINGS = ("TIRSCHED_NUM_THREADS", "TVM_NUM_THREADS", "OMP_NUM_THREADS")
+_MOST_CPU_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    """`kind` is "cpu", "cuda" or "rocm". The CPU's `arch` is "native" or an LLVM processor.
+
+    Those two are public. The limits serve the checker and the backend, and may change.
+    """
+
+    kind: str
+    arch: str
+
+    @staticmethod
+    def resolve(target: str, arch: str | None = None) -> Target:
+        """The target that a user means. By default, this machine's processor or GPU."""
+        if not isinstance(target, str) or target not in _KINDS:
+            raise ValueError(f"unknown target {target!r}: choose 'cpu', 'cuda' or 'rocm'")
+        if not isinstance(arch, str | None):
+            raise TypeError(f"arch must be a string such as 'sm_90a', not {arch!r}")
+        kind = _KINDS[target]
+        if kind == "cpu":
+            if arch and arch.startswith(("sm_", "gfx")):
+                raise ValueError(f"{arch!r} is a GPU architecture, but the target is {target!r}")
+            return Target(kind, arch or "native")
+        if kind == "rocm":
+            if arch is not None and arch not in _ROCM_ARCHS:
+                choices = " or ".join(map(repr, _ROCM_ARCHS))
+                raise ValueError(f"unknown ROCm architecture {arch!r}: choose {choices}")
+            return Target(kind, arch or "gfx942")
+        resolved = Target(kind, arch or present_cuda_arch() or "sm_80")
+        if resolved.compute_capability < min(_CUDA_SHARED_KIB):
+            raise ValueError(
+                f"unsupported CUDA architecture {resolved.arch!r}: name sm_70 or a later one, "
+                "such as 'sm_80' or 'sm_90a'"
+            )
+        return resolved
+
+    def __str__(self) -> str:
+        return self.kind if self.arch == "native" else f"{self.kind} {self.arch}"
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind != "cpu"
+
+    @property
+    def compute_capability(self) -> int:
+        """90 for sm_90 and sm_90a, and 0 for anything that is not a CUDA architecture."""
+        match = _CUDA_ARCH.fullmatch(self.arch)
+        return int(match[1]) if match else 0
+
+    @property
+    def warp_size(self) -> int:
+        return {"cpu": 1, "cuda": 32, "rocm": 64}[self.kind]
+
+    @property
+    def max_threads_per_block(self) -> int:
+        # AMD GPUs allow 1024, but TVM miscompiles work-groups above 256.
+        return {"cpu": 1, "cuda": 1024, "rocm": 256}[self.kind]
+
+    @property
+    def max_extents(self) -> dict[str, int]:
+        """The greatest extent of each thread axis."""
+        if not self.is_gpu:
+            return {}
+        threads = self.max_threads_per_block
+        return {
+            "blockIdx.x": 2**31 - 1,
+            "blockIdx.y": 65535,
+            "blockIdx.z": 65535,
+            "threadIdx.x": threads,
+            "threadIdx.y": threads,
+            "threadIdx.z": 64 if self.kind == "cuda" else threads,
+        }
+
+    @property
+    def max_static_shared_bytes(self) -> int:
+        """What a thread block can have in scope "shared"."""
+        return {"cpu": 0, "cuda": 48 * _KIB, "rocm": 64 * _KIB}[self.kind]
+
+    @property
+    def max_shared_bytes(self) -> int:
+        """What a thread block can have once it uses scope "shared.dyn"."""
+        if self.compute_capability in _CUDA_SHARED_KIB:
+            return _CUDA_SHARED_KIB[self.compute_capability] * _KIB
+        return self.max_static_shared_bytes
+
+    @property
+    def max_local_bytes(self) -> int:
+        """The private storage of one thread. On the CPU, large buffers go on the heap."""
+        return {"cpu": 2**63 - 1, "cuda": 512 * _KIB, "rocm": 128 * _KIB}[self.kind]
+
+
+def cpu_threads() -> int:
+    """How many threads a parallel loop gets. `runtime/native/threads.c` has the same rule."""
+    settings = (os.environ.get(name, "") for name in _THREAD_SETTINGS)
+    asked = (int(text) for text in settings if text.isdecimal())
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(next(filter(None, asked), cores or 1), _MOST_CPU_THREADS)
+
+
+@functools.cache
+def cpu_vector_bytes() -> int:
+    """64 if this machine has AVX-512, and otherwise 32."""
+    try:
+        return 64 if "avx512f" in Path("/proc/cpuinfo").read_text("ascii", "replace") else 32
+    except OSError:
+        return 32
+
+
+@functools.cache
+def present_cuda_arch() -> str | None:
+    """The architecture of the first NVIDIA GPU, if there is one."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    major_attribute, minor_attribute = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
+    failed = (
+        driver.cuInit(0)
+        or driver.cuDeviceGet(ctypes.byref(device), 0)
+        or driver.cuDeviceGetAttribute(ctypes.byref(major), major_attribute, device)
+        or driver.cuDeviceGetAttribute(ctypes.byref(minor), minor_attribute, device)
+    )
+    if failed:
+        return None
+    # Hopper's own instructions, wgmma among them, need the suffix.
+    return f"sm_{major.value}{minor.value}" + ("a" if major.value == 9 else "")

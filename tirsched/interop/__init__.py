@@ -1,0 +1,1 @@
+"""Programs from TVM's functions, and TVM's functions from programs."""

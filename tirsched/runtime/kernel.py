@@ -1,0 +1,241 @@
+"""A compiled program: calling it, reading it and exporting it."""
+
+from __future__ import annotations
+
+import operator
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from tirsched import ir
+from tirsched.errors import ToolchainError
+from tirsched.hardware.target import Target
+from tirsched.ir import Buffer, Program, Var, dtypes
+from tirsched.ir.printer import print_expr
+from tirsched.runtime import dlpack
+from tirsched.runtime.signature import label, printable
+
+# A GPU kernel's second function, which copies arrays from the host and back. No program that is
+# exported under its own name can have this one.
+WITH_HOST_ARRAYS = "0_with_host_arrays"
+
+
+class Binary(Protocol):
+    """The generated code for one target."""
+
+    def source(self) -> str: ...
+
+    def assembly(self) -> str: ...
+
+    def load(self, name: str) -> Callable[..., None]:
+        """One of the functions, ready to call in this process."""
+
+    def link(self, folder: Path) -> Path:
+        """Makes a shared library, using `folder` for it and for any other files."""
+
+
+class Kernel:
+    """A compiled program. Call it with one argument for each parameter; it writes in place."""
+
+    def __init__(self, program: Program, target: Target, binary: Binary, verified: bool) -> None:
+        self._program, self._target, self._binary = program, target, binary
+        self._verified, self._is_gpu = verified, target.is_gpu
+        self._written = ir.written_buffers(*program.body)
+        self._functions: dict[str, Callable[..., None]] = {}
+        self._plain_types: set[type] = set()  # those that tvm-ffi takes as they are
+        self._has_scalars = any(isinstance(param, Var) for param in program.params)
+
+    @property
+    def program(self) -> Program:
+        """The placed program, with its allocations, launches and barriers."""
+        return self._program
+
+    @property
+    def target(self) -> Target:
+        """Its `kind` and its `arch`."""
+        return self._target
+
+    @property
+    def verified(self) -> bool:
+        """False if a step of the schedule was unchecked."""
+        return self._verified
+
+    @cached_property
+    def source(self) -> str:
+        """CUDA C++ for CUDA, and LLVM IR for the other targets."""
+        return self._binary.source()
+
+    @cached_property
+    def assembly(self) -> str:
+        """The host's assembly, PTX or AMDGCN."""
+        return self._binary.assembly()
+
+    def __repr__(self) -> str:
+        params = ", ".join(map(_declaration, self._program.params))
+        status = "verified" if self._verified else "unverified"
+        return f"<Kernel {printable(self._program.name)}({params}) for {self._target}, {status}>"
+
+    def __call__(self, *args: Any) -> None:
+        params, plain, name = self._program.params, self._plain_types, "main"
+        if len(args) != len(params):
+            names = ", ".join(printable(param.name) for param in params)
+            raise TypeError(
+                f"{printable(self._program.name)} takes {len(params)} "
+                f"argument{'s' * (len(params) != 1)} ({names}), but was given {len(args)}"
+            )
+        converted: Any = args
+        if self._has_scalars or not plain.issuperset(map(type, args)):
+            converted = list(map(self._convert, params, args))
+            if self._is_gpu and any(isinstance(arg, np.ndarray) for arg in args):
+                self._refuse_host_tensors(args)
+                name = WITH_HOST_ARRAYS
+        function = self._functions.get(name) or self._load(name)
+        try:
+            function(*converted)
+        except (TypeError, ValueError, BufferError, RuntimeError) as error:
+            raise self._explained(error, args) from None
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Writes a shared library that runs as `tvm_ffi.load_module(path)["main"](*args)`."""
+        destination = Path(path)
+        if destination.is_dir():
+            raise IsADirectoryError(f"{destination} is a folder: name the library, as in kernel.so")
+        if not destination.parent.is_dir():
+            raise FileNotFoundError(f"the folder {destination.parent} does not exist")
+        with tempfile.TemporaryDirectory(prefix="tirsched-") as folder:
+            library = self._binary.link(Path(folder))
+            # Renaming is atomic, but only within a file system.
+            with tempfile.TemporaryDirectory(prefix=".tirsched-", dir=destination.parent) as beside:
+                os.replace(shutil.copy(library, beside), destination)
+
+    def _load(self, name: str) -> Callable[..., None]:
+        self._functions[name] = self._binary.load(name)
+        return self._functions[name]
+
+    def _convert(self, param: Buffer | Var, arg: Any) -> Any:
+        if isinstance(param, Var):
+            return self._scalar(param, arg)
+        if isinstance(arg, np.ndarray):
+            return arg if _is_usual(arg) else self._unusual_array(param, arg)
+        if type(arg) not in self._plain_types:
+            if not hasattr(arg, "__dlpack__"):
+                raise TypeError(
+                    f"{label(self._program, param)} must be a NumPy array or a DLPack tensor, "
+                    f"not {type(arg).__name__}"
+                )
+            self._plain_types.add(type(arg))
+        return arg
+
+    def _unusual_array(self, param: Buffer, array: np.ndarray) -> Any:
+        """tvm-ffi takes neither a read-only array nor bfloat16 as it is."""
+        import tvm_ffi
+
+        if not array.flags.writeable and param in self._written:
+            raise ValueError(
+                f"{label(self._program, param)} is written, but the array is read-only"
+            )
+        if array.dtype.name != param.dtype or not array.dtype.isnative:
+            name = label(self._program, param)
+            raise TypeError(f"{name} must have dtype {param.dtype}, not {array.dtype}")
+        is_bfloat16 = param.dtype == "bfloat16"
+        try:
+            capsule = (array.view("uint16") if is_bfloat16 else array).__dlpack__(
+                max_version=(1, 0)
+            )
+        except BufferError as error:
+            raise ValueError(f"{label(self._program, param)} cannot be used: {error}") from None
+        if is_bfloat16:
+            dlpack.header(capsule).type_code = dlpack.TYPE_CODES["bfloat"]
+        return tvm_ffi.from_dlpack(capsule)
+
+    def _scalar(self, param: Var, arg: Any) -> Any:
+        is_float = dtypes.is_float(param.dtype)
+        try:
+            if isinstance(arg, np.generic):
+                arg = arg.item()
+            if is_float and not isinstance(arg, str | bytes):
+                return arg if type(arg) is int and abs(arg) < 2**63 else float(arg)
+            number = operator.index(arg)
+        except (TypeError, ValueError, OverflowError):
+            noun = "a number" if is_float else "a bool" if param.dtype == "bool" else "an integer"
+            name = label(self._program, param)
+            raise TypeError(f"{name} must be {noun}, not {_description(arg)}") from None
+        low, high = dtypes.integer_range(param.dtype)
+        if not low <= number <= high:
+            raise ValueError(f"{label(self._program, param)} does not fit in {param.dtype}")
+        return number - 2**64 if number >= 2**63 else number
+
+    def _refuse_host_tensors(self, args: tuple[Any, ...]) -> None:
+        """Only NumPy arrays are copied: any other tensor could have been put on the device."""
+        for param, arg in zip(self._program.params, args):
+            is_tensor = isinstance(param, Buffer) and not isinstance(arg, np.ndarray)
+            if is_tensor and arg.__dlpack_device__()[0] in dlpack.HOST_DEVICE_TYPES:
+                name = label(self._program, param)
+                raise ValueError(f"{name} must be on a {self._target.kind} device, not the CPU")
+
+    def _explained(self, error: Exception, args: tuple[Any, ...]) -> Exception:
+        """The native checks name the argument and the rule. This adds what was given."""
+        message = str(error).strip()
+        pairs = list(zip(self._program.params, args))
+        given = [
+            f"\n  {printable(param.name)} is {_description(arg)}"
+            for param, arg in pairs
+            if label(self._program, param) in message
+        ]
+        if given:
+            return type(error)(message + "".join(given))
+        for param, arg in pairs:
+            if isinstance(param, Buffer) and not _is_shareable(arg):
+                kind = (
+                    TypeError if param.dtype not in str(getattr(arg, "dtype", "")) else ValueError
+                )
+                return kind(
+                    f"{label(self._program, param)} must be a dense {param.dtype} array in memory, "
+                    f"but is {_description(arg)}: {message.splitlines()[0]}"
+                )
+        return ToolchainError(message) if isinstance(error, RuntimeError) else error
+
+
+def preload(kernel: Kernel) -> None:
+    """Runs the compilers now, and not in the first call."""
+    kernel._load("main")
+
+
+def _is_usual(array: np.ndarray) -> bool:
+    return array.flags.writeable and array.dtype.isbuiltin == 1
+
+
+def _is_shareable(arg: Any) -> bool:
+    import tvm_ffi
+
+    if isinstance(arg, np.ndarray) and not _is_usual(arg):
+        return True  # it was converted before the call
+    try:
+        tvm_ffi.from_dlpack(arg)
+    except (TypeError, ValueError, BufferError, RuntimeError):
+        return False
+    return True
+
+
+def _description(arg: Any) -> str:
+    if not hasattr(arg, "shape") or not hasattr(arg, "dtype"):
+        return repr(arg) if isinstance(arg, float) else f"of type {type(arg).__name__}"
+    text = f"{str(arg.dtype).removeprefix('torch.')} with shape {tuple(arg.shape)}"
+    if isinstance(arg, np.ndarray):
+        steps = tuple(step // (arg.itemsize or 1) for step in arg.strides)
+        return f"{text} and strides {steps}, at {arg.ctypes.data:#x} on the CPU"
+    if str(getattr(arg, "layout", "")) == "torch.strided":
+        text += f" and strides {arg.stride()}, at {arg.data_ptr():#x}"
+    return f"{text} on {getattr(arg, 'device', 'an unknown device')}"
+
+
+def _declaration(param: Buffer | Var) -> str:
+    if isinstance(param, Var):
+        return f"{printable(param.name)}: {param.dtype}"
+    return f"{printable(param.name)}: {param.dtype}[{', '.join(map(print_expr, param.shape))}]"
