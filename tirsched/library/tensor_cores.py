@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from tirsched import intrinsics
-from tirsched.hardware.families import Family
+from tirsched.hardware.families import Family, family
 from tirsched.ir import dtypes
 from tirsched.library.epilogues import fused_output
 from tirsched.library.tilings import Problem, Tiling
@@ -18,7 +17,7 @@ def schedule_product(sch: Schedule, block: BlockHandle, problem: Problem, tiling
     must be elementwise, are fused into the kernel.
     """
     scope = "shared" if problem.using == "mfma" else "shared.dyn"
-    unit = intrinsics.family(
+    unit = family(
         problem.using,
         problem.dtype,
         shape=(*tiling.cells, 16) if problem.using == "wgmma" else None,
