@@ -1,0 +1,78 @@
+"""Builds random pipelined kernels into a folder, for `stress_run.py`. It needs no GPU.
+
+    python benchmarks/stress_build.py FOLDER [--kernels N] [--seed N] [--control]
+
+The control is the same kernels with their proxy fences taken out, which the run must catch.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import shlex
+import shutil
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+
+from stress_schedules import draw, schedule
+
+import tirsched
+
+UNFENCED_NVCC = """#!/bin/sh
+for argument; do
+  case $argument in *.cu) sed -i 's/fence[.]proxy[.]async[^;]*;//g' "$argument" || exit;; esac
+done
+exec {nvcc} "$@"
+"""
+
+
+def find_nvcc():
+    package = importlib.util.find_spec("nvidia")
+    homes = [os.environ.get("CUDA_HOME"), "/usr/local/cuda"]
+    homes += [f"{folder}/cu13" for folder in package.submodule_search_locations] if package else []
+    places = [os.environ.get("TIRSCHED_NVCC", "nvcc"), *(f"{h}/bin/nvcc" for h in homes if h)]
+    for place in filter(None, map(shutil.which, places)):
+        return os.path.abspath(place)
+    raise SystemExit("there is no nvcc: name one in TIRSCHED_NVCC")
+
+
+def write_unfenced_nvcc(folder):
+    script = folder.resolve() / "unfenced-nvcc"
+    script.write_text(UNFENCED_NVCC.format(nvcc=shlex.quote(find_nvcc())))
+    script.chmod(0o755)
+    return str(script)
+
+
+def build(folder, number, recipe):
+    tirsched.build(schedule(recipe).program, "cuda", arch="sm_90a").export(folder / f"{number}.so")
+    return {"number": number, "recipe": asdict(recipe), "buffers": [*recipe.buffers().values()]}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--kernels", type=int, default=192)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--control", action="store_true", help="take the proxy fences out")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    if options.control:
+        os.environ["TIRSCHED_NVCC"] = write_unfenced_nvcc(options.folder)
+    built, recipes = [], [draw(options.seed, number) for number in range(options.kernels)]
+    with ProcessPoolExecutor(options.jobs) as pool:
+        jobs = [pool.submit(build, options.folder, *numbered) for numbered in enumerate(recipes)]
+        for number, job in enumerate(jobs):
+            if error := job.exception():
+                print(f"{number}: {recipes[number]}\n{type(error).__name__}: {error}", flush=True)
+            else:
+                built.append(job.result())
+    manifest = {"seed": options.seed, "control": options.control, "kernels": built}
+    (options.folder / "kernels.json").write_text(json.dumps(manifest))
+    print(f"built {len(built)} of {len(recipes)} kernels")
+    raise SystemExit(len(built) < len(recipes))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""The programs of the stress run and their references, which take NumPy or torch arrays alike.
+
+Each is a nest of four loops: over tiles `b`, a tile's steps `k`, threads `t` and a thread's cells
+`c`. Tile `b` reads source `s = b % SOURCES`. So the inputs stay in the L2 cache and a slot is
+refilled soon after its release, which is when a missing fence or wait shows.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+SOURCES = 2
+LARGEST = 5  # of the inputs' magnitudes: every result is then exact, in int8 and bfloat16 too
+HALO = 16  # columns, so that a stencil's rows are whole vectors in every type
+
+
+class Workload(NamedTuple):
+    axes: str  # spatial or reduce, for b, k, t and c
+    shapes: (
+        Callable  # from the extents of k, t and c: each input's for a source, and Y's for a tile
+    )
+    cell: str  # of Y
+    value: str  # that is stored there, or added; C is the extent of c
+    reference: Callable  # from the inputs, a tile of Y for each source
+
+
+WORKLOADS = {
+    "row sums": Workload(
+        "SRSR",
+        lambda k, t, c: {"X": (k, t, c), "Y": (t,)},
+        "Y[b, t]",
+        "X[s, k, t, c]",
+        lambda x: x.sum((1, 3)),
+    ),
+    "column sums": Workload(
+        "SRSR",
+        lambda k, t, c: {"X": (k, c, t), "Y": (t,)},
+        "Y[b, t]",
+        "X[s, k, c, t]",
+        lambda x: x.sum((1, 2)),
+    ),
+    "sums across threads": Workload(
+        "SSRR",
+        lambda k, t, c: {"X": (k, t, c), "Y": (k,)},
+        "Y[b, k]",
+        "X[s, k, t, c]",
+        lambda x: x.sum((2, 3)),
+    ),
+    "transpose": Workload(
+        "SSSS",
+        lambda k, t, c: {"X": (k, t, c), "Y": (k, c, t)},
+        "Y[b, k, c, t]",
+        "X[s, k, t, c]",
+        lambda x: x.swapaxes(2, 3),
+    ),
+    "elementwise": Workload(
+        "SSSS",
+        lambda k, t, c: {"U": (k, t, c), "V": (k, t, c), "W": (k, c, t), "Y": (k, t, c)},
+        "Y[b, k, t, c]",
+        "U[s, k, t, c] * V[s, k, t, c] + W[s, k, c, t]",
+        lambda u, v, w: u * v + w.swapaxes(2, 3),
+    ),
+    "stencil": Workload(
+        "SSSS",
+        lambda k, t, c: {"X": (k * c + 2, t + HALO), "Y": (k * c, t)},
+        "Y[b, k * C + c, t]",
+        f"X[s, k * C + c, t] + X[s, k * C + c + 1, t + 1] - X[s, k * C + c + 2, t + {HALO}]",
+        lambda x: x[:, :-2, :-HALO] + x[:, 1:-1, 1 : 1 - HALO] - x[:, 2:, HALO:],
+    ),
+}
