@@ -6,6 +6,7 @@ python benchmarks/gpu_build.py FOLDER [--only TEXT] [--jobs N]
 import argparse
 import json
 import os
+import re
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -39,6 +40,11 @@ def processor_seconds():
     return sum(os.times()[:4])  # with those of the compilers
 
 
+def shapes(program):
+    declared = re.findall(r"T\.Buffer\(\((.*?)\)", program.script())
+    return [[int(extent) for extent in re.findall(r"\d+", shape)] for shape in declared]
+
+
 def build(folder, number, name, workload, schedule):
     tirsched.build(library.softmax(1, 1).program, "cuda")  # loads TVM, which is not being timed
     start = time.process_time()
@@ -52,7 +58,7 @@ def build(folder, number, name, workload, schedule):
         "name": name,
         "workload": workload,
         "library": f"{number}.so",
-        "shapes": [[extent.value for extent in buffer.shape] for buffer in program.buffers],
+        "shapes": shapes(program),
         "proving_s": proving,
         "nvcc_s": processor_seconds() - start,
     }

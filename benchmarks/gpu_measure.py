@@ -1,9 +1,10 @@
 """Checks and times the kernels that `gpu_build.py` made. It needs only torch and tvm-ffi.
 
-    python benchmarks/gpu_measure.py FOLDER [--once]
+    python benchmarks/gpu_measure.py FOLDER [--earlier FOLDER] [--once]
 
-Each kernel takes turns with its peer. A turn replays a CUDA graph of calls that cycle through more
-random inputs than the L2 cache holds, after a rest that keeps the card off its power limit.
+Each kernel takes turns with its peer, and with an earlier release's kernel of the same name. A turn
+replays a CUDA graph of calls that cycle through more random inputs than the L2 cache holds, after a
+rest that keeps the card off its power limit.
 """
 
 import argparse
@@ -47,6 +48,30 @@ WORKLOADS = {
 }
 
 
+def read(folder):
+    """The kernels in a folder, by name."""
+    entries = json.loads((folder / "kernels.json").read_text())
+    return {e["name"]: e | {"library": str(folder.resolve() / e["library"])} for e in entries}
+
+
+def load(entry):
+    """Libraries share symbol names, but each binds to its own and is opened by its full path."""
+    return tvm_ffi.load_module(entry["library"])["main"]
+
+
+def pair(entries, earlier):
+    """Gives each entry the earlier release's, if that has a kernel of its name."""
+    for entry in entries:
+        if old := earlier.get(entry["name"]):
+            if (old["workload"], old["shapes"]) != (entry["workload"], entry["shapes"]):
+                raise SystemExit(f"the earlier {entry['name']} computes something else")
+            entry["earlier"] = old
+
+
+def with_earlier(entries):
+    return [kernel for entry in entries for kernel in (entry, entry.get("earlier")) if kernel]
+
+
 def captured(function, inputs):
     function(*inputs[0])
     torch.cuda.synchronize()
@@ -68,7 +93,16 @@ def microseconds(graph):
     return start.elapsed_time(stop) * 1000
 
 
-def measure(folder, entries, once):
+def take_turns(graphs):
+    """The median time of each. Odd rounds go backwards, so that none always follows the peer."""
+    times = [[] for _ in graphs]
+    for number in range(ROUNDS + 1):
+        for graph, samples in list(zip(graphs, times))[:: -1 if number % 2 else 1]:
+            samples.append(microseconds(graph))
+    return [statistics.median(samples[1:]) for samples in times]
+
+
+def measure(entries, once):
     """Kernels of one workload and shape."""
     reference, peer_name, peer = WORKLOADS[entries[0]["workload"]]
 
@@ -77,7 +111,7 @@ def measure(folder, entries, once):
 
     first = fresh()
     expected = reference(*(tensor.double() for tensor in first[:-1]))
-    kernels = [tvm_ffi.load_module(str(folder / entry["library"]))["main"] for entry in entries]
+    kernels = [load(entry) for entry in entries]
     for entry, kernel in zip(entries, kernels):
         first[-1].fill_(float("nan"))
         kernel(*first)
@@ -87,35 +121,46 @@ def measure(folder, entries, once):
     count = max(4, -(-CYCLED_BYTES // sum(tensor.nbytes for tensor in first)))
     inputs = [first, *(fresh() for _ in range(count - 1))]
     graphs = [captured(function, inputs) for function in (peer, *kernels)]
-    rounds = [[microseconds(graph) / count for graph in graphs] for _ in range(ROUNDS + 1)]
-    peer_us, *times = map(statistics.median, zip(*rounds[1:]))
+    peer_us, *times = (us / count for us in take_turns(graphs))
     for entry, us in zip(entries, times):
         entry.update(us=us, peer=peer_name, peer_us=peer_us, ratio=peer_us / us)
+
+
+def report(entry):
+    line = "{name:32} error {error:.1e}".format(**entry)
+    if "us" in entry:
+        line += " {us:8.1f} µs  {ratio:.3f}× {peer:20}".format(**entry)
+    if old := entry.get("earlier"):
+        line += f" earlier: error {old['error']:.1e}"
+        if "us" in old:
+            line += f" {old['us']:8.1f} µs; now {old['us'] / entry['us']:.3f}× as fast"
+    return line.rstrip()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--earlier", type=Path, help="a folder that an earlier release built")
     parser.add_argument("--once", action="store_true", help="only check, as under a sanitizer")
     parser.add_argument("--only", default="", help="take the kernels whose names hold this")
     options = parser.parse_args()
     torch.backends.cudnn.benchmark = True
     torch.manual_seed(0)
-    entries = json.loads((options.folder / "kernels.json").read_text())
-    entries = [entry for entry in entries if options.only in entry["name"]]
+    entries = [entry for name, entry in read(options.folder).items() if options.only in name]
+    if options.earlier:
+        pair(entries, read(options.earlier))
     groups = {}
     for entry in entries:
         groups.setdefault((entry["workload"], str(entry["shapes"])), []).append(entry)
     print(card := torch.cuda.get_device_name())
     for group in groups.values():
-        measure(options.folder, group, options.once)
+        measure(with_earlier(group), options.once)
         for entry in group:
-            timing = "" if options.once else "{us:8.1f} µs  {ratio:.3f}× {peer}".format(**entry)
-            print(f"{entry['name']:44} error {entry['error']:.1e} {timing}", flush=True)
+            print(report(entry), flush=True)
     if not options.once:
         results = {"card": card, "torch": torch.__version__, "kernels": entries}
         (options.folder / "results.json").write_text(json.dumps(results, indent=1))
-    raise SystemExit(not all(entry["error"] < TOLERANCE for entry in entries))
+    raise SystemExit(not all(entry["error"] < TOLERANCE for entry in with_earlier(entries)))
 
 
 if __name__ == "__main__":
