@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tirsched import lowering
+from tirsched import ir, lowering
 from tirsched.analysis import model_of
 from tirsched.checker import Fault, program_faults, with_reference
 from tirsched.codegen import compile_placed
@@ -111,7 +111,9 @@ def simulate(program: Program, *args: object) -> None:
     from tirsched.simulator import execute
 
     program = _require_program(program)
-    if lowering.is_for_gpu(program):
+    if any(isinstance(stmt, ir.Launch | ir.IntrinsicCall) for stmt in ir.walk(*program.body)):
+        execute(program, *args)  # it is placed already
+    elif lowering.is_for_gpu(program):
         execute(lowering.lower(program, None).program, *args)
     else:
         execute(replace(program, body=privatised(program)), *args)

@@ -62,7 +62,7 @@ def test_the_members_of_a_schedule():
 @pytest.mark.parametrize(
     ("subject", "thing", "internal"),
     [
-        ("`Program`", tirsched.Program, "body attributes reference"),
+        ("`Program`", tirsched.Program, "body attributes reference requirements"),
         ("`LoopHandle`", tirsched.LoopHandle, ""),
         ("`BlockHandle`", tirsched.BlockHandle, ""),
         ("`Trace`", tirsched.Trace, ""),

@@ -436,5 +436,5 @@ def test_a_condition_is_exact_unless_it_loads():
     big = Const(2**31 - 1)
     tests = [op(">", op("+", big, x), 0) for x in (op("+", THREAD, 1), Load(numbers, at(1)))]
     body = [when(test, Store(numbers, at(n), Const(0))) for n, test in enumerate(tests)]
-    (result,) = run(kernel((numbers,), *body, threads=1))
+    (result,) = run(kernel((numbers,), *ir.decide_integers(tuple(body)), threads=1))
     assert result[0] == 0 != result[1]

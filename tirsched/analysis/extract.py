@@ -55,7 +55,7 @@ def _describe(scope: Scope, stmt: ir.Stmt) -> Found:
             inside = replace(scope, queue="copy") if stmt.is_async else scope
             return (Site(stmt, scope, inside), *_store(inside, stmt)), scope
         case ir.Let():
-            items, inside = _let(scope, stmt.var, stmt.value, stmt.location, exact=False)
+            items, inside = _let(scope, stmt.var, stmt.value, stmt.location)
             return (Site(stmt, scope, inside), *items), inside
         case ir.Allocate():
             inside = scopes.allocate(scope, stmt.buffer)
@@ -93,28 +93,24 @@ def _store(scope: Scope, store: ir.Store) -> tuple[Item, ...]:
     parts = []
     for part in (store.value, *store.indices):
         parts.append(ir.Var("operand", part.dtype))
-        found, scope = _let(scope, parts[-1], part, store.location, exact=len(parts) > 1)
+        found, scope = _let(scope, parts[-1], part, store.location)
         items += found
     return *items, describe_store(scope, replace(store, value=parts[0], indices=tuple(parts[1:])))
 
 
-def _let(
-    scope: Scope, var: ir.Var, value: ir.Expr, location: ir.Location | None, exact: bool
-) -> Found:
+def _let(scope: Scope, var: ir.Var, value: ir.Expr, location: ir.Location | None) -> Found:
     try:
-        return (), scopes.bind(scope, var, value, exact)
+        return (), scopes.bind(scope, var, value)
     except NotAffine:
-        return _temporary(scope, var, value, location, exact)
+        return _temporary(scope, var, value, location)
 
 
 @CACHES.memo()
-def _temporary(
-    scope: Scope, var: ir.Var, value: ir.Expr, location: ir.Location | None, exact: bool
-) -> Found:
+def _temporary(scope: Scope, var: ir.Var, value: ir.Expr, location: ir.Location | None) -> Found:
     buffer = ir.Buffer(var.name, (), var.dtype, "local")
     scope = scopes.allocate(scope, buffer)
     store = ir.Store(buffer, (), value, location)
-    statement = describe_store(scope, store, exact=exact, temporary=True)
+    statement = describe_store(scope, store, temporary=True)
     is_loaded = ir.loads(value) or not scope.loaded.isdisjoint(ir.variables(value))
     loaded = scope.loaded | {var} if is_loaded else scope.loaded
     return (statement,), replace(
@@ -126,7 +122,7 @@ def _evaluate(
     scope: Scope, value: ir.Expr, location: ir.Location | None
 ) -> tuple[tuple[Item, ...], Scope, ir.Var]:
     var = ir.Var("condition" if value.dtype == "bool" else "bound", value.dtype)
-    return *_let(scope, var, value, location, exact=True), var
+    return *_let(scope, var, value, location), var
 
 
 def _guarded(scope: Scope, *conditions: ir.Expr) -> Scope:
@@ -203,6 +199,6 @@ def _as_one_store(test: ir.Var, branch: ir.If) -> ir.Store | None:
 def _block(scope: Scope, block: ir.Block) -> tuple[Item, ...]:
     items, inside = _assume(scopes.enter_block(scope, block.name), block.guard, block.location)
     for axis in block.axes:
-        found, inside = _let(inside, axis.var, axis.binding, block.location, exact=True)
+        found, inside = _let(inside, axis.var, axis.binding, block.location)
         items += found
     return *items, Site(block, scope, inside), *extract(inside, ir.block_body(block))[0]

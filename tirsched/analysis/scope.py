@@ -107,21 +107,21 @@ class Scope:
             index = index * (loop.dim.high + 1) + loop.dim.value
         return index
 
-    def cases(self, expr: ir.Expr, *, exact: bool = True) -> Cases:
+    def cases(self, expr: ir.Expr) -> Cases:
         """The value of an integer expression. Raises NotAffine."""
         expr = self.unfused(expr)
         try:
-            return poly.to_cases(expr, self.env, exact=exact)
+            return poly.to_cases(expr, self.env)
         except NotAffine:
-            return poly.to_cases(*self._with_products(expr, exact), exact=exact)
+            return poly.to_cases(*self._with_products(expr))
 
-    def truth(self, condition: ir.Expr, *, exact: bool = True) -> poly.Truth:
+    def truth(self, condition: ir.Expr) -> poly.Truth:
         """Where a condition holds and where it does not. Raises NotAffine."""
         condition = self.unfused(condition)
         try:
-            return poly.to_truth(condition, self.env, exact=exact)
+            return poly.to_truth(condition, self.env)
         except NotAffine:
-            return poly.to_truth(*self._with_products(condition, exact), exact=exact)
+            return poly.to_truth(*self._with_products(condition))
 
     def expression(self, form: Affine, names: poly.Names | None = None) -> ir.Expr:
         return poly.to_expr(form, self._names(form.dims, names))
@@ -168,14 +168,14 @@ class Scope:
         except NotAffine:
             return False
 
-    def _with_products(self, expr: ir.Expr, exact: bool) -> tuple[ir.Expr, poly.Environment]:
+    def _with_products(self, expr: ir.Expr) -> tuple[ir.Expr, poly.Environment]:
         sizes, env = root_scope(self.params).env, dict(self.env)
-        if not exact or not sizes:
+        if not sizes:
             raise NotAffine
 
         def abstract(node: ir.Expr) -> ir.Expr:
             result = ir.with_operands(node, tuple(map(abstract, ir.operands(node))))
-            is_arithmetic = isinstance(node, ir.Binary) and ir.dtypes.is_integer(node.dtype)
+            is_arithmetic = isinstance(node, ir.Binary) and node.exact
             if is_arithmetic and not ir.loads(node) and sizes.keys() >= set(ir.variables(node)):
                 try:
                     poly.to_cases(result, env)
@@ -297,9 +297,9 @@ def restrict(scope: Scope, regions: list[Region]) -> Scope:
 
 
 @CACHES.memo()
-def bind(scope: Scope, var: ir.Var, value: ir.Expr, exact: bool) -> Scope:
+def bind(scope: Scope, var: ir.Var, value: ir.Expr) -> Scope:
     """Raises NotAffine if the value depends on data."""
-    return replace(scope, env={**scope.env, var: scope.cases(value, exact=exact)})
+    return replace(scope, env={**scope.env, var: scope.cases(value)})
 
 
 @CACHES.memo()

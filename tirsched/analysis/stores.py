@@ -26,9 +26,7 @@ _ONE, _ZERO = Index(poly.constant(1)), Index(poly.ZERO)
 _UNALLOCATED = Storage()
 
 
-def describe_store(
-    scope: Scope, store: ir.Store, *, exact: bool = False, temporary: bool = False
-) -> Statement:
+def describe_store(scope: Scope, store: ir.Store, *, temporary: bool = False) -> Statement:
     """A store that data may skip writes back the old value instead, and so does a scatter at
     every cell but one.
     """
@@ -40,8 +38,8 @@ def describe_store(
     terms = _Terms(statement)
     conditional = bool(scope.guards)
     write = terms.access(store.buffer, store.indices, scope.domain, conditional, is_write=True)
-    term = terms.term(store.value, scope.domain, conditional, exact)
-    tests = [] if temporary else [terms.term(g, scope.domain, False, True) for g in scope.guards]
+    term = terms.term(store.value, scope.domain, conditional)
+    tests = [] if temporary else [terms.term(g, scope.domain, False) for g in scope.guards]
     tests += [Operation("==", "bool", (index, Index(dim.value))) for dim, index in write.unknowns]
     scattered = tuple(dim for dim, _ in write.unknowns)
     if scattered:
@@ -112,7 +110,7 @@ class _Terms:
                 values.append(self.scope.cases(index))
             except NotAffine:
                 dim = Dim("index", -INFINITY, INFINITY)
-                unknowns.append((dim, self.term(index, regions, conditional, exact=True)))
+                unknowns.append((dim, self.term(index, regions, conditional)))
                 values.append(poly.everywhere(dim.value))
                 within = poly.intersect(within, _below(dim, self.scope.cases(extent)))
         storage = self.scope.storage.get(buffer, _UNALLOCATED)
@@ -121,13 +119,11 @@ class _Terms:
             self.statement, buffer, is_write, storage, pieces, tuple(unknowns), conditional
         )
 
-    def term(
-        self, expr: ir.Expr, regions: Sequence[Region], conditional: bool, exact: bool
-    ) -> Term:
-        """`regions` is where `expr` is evaluated, and `exact` says it is in an index position."""
+    def term(self, expr: ir.Expr, regions: Sequence[Region], conditional: bool) -> Term:
+        """`regions` is where `expr` is evaluated."""
         if not self._involves_data(expr):
             expr = self.scope.unfused(expr)
-            if (index := self._index(expr, exact)) is not None:
+            if (index := self._index(expr)) is not None:
                 return index
         match expr:
             case ir.Const():
@@ -141,16 +137,16 @@ class _Terms:
             case ir.Load():
                 return self._read(expr, regions, conditional)
             case ir.Select():
-                term = self._select(expr, regions, conditional, exact)
+                term = self._select(expr, regions, conditional)
                 optional = {x.buffer for x in ir.loads(expr.then, expr.otherwise) if expr.eager}
                 for read in self.statement.reads if optional else ():
                     read.speculative |= read.buffer in optional
                 return term
             case ir.Binary(op="and" | "or"):
-                return self._logical(expr, regions, conditional, exact)
-        args = tuple(self.term(arg, regions, conditional, exact) for arg in ir.operands(expr))
+                return self._logical(expr, regions, conditional)
+        args = tuple(self.term(arg, regions, conditional) for arg in ir.operands(expr))
         op = expr.op if isinstance(expr, ir.Binary) else getattr(expr, "name", "cast")
-        unbounded = exact and not self._involves_data(expr) and not self._fits(expr)
+        unbounded = expr.exact and not self._fits(expr)
         return Operation(op, EXACT if unbounded else expr.dtype, args)
 
     def _involves_data(self, expr: ir.Expr) -> bool:
@@ -162,12 +158,12 @@ class _Terms:
             self.data[id(expr)] = expr, found
         return self.data[id(expr)][1]
 
-    def _index(self, expr: ir.Expr, exact: bool) -> Term | None:
+    def _index(self, expr: ir.Expr) -> Term | None:
         try:
             if expr.dtype == "bool":
-                holds, fails = self.scope.truth(expr, exact=exact)
+                holds, fails = self.scope.truth(expr)
                 return Choice((*((r, _ONE) for r in holds), *((r, _ZERO) for r in fails)))
-            cases = self.scope.cases(expr, exact=exact)
+            cases = self.scope.cases(expr)
         except NotAffine:
             return None
         if len(cases) == 1:
@@ -176,11 +172,6 @@ class _Terms:
 
     def _fits(self, expr: ir.Expr) -> bool:
         """Whether exact and wrapping arithmetic are sure to agree on the last operation."""
-        is_wrapping_cast = isinstance(expr, ir.Cast) and (
-            expr.dtype not in ir.dtypes.INDEX_TYPES or ir.dtypes.is_float(expr.value.dtype)
-        )
-        if not ir.dtypes.is_integer(expr.dtype) or is_wrapping_cast:
-            return True
         if expr.dtype.startswith("u"):
             return False  # it might go below zero
         return bool(self._magnitude(expr) <= ir.dtypes.integer_range(expr.dtype)[1])
@@ -201,38 +192,32 @@ class _Terms:
             self.statement.reads.append(self.known[key])
         return self.known[key]
 
-    def _truth(self, condition: ir.Expr, exact: bool) -> poly.Truth | None:
+    def _truth(self, condition: ir.Expr) -> poly.Truth | None:
         try:
-            return self.scope.truth(condition, exact=exact)
+            return self.scope.truth(condition)
         except NotAffine:
             return None
 
-    def _select(
-        self, expr: ir.Select, regions: Sequence[Region], conditional: bool, exact: bool
-    ) -> Term:
+    def _select(self, expr: ir.Select, regions: Sequence[Region], conditional: bool) -> Term:
         branches = expr.then, expr.otherwise
-        if truth := self._truth(expr.condition, exact):
+        if truth := self._truth(expr.condition):
             cases = []
             for side, branch in zip(truth, branches):
                 where = regions if expr.eager else poly.intersect(regions, side)
-                term = self.term(branch, where, conditional, exact)
+                term = self.term(branch, where, conditional)
                 cases += [(region, term) for region in side]
             return Choice(tuple(cases))
         first, *rest = ir.conjuncts(expr.condition)
-        if rest and not expr.eager and self._truth(first, exact):
+        if rest and not expr.eager and self._truth(first):
             inner = replace(expr, condition=ir.all_of(rest))
-            return self._select(
-                replace(expr, condition=first, then=inner), regions, conditional, exact
-            )
-        test = self.term(expr.condition, regions, conditional, exact)
-        args = (self.term(b, regions, conditional or not expr.eager, exact) for b in branches)
+            return self._select(replace(expr, condition=first, then=inner), regions, conditional)
+        test = self.term(expr.condition, regions, conditional)
+        args = (self.term(b, regions, conditional or not expr.eager) for b in branches)
         return Operation("select", expr.dtype, (test, *args))
 
-    def _logical(
-        self, expr: ir.Binary, regions: Sequence[Region], conditional: bool, exact: bool
-    ) -> Term:
-        if self._truth(expr.a, exact):
+    def _logical(self, expr: ir.Binary, regions: Sequence[Region], conditional: bool) -> Term:
+        if self._truth(expr.a):
             branches = (expr.b, ir.FALSE) if expr.op == "and" else (ir.TRUE, expr.b)
-            return self._select(ir.Select(expr.a, *branches), regions, conditional, exact)
-        first = self.term(expr.a, regions, conditional, exact)
-        return Operation(expr.op, "bool", (first, self.term(expr.b, regions, True, exact)))
+            return self._select(ir.Select(expr.a, *branches), regions, conditional)
+        first = self.term(expr.a, regions, conditional)
+        return Operation(expr.op, "bool", (first, self.term(expr.b, regions, True)))

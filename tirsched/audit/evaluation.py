@@ -204,5 +204,7 @@ def _function(op: str, dtype: str, operand_type: str, arity: int) -> Callable[..
     if op == "cast":
         expr = ir.Cast("int64" if dtype == EXACT else dtype, params[0])
     else:
-        expr = ir.Call(op, params) if op in ir.expr.FUNCTIONS else ir.Binary(op, *params)
+        expr = (
+            ir.Call(op, params) if op in ir.expr.FUNCTIONS else ir.Binary(op, params[0], params[1])
+        )
     return compile_expression(expr, params, exact=dtype == EXACT)

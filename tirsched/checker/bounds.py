@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Access, Model, Statement
 from tirsched.checker.faults import Example, Fault, Severity, cell_text, details, who
@@ -13,6 +14,11 @@ from tirsched.polyhedra.caches import CACHES
 def bounds_faults(model: Model) -> Iterator[Fault]:
     for statement in model.statements:
         yield from _faults(statement)
+
+
+def requirements(original: Model) -> tuple[ir.Requirement, ...]:
+    """What a call must satisfy for the original's accesses to stay in bounds."""
+    return tuple(dict.fromkeys(f.requirement for f in bounds_faults(original) if f.requirement))
 
 
 def is_assumed(access: Access) -> bool:

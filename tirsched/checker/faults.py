@@ -33,6 +33,7 @@ class Fault:
     severity: Severity = "error"
     effect: str | None = None  # completes "this step ...", where the summary would not do
     identity: Hashable = None  # equal for the same fault before and after a step
+    requirement: ir.Requirement | None = None  # of a note: what each call must be checked for
     unproved: tuple[Model, Reference] | None = None  # of a dataflow proof, for diagnostics to study
 
     @property

@@ -68,6 +68,8 @@ class Arguments:
         for tensor in self.tensors:
             self._check_shape(tensor)
         self._settle_zero_sizes()
+        for needed in program.requirements:
+            self._require(needed.condition, ValueError, printable(needed.message))
         for tensor in self.tensors:
             self._check_layout(tensor)
         self.device = self._common_device()
@@ -80,10 +82,10 @@ class Arguments:
         return var
 
     def _let(self, name: str, expr: ir.Expr) -> ir.Var:
-        return self._bind(name, self._emitter.evaluate(expr, exact=True))
+        return self._bind(name, self._emitter.evaluate(expr))
 
     def _require(self, condition: ir.Expr, error: type[Exception], message: str) -> None:
-        holds = self._emitter.evaluate(condition, exact=True)
+        holds = self._emitter.evaluate(condition)
         if holds.constant != 1:
             self._code.add(nodes.require(holds.node, error, message))
 
@@ -184,7 +186,7 @@ class Arguments:
         strides = []
         for d, dense in enumerate(layout.strides(ir.Buffer("dense", tuple(shape)))):
             # DLPack may leave out the strides of a dense tensor.
-            implied = self._emitter.evaluate(dense, exact=True).cast_node("int64")
+            implied = self._emitter.evaluate(dense).cast_node("int64")
             given = tirx.tvm_struct_get(steps, d, _ELEMENT, "int64")
             node = nodes.lazy_select(tirx.isnullptr(steps), implied, given)
             strides.append(self._bind("stride", unknown(node, "int64")))
@@ -201,7 +203,7 @@ class Arguments:
                 stride = tensor.strides[step.dimension]
                 least = ir.index_op("+", step.scale, step.shift)
                 is_free = ir.all_of([is_unused, ir.index_op("<", stride, least)])
-                given = ir.Select(is_free, ir.Cast("int64", least), stride)
+                given = ir.Select(is_free, ir.as_type(least, "int64"), stride)
             found = self._let(
                 "size", ir.index_op("//", ir.index_op("-", given, step.shift), step.scale)
             )
@@ -239,7 +241,7 @@ class Arguments:
             return
         is_idle = self._let("is_idle", ir.all_of(t.is_empty for t in self.tensors if t.is_written))
         has_zero = ir.any_of(_among(size, 0) for size in sizes)
-        skip = emitter.evaluate(ir.all_of([has_zero, is_idle]), exact=True).node
+        skip = emitter.evaluate(ir.all_of([has_zero, is_idle])).node
         self._code.add(tirx.IfThenElse(skip, tirx.Return(nodes.integer(0)), None))
         for size in sizes:
             message = (
@@ -304,7 +306,7 @@ class Arguments:
             for column in range(3)
         )
         ends = [ir.Binary("+", start, size) for start, size in zip(starts, sizes)]
-        overlaps = ir.index_op("<", ir.Binary("max", *starts), ir.Binary("min", *ends))
+        overlaps = ir.index_op("<", ir.index_op("max", *starts), ir.index_op("min", *ends))
         note = tuple(ir.Store(found, (ir.integer(n),), text) for n, text in enumerate(labels))
         later = ir.index_op("+", output, 1)
         pairs = ir.For(other, later, ir.index_op("-", count, later), (ir.If(overlaps, note),))

@@ -42,11 +42,11 @@ class Emitter(Translator):
 
     def index(self, expr: ir.Expr) -> Node:
         """An index expression, exactly: int32 if it provably fits, and int64 otherwise."""
-        return narrowed(self.evaluate(expr, exact=True)).node
+        return narrowed(self.evaluate(expr)).node
 
     def constant(self, expr: ir.Expr) -> int | None:
         """The value of an index expression, if it is known here."""
-        return self.evaluate(expr, exact=True).constant
+        return self.evaluate(expr).constant
 
     def address(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> Node:
         """A pointer to a cell, of type `storage(buffer.dtype)`."""
@@ -139,8 +139,8 @@ class Emitter(Translator):
         finally:
             self.integers.width = 1
 
-    def _uniform(self, expr: ir.Expr, exact: bool) -> Value:
-        value = self.evaluate(expr, exact)
+    def _uniform(self, expr: ir.Expr) -> Value:
+        value = self.evaluate(expr)
         if not value.is_uniform:
             raise NotVectorizable
         return value
@@ -155,7 +155,7 @@ class Emitter(Translator):
         self.code.add(tirx.BufferStore(self.buffer(store.buffer), stored, [index]))
 
     def _branch(self, branch: ir.If) -> None:
-        condition = self._uniform(branch.condition, exact=True)
+        condition = self._uniform(branch.condition)
         if condition.constant is not None:
             self.code.add(self.body(branch.body if condition.constant else branch.otherwise))
             return
@@ -164,7 +164,7 @@ class Emitter(Translator):
         self.code.add(tirx.IfThenElse(condition.node, then, otherwise))
 
     def _loop(self, loop: ir.For) -> None:
-        start, extent = self._uniform(loop.start, True), self._uniform(loop.extent, True)
+        start, extent = self._uniform(loop.start), self._uniform(loop.extent)
         if extent.high < 1:
             return
         start = self.named(f"{loop.var.name}_start", start)

@@ -55,23 +55,21 @@ class Translator:
             raise ValueError(f"the buffer {buffer.name!r} is used but never allocated")
         return self.buffers[buffer]
 
-    def evaluate(self, expr: ir.Expr, exact: bool = False) -> Value:
-        """With `exact`, the expression stands in an index position."""
-        return self._evaluate(expr, exact)[0]
+    def evaluate(self, expr: ir.Expr) -> Value:
+        return self._evaluate(expr)[0]
 
-    def _evaluate(self, expr: ir.Expr, exact: bool) -> tuple[Value, int]:
+    def _evaluate(self, expr: ir.Expr) -> tuple[Value, int]:
         """The value and its depth. Compilers overflow their stacks on deep ones, so we cut them."""
         if isinstance(expr, ir.Select) or isinstance(expr, ir.Binary) and expr.op in LOGICAL:
-            value, depth = self._choice(expr, exact)
+            value, depth = self._choice(expr)
         elif isinstance(expr, ir.Load) and (whole := self._rejoined(expr.buffer, expr.indices)):
             # Compilers keep an accumulator in a register only if it is read as it is written.
-            offset, depth = self._evaluate(whole.indices[0], True)
+            offset, depth = self._evaluate(whole.indices[0])
             value = self.read(expr.buffer, self._flatten(whole.buffer, [offset]))
         else:
-            inner = exact or isinstance(expr, ir.Load)
-            operands = [self._evaluate(operand, inner) for operand in ir.operands(expr)]
+            operands = [self._evaluate(operand) for operand in ir.operands(expr)]
             args, depth = [arg for arg, _ in operands], max([0, *(d for _, d in operands)])
-            exact = exact and not any(arg.loaded for arg in args)
+            exact = getattr(expr, "exact", False)
             value = self._combine(expr, args, exact)
             if exact and max(-value.low, value.high) >= 2**63 - 1 and isinstance(expr, ir.Binary):
                 self._check_overflow(expr, args)
@@ -107,7 +105,7 @@ class Translator:
         """The distance of a cell from the start of its buffer, in cells."""
         if whole := self._rejoined(buffer, indices):
             buffer, indices = whole.buffer, whole.indices
-        return self._flatten(buffer, [self.evaluate(index, True) for index in indices])
+        return self._flatten(buffer, [self.evaluate(index) for index in indices])
 
     def read(self, buffer: ir.Buffer, offset: Value) -> Value:
         offset = spread(offset, self.integers.lanes(offset))
@@ -136,18 +134,18 @@ class Translator:
         value = from_bool(value)
         if dtypes.is_float(dtype):
             return self.floats.from_integer(self._spread(value)[0], dtype)
-        return value if exact and dtype in dtypes.INDEX_TYPES else self.integers.wrap(value, dtype)
+        return value if exact else self.integers.wrap(value, dtype)
 
     def _flatten(self, buffer: ir.Buffer, indices: Sequence[Value]) -> Value:
         cells = constant_cells(buffer)
         terms = []
         for index, extent, stride in zip(indices, buffer.shape, strides(buffer)):
             # An access that runs is in bounds.
-            low, high = max(index.low, 0), min(index.high, self.evaluate(extent, True).high - 1)
+            low, high = max(index.low, 0), min(index.high, self.evaluate(extent).high - 1)
             index = from_bool(replace(index, low=low, high=high) if low < high else index)
             if cells is not None and cells < 2**31:
                 index = narrowed(index)
-            terms.append((index, self.evaluate(stride, True)))
+            terms.append((index, self.evaluate(stride)))
         if buffer.swizzle:
             terms[-2:] = self._swizzled(buffer, terms[-2][0], terms[-1][0])
         offset = constant(0)
@@ -169,7 +167,7 @@ class Translator:
         within = self.integers.apply(
             "^", op("&", column, panel - 1), op("*", phase, panel // chunks)
         )
-        panel_stride = op("*", self.evaluate(buffer.shape[-2], True), panel)
+        panel_stride = op("*", self.evaluate(buffer.shape[-2]), panel)
         return [
             (op("//", column, panel), panel_stride),
             (row, constant(panel)),
@@ -236,18 +234,18 @@ class Translator:
             return replace(constant(not value.constant, "bool"), loaded=value.loaded)
         return replace(value, node=tirx.Not(value.node))
 
-    def _choice(self, expr: ir.Select | ir.Binary, exact: bool) -> tuple[Value, int]:
+    def _choice(self, expr: ir.Select | ir.Binary) -> tuple[Value, int]:
         """Only a load can go wrong on the side not taken: every operation has a result."""
         if isinstance(expr, ir.Select):
             expr = _as_one_choice(expr)
             test, sides = expr.condition, (expr.then, expr.otherwise)
         else:
             test, sides = expr.a, (expr.b, ir.FALSE) if expr.op == "and" else (ir.TRUE, expr.b)
-        condition, depth = self._evaluate(test, exact)
+        condition, depth = self._evaluate(test)
         values, setups = [], []
         for side in sides:
             with self.code.scope() as setup:
-                value, height = self._evaluate(side, exact)
+                value, height = self._evaluate(side)
             values.append(value)
             setups.append(setup)
             depth = max(depth, height)

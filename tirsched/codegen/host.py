@@ -47,7 +47,7 @@ class HostEmitter(Emitter):
         return dict(sorted(functions.items(), key=lambda item: (item[0] != _ENTRY, item[0])))
 
     def pointer(self, address: ir.Expr) -> Node:
-        bits = self.evaluate(address, exact=True).cast_node("uint64")
+        bits = self.evaluate(address).cast_node("uint64")
         return tirx.reinterpret(nodes.pointer_type(), bits)
 
     def place(self, buffer: ir.Buffer, pointer: Node) -> None:
@@ -69,7 +69,7 @@ class HostEmitter(Emitter):
         if known is not None:
             return nodes.integer(min(known, _IMPOSSIBLE_BYTES), "int64")
         choice = ir.Select(is_huge, ir.Const(_IMPOSSIBLE_BYTES, "int64"), rounded)
-        return self.evaluate(choice, exact=True).cast_node("int64")
+        return self.evaluate(choice).cast_node("int64")
 
 
 def _status_type() -> Node:

@@ -222,7 +222,8 @@ class Nest:
         if not ir.dtypes.is_integer(expr.dtype) or self._plain_form(expr) is not None:
             return expr
         if not self._loop_vars.isdisjoint(ir.variables(expr)):
-            return ir.with_operands(expr, tuple(map(self._abstracted, ir.operands(expr))))
+            parts = tuple(map(self._abstracted, ir.operands(expr)))
+            return ir.decide_index(ir.with_operands(expr, parts))
         if expr not in self._stand_ins:
             self._stand_ins[expr] = self._free_variable(ir.Var("opaque", expr.dtype), expr)
         return self._stand_ins[expr]

@@ -36,7 +36,8 @@ from tirsched.ir.expr import (
     Select,
     Var,
 )
-from tirsched.ir.program import Program
+from tirsched.ir.integers import decide_index, decide_integers
+from tirsched.ir.program import Program, Requirement
 from tirsched.ir.rewrite import (
     fresh_copy,
     map_children,
@@ -135,6 +136,7 @@ __all__ = [
     "Producer",
     "Program",
     "Queue",
+    "Requirement",
     "Ring",
     "SCOPES",
     "Select",
@@ -155,6 +157,8 @@ __all__ = [
     "children",
     "conjuncts",
     "constant_value",
+    "decide_index",
+    "decide_integers",
     "digit",
     "dtypes",
     "expressions",

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import reduce
 
 from tirsched.ir import dtypes
-from tirsched.ir.expr import FALSE, TRUE, Binary, Call, Cast, Const, Expr
+from tirsched.ir.expr import COMPARISONS, FALSE, TRUE, Binary, Call, Cast, Const, Expr
 from tirsched.ir.traverse import loads
 
 _FOLD: dict[str, Callable[[int, int], int]] = {
@@ -33,9 +33,9 @@ def constant_value(expr: Expr) -> int | None:
 
 
 def index_op(op: str, a: Expr | int, b: Expr | int) -> Expr:
-    """`a op b` on integers, in the wider of their types."""
+    """`a op b` on integers, exactly."""
     a, b = (integer(x) if isinstance(x, int) else x for x in (a, b))
-    dtype = max(a.dtype, b.dtype, key=dtypes.bits)
+    dtype = a.dtype if a.dtype == b.dtype else dtypes.index_type(a.dtype, b.dtype)
     left, right = constant_value(a), constant_value(b)
     if op in _FOLD and left is not None and right is not None and (right or op not in ("//", "%")):
         return integer(_FOLD[op](left, right), dtype)
@@ -46,14 +46,14 @@ def index_op(op: str, a: Expr | int, b: Expr | int) -> Expr:
         return b
     if op == "*" and left == 0 and not loads(b):
         return a
-    return Binary(op, a, b)
+    return Binary(op, a, b, exact=op not in COMPARISONS)
 
 
 def as_type(expr: Expr | int, dtype: str) -> Expr:
     """An index expression in another integer type."""
     if isinstance(expr, int | Const):
         return integer(expr if isinstance(expr, int) else int(expr.value), dtype)
-    return expr if expr.dtype == dtype else Cast(dtype, expr)
+    return expr if expr.dtype == dtype else Cast(dtype, expr, exact=expr.dtype != "bool")
 
 
 def digit(value: Expr, divisor: int, radix: int, weight: int) -> Expr:

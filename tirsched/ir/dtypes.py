@@ -30,3 +30,8 @@ def integer_range(dtype: str) -> tuple[int, int]:
     if dtype.startswith("u"):
         return 0, 2 ** bits(dtype) - 1
     return -(2 ** (bits(dtype) - 1)), 2 ** (bits(dtype) - 1) - 1
+
+
+def index_type(*spelled: str) -> str:
+    """The index type in which integers of these types meet."""
+    return "int32" if all(integer_range(dtype)[1] < 2**31 for dtype in spelled) else "int64"

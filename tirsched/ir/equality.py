@@ -14,7 +14,7 @@ from tirsched.ir.recursion import deep_recursion
 from tirsched.ir.spelling import plain_index, rounded
 from tirsched.ir.stmt import Allocate, Attributes, BulkCopy, For, Ring
 
-_IGNORED = {"location", "claim", "claims", "identity"}
+_IGNORED = {"location", "claim", "claims", "identity", "exact"}
 _INDEX_FIELDS = {"start", "extent", "binding", "number"}
 _INDEX_LISTS = {"indices", "shape", "strides", "starts", "extents", "origin"}
 _END = object()

@@ -3,15 +3,18 @@
 Variables and buffers are equal only to themselves, so names may repeat. Every other expression
 compares by structure.
 
-Integer arithmetic in an *index position* (an index, a loop bound, a binding, a shape, or the
-condition of a `T.where` or an `if`) that involves no load is exact, whatever its type. Everywhere
-else each operation rounds or wraps to its type.
+An integer operation is one of two kinds, wherever it stands. One that is `exact` is in the index
+type, which is unbounded: it gives the mathematical result, and its `dtype` is only how the text
+spells it. Any other wraps its result to its `dtype`, so a `Cast` that is not exact converts an
+index to a wrapping type. `integers.py` decides which kind the text means.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import TypeAlias
+
+from tirsched.ir.fragments import Fragment
 
 ARITHMETIC = ("+", "-", "*", "/", "//", "%", "truncdiv", "truncmod", "min", "max")
 BITWISE = ("&", "|", "^", "<<", ">>")
@@ -66,6 +69,7 @@ class Binary:
     op: str
     a: Expr
     b: Expr
+    exact: bool = False
     dtype: str = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -78,6 +82,7 @@ class Call:
 
     name: str
     args: tuple[Expr, ...]
+    exact: bool = False
 
     @property
     def dtype(self) -> str:
@@ -88,6 +93,7 @@ class Call:
 class Cast:
     dtype: str
     value: Expr
+    exact: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +136,7 @@ class Buffer:
     axis_alignments: tuple[AxisAlignment, ...] = ()
     alignment: int = 0  # bytes that the first element's address is a multiple of; 0 is one element
     swizzle: int = 0
+    fragment: Fragment | None = None  # placed: which lanes and registers hold the cells
 
     @property
     def is_shared(self) -> bool:
@@ -157,6 +164,7 @@ SCOPES = (
 class Load:
     buffer: Buffer
     indices: tuple[Expr, ...]
+    offset: Expr | None = None  # placed: the cell's distance from the first, which is what runs
 
     @property
     def dtype(self) -> str:

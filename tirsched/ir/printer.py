@@ -134,6 +134,8 @@ class _Printer:
             for buffer, handle in handles.items():
                 matched = f"T.match_buffer({handle}, {self._buffer_type(buffer)})"
                 self._line(f"{self._exprs.name(buffer)} = {matched}")
+            for needed in program.requirements:
+                self._line(f"assert {self._exprs.text(needed.condition)}, {quoted(needed.message)}")
             root = tuple(
                 (key.removeprefix(ROOT_PREFIX), value)
                 for key, value in program.attributes
@@ -170,6 +172,8 @@ class _Printer:
             parts.append(f"align={buffer.alignment}")
         if buffer.swizzle:
             parts.append(f"swizzle={buffer.swizzle}")
+        if buffer.fragment:
+            parts.append(f"fragment={buffer.fragment}")
         if buffer.axis_alignments:
             triples = [(a.axis, a.factor, a.offset) for a in buffer.axis_alignments]
             parts.append(f"axis_alignments={triples}")

@@ -5,9 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from tirsched.ir.expr import Buffer, Var
+from tirsched.ir.expr import Buffer, Expr, Var
 from tirsched.ir.stmt import Attributes, Body
 from tirsched.ir.traverse import variables
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A condition on sizes and scalars. A call that breaks it stores nothing, and raises."""
+
+    condition: Expr
+    message: str
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,6 +32,8 @@ class Program:
     # What the checker holds this program to. None: the program is its own reference.
     reference: Any = field(default=None, kw_only=True)
     unchecked: bool = field(default=False, kw_only=True)
+    # Placed: what the proof leaves to each call, in the order of checking.
+    requirements: tuple[Requirement, ...] = field(default=(), kw_only=True)
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:

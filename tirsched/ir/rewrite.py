@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from tirsched.ir.dtypes import is_integer
 from tirsched.ir.expr import Binary, Buffer, Call, Cast, Expr, Load, Select, Var
 from tirsched.ir.stmt import (
     Allocate,
@@ -49,13 +50,13 @@ def updated(node: T, **fields: Any) -> T:
 def with_operands(expr: Expr, new: tuple[Expr, ...]) -> Expr:
     match expr:
         case Binary():
-            return Binary(expr.op, *new)
+            return Binary(expr.op, new[0], new[1], expr.exact)
         case Load():
             return Load(expr.buffer, new)
         case Call():
-            return Call(expr.name, new)
+            return Call(expr.name, new, expr.exact)
         case Cast():
-            return Cast(expr.dtype, new[0])
+            return Cast(expr.dtype, new[0], expr.exact)
         case Select():
             return Select(new[0], new[1], new[2], expr.eager)
     return expr
@@ -93,8 +94,11 @@ def map_stmts(body: Body, function: Callable[[Stmt], Stmt | Body]) -> Body:
     return body if same else tuple(result)
 
 
-def map_own_exprs(stmt: Stmt, function: ExprMap) -> Stmt:
-    """Applies `function` to each whole expression of one statement, claims included."""
+def map_own_exprs(stmt: Stmt, function: ExprMap, on_value: ExprMap | None = None) -> Stmt:
+    """Applies `function` to each whole expression of one statement, claims included.
+
+    If there is an `on_value`, it takes a store's value instead.
+    """
 
     def claim(old: Claim | None) -> Claim | None:
         return old and updated(old, name=_each(function, old.name))
@@ -111,7 +115,7 @@ def map_own_exprs(stmt: Stmt, function: ExprMap) -> Stmt:
 
     match stmt:
         case Store():
-            indices, value = _each(function, stmt.indices), function(stmt.value)
+            indices, value = _each(function, stmt.indices), (on_value or function)(stmt.value)
             return updated(stmt, indices=indices, value=value, claim=claim(stmt.claim))
         case Let():
             return fields(stmt, "value")
@@ -150,13 +154,15 @@ def _substitution(values: Mapping[Var, Expr]) -> ExprMap:
         if not isinstance(expr, Var) or expr not in values:
             return expr
         value = values[expr]
-        return value if value.dtype == expr.dtype else Cast(expr.dtype, value)
+        if value.dtype == expr.dtype:
+            return value
+        return Cast(expr.dtype, value, is_integer(expr.dtype) and is_integer(value.dtype))
 
     return visit
 
 
 def substitute_expr(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
-    """Replaces variables, casting a value whose type is not its variable's."""
+    """Replaces variables, keeping each value as it is, whatever its variable's type."""
     return map_expr(expr, _substitution(values))
 
 

@@ -7,6 +7,7 @@ import math
 from tirsched.ir import dtypes
 from tirsched.ir.build import constant_value, index_op, integer
 from tirsched.ir.expr import TRUE, Binary, Cast, Const, Expr
+from tirsched.ir.integers import decide_index
 from tirsched.ir.stmt import Allocate, Block, Body
 
 SCRIPT_VERSION = 1
@@ -128,7 +129,7 @@ def range_stop(start: Expr, extent: Expr) -> Expr:
         return extent
     if isinstance(extent, Binary) and extent.op == "-":
         stop = folded(extent.a)
-        if plain_index(range_extent(start, stop)) == extent:
+        if decide_index(plain_index(range_extent(start, stop))) == decide_index(extent):
             return stop
     return folded(_combined("+", start, extent))
 

@@ -48,6 +48,7 @@ class Store:
     location: Location | None = None
     claim: Claim | None = None
     is_async: bool = False  # placed copies from global to shared memory: in the queue "copy"
+    offset: Expr | None = None  # placed: as in a `Load`
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -187,6 +188,7 @@ class Tile:
     buffer: Buffer
     origin: tuple[Expr, ...]
     dims: tuple[int | None, ...]
+    offset: Expr | None = None  # of the origin, as in a `Load`
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from tirsched import ir
 from tirsched.analysis import model_of
 from tirsched.checker import Fault, program_faults, with_reference
+from tirsched.checker.bounds import requirements
 from tirsched.checker.dataflow import dataflow_fault
 from tirsched.checker.placed import placed_faults
 from tirsched.diagnostics import decisive
@@ -64,7 +65,8 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
     is_gpu = is_for_gpu(program)
     _require_fit(program, target, is_gpu)
     is_gpu = target.is_gpu if target else is_gpu
-    scheduled = program = with_reference(program)
+    scheduled = with_reference(program)
+    program = replace(scheduled, requirements=requirements(scheduled.reference.model))
 
     def then(body: ir.Body) -> ir.Program:
         return replace(program, body=body)
@@ -93,14 +95,13 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
     program = then(narrowed(program, private))
     if any(axes and buffer.scope == "global" for buffer, axes in private.items()):
         program = then(serial_where_reused(program))
-    if is_gpu:
-        program = then(with_register_reads(program))
+    program = then(with_register_reads(program, target))
     program = then(pipelined(program.body))
     program = tidy(without_virtual_threads(program.body))
     program = tidy(vectors.with_vectors(program, is_gpu))
     alignments: dict[ir.Buffer, int] = {}
     if is_gpu:
-        body, alignments = vectors.with_aligned_vectors(program)
+        body, alignments = vectors.with_aligned_vectors(program, target)
         program = then(body)
     program = _with_storage(program, alignments, is_gpu)
     if is_gpu:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from tirsched import ir
 from tirsched.hardware.layouts import lane_layout
+from tirsched.hardware.target import Target
 from tirsched.polyhedra import Simplifier
 from tirsched.primitives import edit
 
@@ -17,7 +18,9 @@ if TYPE_CHECKING:
     from tirsched.hardware.layouts import LaneLayout
 
 
-def with_register_reads(program: ir.Program) -> ir.Body:
+def with_register_reads(program: ir.Program, target: Target | None) -> ir.Body:
+    if target and not target.is_gpu:
+        return program.body
     known, body = Simplifier(program, keep_unit_loops=True), program.body
     for stmt in ir.walk(*body):
         known.enter(stmt)
@@ -31,7 +34,9 @@ def with_register_reads(program: ir.Program) -> ir.Body:
 
 def _on_registers(known: Simplifier, body: ir.Body, path: ir.Body, load: ir.Load) -> ir.Body:
     """`body` as it is if the nest does not fit the layout. The final check then says so."""
-    (launch,) = edit.only(ir.Launch, path)
+    launch = next(iter(edit.only(ir.Launch, path)), None)
+    if not launch:
+        return body
     calls = edit.only(ir.IntrinsicCall, ir.walk(launch))
     uses = [(c, n, t) for c in calls for n, t in enumerate(c.tiles) if t.buffer is load.buffer]
     layout = uses and lane_layout(uses[0][0].intrinsic, uses[0][1])

@@ -8,6 +8,7 @@ from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import model_of
 from tirsched.checker.vectors import wide_accesses
+from tirsched.hardware.target import Target
 from tirsched.lowering.narrow import expanded
 from tirsched.polyhedra import NotAffine, Simplifier
 
@@ -110,7 +111,9 @@ class _Lanes:
         return ir.TRUE
 
 
-def with_aligned_vectors(program: ir.Program) -> tuple[ir.Body, dict[ir.Buffer, int]]:
+def with_aligned_vectors(
+    program: ir.Program, target: Target | None
+) -> tuple[ir.Body, dict[ir.Buffer, int]]:
     """Keeps a GPU vector only if it is aligned, and says how its buffers must be for that."""
     alignments: dict[ir.Buffer, int] = {}
     scalar = set()

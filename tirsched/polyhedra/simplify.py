@@ -61,7 +61,9 @@ class Simplifier:
         try:
             to_cases(abstract, self.env)
         except NotAffine:
-            tidy = ir.Binary(expr.op, self.index(expr.a), self.index(expr.b))
+            if not expr.exact:
+                raise
+            tidy = ir.Binary(expr.op, self.index(expr.a), self.index(expr.b), exact=True)
             if tidy not in self._products:
                 var = self._products[tidy] = ir.Var("product", expr.dtype)
                 is_natural = expr.op in ("*", "//", "%") and min(map(self.bounds, parts))[0] >= 0

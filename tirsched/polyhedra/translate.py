@@ -65,18 +65,14 @@ def combine(all_cases: Iterable[Cases]) -> list[tuple[Region, tuple[Affine, ...]
     return combined
 
 
-def to_cases(expr: ir.Expr, env: Environment, *, exact: bool = True) -> Cases:
-    """The value of an integer expression. Raises NotAffine.
-
-    `exact` says that it stands in an index position. Elsewhere it wraps, so it must provably fit
-    its type.
-    """
+def to_cases(expr: ir.Expr, env: Environment) -> Cases:
+    """The value of an integer expression. Raises NotAffine, also if an operation may wrap."""
     if not ir.dtypes.is_integer(expr.dtype):
         raise NotAffine
-    cases = _to_cases(expr, env, exact)
+    cases = _to_cases(expr, env)
     if len(cases) > _MAX_CASES:
         raise NotAffine
-    wraps = not exact and not isinstance(expr, ir.Var | ir.Const)
+    wraps = isinstance(expr, ir.Binary | ir.Call | ir.Cast) and not expr.exact
     if wraps and not all(fits(value, value.bounds, expr.dtype) for _, value in cases):
         raise NotAffine
     return cases
@@ -91,9 +87,9 @@ def fits(value: Affine, bounds: tuple[Bound, Bound], dtype: str) -> bool:
     return dtype in _ROOM and growth <= _ROOM[dtype] and offset <= most // 2
 
 
-def _to_cases(expr: ir.Expr, env: Environment, exact: bool) -> Cases:
+def _to_cases(expr: ir.Expr, env: Environment) -> Cases:
     def visit(operand: ir.Expr) -> Cases:
-        return to_cases(operand, env, exact=exact)
+        return to_cases(operand, env)
 
     match expr:
         case ir.Const():
@@ -101,16 +97,13 @@ def _to_cases(expr: ir.Expr, env: Environment, exact: bool) -> Cases:
         case ir.Var() if expr in env:
             return env[expr]
         case ir.Cast() if expr.value.dtype != "bool":
-            # A cast to a narrow type is there to wrap.
-            if expr.dtype not in ir.dtypes.INDEX_TYPES and exact:
-                return to_cases(expr, env, exact=False)
             return visit(expr.value)
         case ir.Call(name="neg"):
             return tuple((region, -value) for region, value in visit(expr.args[0]))
         case ir.Call(name="abs"):
-            return visit(ir.Binary("max", expr.args[0], ir.Call("neg", expr.args)))
+            return visit(ir.index_op("max", expr.args[0], ir.Call("neg", expr.args, exact=True)))
         case ir.Select():
-            sides = zip(to_truth(expr.condition, env, exact=exact), (expr.then, expr.otherwise))
+            sides = zip(to_truth(expr.condition, env), (expr.then, expr.otherwise))
             return tuple(
                 (region & where, value)
                 for regions, branch in sides
@@ -155,21 +148,21 @@ def operate(op: str, a: Affine, b: Affine) -> Cases:
     raise NotAffine
 
 
-def to_truth(condition: ir.Expr, env: Environment, *, exact: bool = True) -> Truth:
+def to_truth(condition: ir.Expr, env: Environment) -> Truth:
     """Where a condition holds and where it does not. Raises NotAffine."""
     match condition:
         case ir.Const():
             return ([EVERYWHERE], []) if condition.value else ([], [EVERYWHERE])
         case ir.Call(name="not"):
-            holds, fails = to_truth(condition.args[0], env, exact=exact)
+            holds, fails = to_truth(condition.args[0], env)
             return fails, holds
         case ir.Binary(op="and" | "or"):
-            first, second = (to_truth(x, env, exact=exact) for x in (condition.a, condition.b))
+            first, second = (to_truth(x, env) for x in (condition.a, condition.b))
             if condition.op == "and":
                 return intersect(first[0], second[0]), first[1] + intersect(first[0], second[1])
             return first[0] + intersect(first[1], second[0]), intersect(first[1], second[1])
         case ir.Binary() if condition.op in ir.expr.COMPARISONS:
-            sides = [to_cases(x, env, exact=exact) for x in (condition.a, condition.b)]
+            sides = [to_cases(x, env) for x in (condition.a, condition.b)]
             return compare(condition.op, [(region, a - b) for region, (a, b) in combine(sides)])
     raise NotAffine
 

@@ -82,7 +82,7 @@ def advance(
     """The state after the first of a rewrite's proposals that is proved right."""
     refused: tuple[Proposal, Fault] | None = None
     try:
-        for proposal in rewrite():
+        for proposal in map(_as_printed, rewrite()):
             fault = judge(state.program, proposal.program)
             if not fault:
                 return _committed(state, step, proposal)
@@ -96,6 +96,12 @@ def advance(
     if step.unchecked:
         return _committed(state, step, refused[0])
     raise refused[1].error(str(step), advice(refused[1]))
+
+
+def _as_printed(proposal: Proposal) -> Proposal:
+    """A scheduled program means just what its text does, wherever a step has moved an index."""
+    program = proposal.program
+    return proposal._replace(program=ir.updated(program, body=ir.decide_integers(program.body)))
 
 
 def judge(before: ir.Program, after: ir.Program) -> Fault | None:

@@ -6,7 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 from tirsched.errors import ParseError
-from tirsched.ir import Buffer, BufferRegion, Const, Expr, Load, constant_value, index_op, loads
+from tirsched.ir import (
+    Buffer,
+    BufferRegion,
+    Const,
+    Expr,
+    Load,
+    constant_value,
+    decide_index,
+    index_op,
+    loads,
+)
 from tirsched.ir.printer import print_expr
 from tirsched.ir.spelling import plain_index, range_extent
 from tirsched.script.limits import MAX_RANK
@@ -22,7 +32,7 @@ def declare(name: str, declared: BufferType, resolve: Callable[[str], Any]) -> B
             raise ParseError(f"{role} of {name} is negative")
         if loads(*result):
             raise ParseError(f"{role} of {name} cannot depend on the contents of a buffer")
-        return result
+        return tuple(map(decide_index, result))
 
     if declared.shape is None:
         raise ParseError(f"{name} needs a shape")

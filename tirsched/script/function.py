@@ -13,6 +13,7 @@ from tirsched.ir import (
     Let,
     Program,
     Stmt,
+    decide_integers,
     expressions,
     variables,
     walk,
@@ -40,7 +41,7 @@ def read_function(node: ast.FunctionDef, source: Source, surroundings: Surroundi
         if explicit := root_block(body):
             body, annotations = body[:-1] + explicit.body, annotations | dict(explicit.annotations)
         attributes = signature.attributes | {ROOT_PREFIX + k: v for k, v in annotations.items()}
-        body = with_axis_alignments(body)
+        body = decide_integers(with_axis_alignments(body))
         program = Program(signature.name, signature.parameters(), body, tuple(attributes.items()))
         _check_sizes(program)
     except ParseError as error:

@@ -10,7 +10,20 @@ from collections.abc import Generator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
-from tirsched.ir import Binary, Buffer, Call, Cast, Const, Expr, Load, Select, Var, dtypes, operands
+from tirsched.ir import (
+    Binary,
+    Buffer,
+    Call,
+    Cast,
+    Const,
+    Expr,
+    Load,
+    Select,
+    Var,
+    decide_index,
+    dtypes,
+    operands,
+)
 from tirsched.ir.expr import COMPARISONS, LOGICAL, PREDICATES
 from tirsched.simulator import faults
 from tirsched.simulator.arithmetic import Operation, conversion, numpy_type, operation
@@ -26,11 +39,11 @@ _NEVER_OVERFLOW = ("%", "min", "max", *_PYTHON_BOOL_OPS, *PREDICATES)
 
 class Value(NamedTuple):
     text: str
-    loaded: bool = False  # depends on a load, so it is never exact and may be poison
+    loaded: bool = False  # depends on a load, so it may be poison
 
 
-# Yields an operand and whether that is in an index position, and is sent its value.
-_Steps: TypeAlias = Generator[tuple[Expr, bool], Value, Value]
+# Yields an operand, and is sent its value.
+_Steps: TypeAlias = Generator[Expr, Value, Value]
 
 
 class ExpressionTranslator:
@@ -66,15 +79,15 @@ class ExpressionTranslator:
         self.values[var] = Value(self.atom(value.text), value.loaded)
 
     def index(self, expr: Expr) -> str:
-        return self.atom(self.value(expr, exact=True).text)
+        return self.atom(self.value(expr).text)
 
-    def value(self, expr: Expr, exact: bool = False) -> Value:
-        """Emits what computes `expr`. With `exact`, it stands in an index position."""
-        stack = [self._steps(expr, exact)]
+    def value(self, expr: Expr) -> Value:
+        """Emits what computes `expr`."""
+        stack = [self._steps(expr)]
         result: Any = None
         while stack:
             try:
-                stack.append(self._steps(*stack[-1].send(result)))
+                stack.append(self._steps(stack[-1].send(result)))
                 result = None
             except StopIteration as finished:
                 stack.pop()
@@ -83,7 +96,7 @@ class ExpressionTranslator:
                     result = Value(self.assign(result.text), result.loaded)
         return result
 
-    def _steps(self, expr: Expr, exact: bool) -> _Steps:
+    def _steps(self, expr: Expr) -> _Steps:
         match expr:
             case Var():
                 if expr not in self.values:
@@ -94,31 +107,28 @@ class ExpressionTranslator:
             case Const():
                 return Value(str(int(expr.value)) if expr.value >= 0 else f"({int(expr.value)})")
             case Select(eager=False):
-                return (yield from self._choice(expr.condition, expr.then, expr.otherwise, exact))
+                return (yield from self._choice(expr.condition, expr.then, expr.otherwise))
             case Binary() if expr.op in LOGICAL:
                 then, otherwise = (expr.b, None) if expr.op == "and" else (None, expr.b)
-                return (yield from self._choice(expr.a, then, otherwise, exact))
+                return (yield from self._choice(expr.a, then, otherwise))
         args = []
         for operand in operands(expr):
-            args.append((yield operand, exact or isinstance(expr, Load)))
+            args.append((yield operand))
         texts, loaded = [arg.text for arg in args], any(arg.loaded for arg in args)
-        exact = exact and not loaded
         match expr:
             case Load():
                 return Value(self.read(expr.buffer, [self.atom(text) for text in texts]), True)
             case Select():
                 return Value(self.call(_select, *texts), loaded)
             case Cast():
-                return Value(self._cast(texts[0], expr.value.dtype, expr.dtype, exact), loaded)
+                return Value(self._cast(texts[0], expr), loaded)
             case Call():
-                return Value(self._apply(expr.name, texts, expr.args[0].dtype, exact), loaded)
-        return Value(self._apply(expr.op, texts, expr.a.dtype, exact), loaded)
+                return Value(self._apply(expr.name, texts, expr.args[0].dtype, expr.exact), loaded)
+        return Value(self._apply(expr.op, texts, expr.a.dtype, expr.exact), loaded)
 
-    def _choice(
-        self, condition: Expr, then: Expr | None, otherwise: Expr | None, exact: bool
-    ) -> _Steps:
+    def _choice(self, condition: Expr, then: Expr | None, otherwise: Expr | None) -> _Steps:
         """Evaluates one branch. The condition stands in for an absent one, or if it is poison."""
-        test = yield condition, exact
+        test = yield condition
         result, loaded, outer = self.assign(test.text), test.loaded, self.predicate
         reached = [outer] if outer else []
         if test.loaded:
@@ -130,7 +140,7 @@ class ExpressionTranslator:
                 self.source.line(f"{branches[-1][1]} = {' and '.join([*reached, holds])}")
         for branch, predicate in branches:
             self.predicate = predicate
-            value = yield branch, exact
+            value = yield branch
             self.emit(f"{result} = {value.text}")
             loaded = loaded or value.loaded
         self.predicate = outer
@@ -144,35 +154,33 @@ class ExpressionTranslator:
             self.refuse(
                 "integer division by zero", f"{self._is_defined(divisor)} and not {divisor}"
             )
-        if exact and name in ("min", "max"):
-            return f"{name}({', '.join(args)})"
         native = _PYTHON_BOOL_OPS if dtype == "bool" else _PYTHON_INTEGER_OPS
         text = self._operation(name, args, dtype, native)
-        return text if name in _NEVER_OVERFLOW or exact and dtype != "bool" else _wrap(text, dtype)
+        return text if exact or name in _NEVER_OVERFLOW else _wrap(text, dtype)
 
     def _operation(self, name: str, args: list[str], dtype: str, native: Sequence[str]) -> str:
         if name in native:
             return f"({args[0]} {name} {args[1]})"
         return self.call(operation(name, dtype), *args)
 
-    def _cast(self, text: str, source: str, target: str, exact: bool) -> str:
+    def _cast(self, text: str, cast: Cast) -> str:
+        source, target = cast.value.dtype, cast.dtype
         if not (dtypes.is_integer(source) and dtypes.is_integer(target)):
             return self.call(conversion(source, target), text)
-        (low, high), (least, most) = dtypes.integer_range(source), dtypes.integer_range(target)
-        fits = least <= low and high <= most
-        return text if fits or exact and target in dtypes.INDEX_TYPES else _wrap(text, target)
+        return text if cast.exact else _wrap(text, target)
 
     def _is_defined(self, text: str) -> str:
         return f"type({text}) is not {self.source.refer(faults.Poison)}"
 
 
 def compile_expression(expr: Expr, params: Sequence[Var], exact: bool = False) -> Operation:
-    """`expr` as a function of `params`, which may be poison unless it is `exact`."""
+    """`expr` as a function of `params`, which may be poison unless it is an `exact` index."""
+    expr = decide_index(expr) if exact else expr
     translator = ExpressionTranslator()
     names = [f"p{position}" for position in range(len(params))]
     translator.values = {var: Value(name, not exact) for var, name in zip(params, names)}
     with translator.source.function(*names) as function:
-        translator.emit(f"return {translator.value(expr, exact).text}")
+        translator.emit(f"return {translator.value(expr).text}")
     return translator.source.load(function)
 
 

@@ -129,7 +129,7 @@ class Translator(TransferTranslator):
             case For():
                 self._loop(stmt)
             case If():
-                with self.source.suite(f"if {self.value(stmt.condition, exact=True).text}"):
+                with self.source.suite(f"if {self.value(stmt.condition).text}"):
                     self._body(stmt.body)
                 if stmt.otherwise:
                     with self.source.suite("else"):
@@ -183,7 +183,7 @@ class Translator(TransferTranslator):
             self.declare(buffer, "shared", self.call(SharedBuffer, *args))
 
     def _loop(self, loop: For) -> None:
-        start, extent = self.value(loop.start, exact=True), self.value(loop.extent, exact=True)
+        start, extent = self.value(loop.start), self.value(loop.extent)
         first, var, context = self.atom(start.text), self.source.fresh(), self.context
         self.values[loop.var] = Value(var)
         watches = context.watches
@@ -210,9 +210,9 @@ class Translator(TransferTranslator):
     def _block(self, block: Block) -> None:
         leading = tuple(itertools.takewhile(lambda stmt: isinstance(stmt, Allocate), block.body))
         with self.within(block=self.context.block if self.context.in_intrinsic else block.name):
-            with self.source.suite(f"if {self.value(block.guard, exact=True).text}"):
+            with self.source.suite(f"if {self.value(block.guard).text}"):
                 for axis in block.axes:
-                    self.bind(axis.var, self.value(axis.binding, exact=True))
+                    self.bind(axis.var, self.value(axis.binding))
                 for allocation in leading:
                     self._statement(allocation)
                 if block.init:

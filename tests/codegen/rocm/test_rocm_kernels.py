@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from backend import test_generated_arithmetic as arithmetic
-from backend import test_generated_launches as launches
+from codegen import test_generated_arithmetic as arithmetic
+from codegen import test_generated_launches as launches
 from rocm_stand_in import ARCHS
 from support.arrays import assert_same, copy_arguments, random_arguments
 from support.launches import placed

@@ -56,7 +56,7 @@ def _arguments(
                 yield nodes.integer(0, "int64")
             else:
                 stride = layout.strides(tile.buffer)[dim]
-                yield emitter.evaluate(stride, exact=True).cast_node("int64")
+                yield emitter.evaluate(stride).cast_node("int64")
 
 
 def _descriptor(emitter: Emitter, tile: ir.Tile, major: str) -> Node:
@@ -75,7 +75,7 @@ def _descriptor(emitter: Emitter, tile: ir.Tile, major: str) -> Node:
     high = _SWIZZLE_MODES[buffer.swizzle] << 30 | layout.SWIZZLE_ROWS * across
     emitter.helper(_DESCRIPTOR)
     start = emitter.address(buffer, (ir.integer(0),) * len(tile.origin))
-    distance = emitter.evaluate(chunks, exact=True).cast_node("uint32")
+    distance = emitter.evaluate(chunks).cast_node("uint32")
     words = (nodes.integer(word, "uint32") for word in (low, high))
     return nodes.call("tirsched_descriptor", start, distance, *words, result="uint64")
 

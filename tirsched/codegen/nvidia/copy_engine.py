@@ -63,10 +63,10 @@ class CopyEngine:
 
     def _coordinate(self, index: ir.Expr) -> Node:
         """One that 32 bits cannot hold is replaced by another whose box is outside too."""
-        value = self._emitter.evaluate(index, exact=True)
+        value = self._emitter.evaluate(index)
         if value.low < -(2**31) or value.high > bulk_copies.MOST_EXTENT:
             near = index_op("min", index_op("max", index, -MAX_BOX), bulk_copies.MOST_EXTENT)
-            value = self._emitter.evaluate(near, exact=True)
+            value = self._emitter.evaluate(near)
         return value.cast_node("int32")
 
     def _tensor_map(self, plan: bulk_copies.Plan) -> Node:
@@ -87,7 +87,7 @@ class CopyEngine:
         numbers = [DATA_TYPES[buffer.dtype], SWIZZLES[plan.shared.buffer.swizzle][0]]
         numbers += [bulk_copies.MOST_EXTENT, len(plan.sides), *(side.box for side in plan.sides)]
         fields = [*map(ir.integer, numbers), *plan.extents(), *plan.byte_strides()]
-        words = [host.evaluate(field, exact=True).cast_node("int64") for field in fields]
+        words = [host.evaluate(field).cast_node("int64") for field in fields]
         room = host.code.array("uint64", [nodes.integer(0, "uint64")] * _ROOM)
         args = room, tirx.buffer_data(host.buffer(buffer)), host.code.array("int64", words)
         return host.code.keep(nodes.call("tirsched_tensor_map", *args, result=nodes.pointer_type()))

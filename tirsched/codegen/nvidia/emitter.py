@@ -83,7 +83,7 @@ class CudaEmitter(DeviceEmitter):
     def _when(
         self, test: ir.Expr, then: Callable[[], None], otherwise: Callable[[], None] | None = None
     ) -> None:
-        condition, branches = self.evaluate(test, exact=True), []
+        condition, branches = self.evaluate(test), []
         for emit in (then, otherwise):
             with self.code.scope() as code:
                 if emit:
@@ -116,10 +116,10 @@ class CudaEmitter(DeviceEmitter):
     def _number_consumers(self) -> None:
         # The mask changes nothing, but tells nvcc that the number is not negative.
         number = index_op("&", index_op("-", self._physical, roles.WARPGROUP), 1023)
-        rest = replace(self.evaluate(number, exact=True), high=self._consumers - 1)
+        rest = replace(self.evaluate(number), high=self._consumers - 1)
         for axis in sorted(self.launch.axes, key=lambda axis: axis.thread):
             if axis.thread in ir.THREAD_AXES:
-                extent = self.evaluate(axis.extent, exact=True)
+                extent = self.evaluate(axis.extent)
                 self.note_bounds(axis.var, axis.extent)
                 own, rest = (self.integers.apply(op, rest, extent) for op in ("%", "//"))
                 self.variables[axis.var] = self.named(axis.var.name, own)
@@ -224,7 +224,7 @@ class CudaEmitter(DeviceEmitter):
             return everyone
         first = index_op("-", thread_index(self.launch), self.lane(32))
         absent = index_op("max", index_op("-", index_op("+", first, 32), count), 0)
-        return tirx.RShift(everyone, self.evaluate(absent, exact=True).cast_node("uint32"))
+        return tirx.RShift(everyone, self.evaluate(absent).cast_node("uint32"))
 
     def loop_annotations(self, loop: ir.For) -> dict[str, bool]:
         """Copies of a pipeline's steps gain nothing, unless they keep an array in registers."""

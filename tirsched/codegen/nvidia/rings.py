@@ -67,5 +67,5 @@ class RingBarriers:
     def _run(
         self, name: str, instruction: str, which: ir.Expr, number: ir.Expr, value: ir.Expr
     ) -> None:
-        word = self._emitter.evaluate(value, exact=True).cast_node("uint32")
+        word = self._emitter.evaluate(value).cast_node("uint32")
         ptx.run(self._emitter, name, instruction, *_BARRIER, self._address(which, number), word)
