@@ -6,7 +6,8 @@ import inspect
 import io
 import json
 import re
-from importlib.metadata import entry_points
+import runpy
+from unittest import mock
 
 import tirsched
 
@@ -47,9 +48,12 @@ def command(line):
     for name, text in FILES.items():
         with open(name, "w") as file:
             file.write(text)
-    (script,) = set(entry_points(group="console_scripts", name="tirsched"))
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        code = script.load()([*line.split(), "--json"])
+    argv = ["tirsched", *line.split(), "--json"]
+    with mock.patch("sys.argv", argv), contextlib.redirect_stdout(io.StringIO()) as output:
+        try:
+            runpy.run_module("tirsched", run_name="__main__")
+        except SystemExit as end:
+            code = end.code
     return {"code": code, "json": json.loads(output.getvalue())}
 
 
