@@ -11,7 +11,7 @@ from tirsched.errors import ScheduleError
 from tirsched.ir import layout
 from tirsched.ir.printer import print_expr
 from tirsched.polyhedra import NotAffine
-from tirsched.tiles.polynomial import from_size
+from tirsched.tiles.addresses import from_size
 
 
 def with_signature_of(before: ir.Program, after: ir.Program) -> ir.Program:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from tirsched import ir
 from tirsched.ir import layout
+from tirsched.polyhedra import divides as divides
 
 
 @dataclass(frozen=True)
@@ -40,22 +40,6 @@ def aligned(tile: ir.Tile, multiple: int) -> ir.Expr:
         elif value % multiple:
             offset = ir.index_op("+", offset, ir.index_op("*", origin, value))
     return ir.all_of((*conditions, divides(multiple, offset)))
-
-
-def divides(divisor: int, expr: ir.Expr) -> ir.Expr:
-    value = ir.constant_value(expr)
-    if divisor == 1 or value is not None:
-        return truth((value or 0) % divisor == 0)
-    if isinstance(expr, ir.Binary) and expr.op == "*":
-        for factor, other in ((expr.a, expr.b), (expr.b, expr.a)):
-            if (known := ir.constant_value(factor)) is not None:
-                return divides(divisor // math.gcd(divisor, known), other)
-        return ir.any_of(
-            ir.all_of((divides(part, expr.a), divides(divisor // part, expr.b)))
-            for part in range(1, divisor + 1)
-            if divisor % part == 0
-        )
-    return ir.index_op("==", ir.index_op("%", expr, divisor), 0)
 
 
 def equal(a: ir.Expr, b: ir.Expr) -> ir.Expr:

@@ -1,4 +1,4 @@
-"""Exact questions about integer sets. The only package that imports isl."""
+"""Integer sets, and the one integer algebra. The only package that imports isl."""
 
 from tirsched.polyhedra.affine import (
     INFINITY,
@@ -24,6 +24,14 @@ from tirsched.polyhedra.decide import (
     simplified_union,
     smallest_point,
     subtract,
+)
+from tirsched.polyhedra.polynomial import (
+    Polynomial,
+    divides,
+    exactly,
+    quotient_parts,
+    to_polynomial,
+    unknown,
 )
 from tirsched.polyhedra.region import EMPTY, EVERYWHERE, Region
 from tirsched.polyhedra.simplify import Simplifier
@@ -58,6 +66,7 @@ __all__ = [
     "INFINITY",
     "Names",
     "NotAffine",
+    "Polynomial",
     "Region",
     "Simplifier",
     "Solution",
@@ -71,8 +80,10 @@ __all__ = [
     "differing",
     "digits",
     "dim_for",
+    "divides",
     "enclose",
     "everywhere",
+    "exactly",
     "fits",
     "fixed_values",
     "greatest",
@@ -86,6 +97,7 @@ __all__ = [
     "minimum",
     "operate",
     "project",
+    "quotient_parts",
     "simplified",
     "simplified_union",
     "smallest_point",
@@ -93,5 +105,7 @@ __all__ = [
     "to_cases",
     "to_condition",
     "to_expr",
+    "to_polynomial",
     "to_truth",
+    "unknown",
 ]

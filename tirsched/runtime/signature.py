@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tirsched import ir
+from tirsched import polyhedra as poly
 from tirsched.errors import ScheduleError
 
 
@@ -57,20 +58,8 @@ def inferences(program: ir.Program) -> list[Inference]:
 
 def _linear(expr: ir.Expr, var: ir.Var) -> tuple[ir.Expr, ir.Expr] | None:
     """The scale and the shift, free of `var`, that give `expr` from it."""
-    if expr is var:
-        return ir.integer(1), ir.integer(0)
-    if var not in ir.variables(expr):
-        return ir.integer(0), expr
-    if isinstance(expr, ir.Cast) and expr.dtype in ir.dtypes.INDEX_TYPES:
-        return _linear(expr.value, var)
-    if not isinstance(expr, ir.Binary) or expr.op not in ("+", "-", "*"):
+    (atom,) = poly.to_polynomial(var).atoms
+    scale, shift = (part.expression() for part in poly.to_polynomial(expr).factor_out(atom))
+    if ir.constant_value(scale) == 0 or var in ir.variables(scale, shift):
         return None
-    left, right = _linear(expr.a, var), _linear(expr.b, var)
-    if left is None or right is None:
-        return None
-    if expr.op != "*":
-        return ir.index_op(expr.op, left[0], right[0]), ir.index_op(expr.op, left[1], right[1])
-    for (scale, shift), factor in ((left, expr.b), (right, expr.a)):
-        if var not in ir.variables(factor):
-            return ir.index_op("*", scale, factor), ir.index_op("*", shift, factor)
-    return None
+    return scale, shift

@@ -15,8 +15,8 @@ from tirsched.errors import ScheduleError, Undecided
 from tirsched.ir.names import NamePool, choose_names
 from tirsched.ir.recursion import deep_recursion
 from tirsched.polyhedra import EVERYWHERE, Affine, Region
+from tirsched.tiles.addresses import from_affine, to_size
 from tirsched.tiles.formula import Name, Number, apply, fold, from_expr
-from tirsched.tiles.polynomial import from_affine
 from tirsched.tiles.tile import Backing, Extent, Irregularity, Nest, Tile, Tiles, merged
 from tirsched.tiles.touches import Piece, Touch, single, strides_of, touches_under
 from tirsched.tiles.views import Forms, pattern, views
@@ -149,10 +149,10 @@ class _Describer:
                 base, strides = view.base, []
                 for (stride, _), window in zip(view.axes, windows):
                     base += stride * from_affine(_origin(window), self.scope)
-                    strides.append(self.size(stride.expression(self.scope)))
+                    strides.append(self.size(to_size(stride, self.scope)))
                 guard = footprint.guard(windows, self.context)
                 tile = self.build(touches, guard, own, strides, windows)
-                yield replace(tile, base=self.size(base.expression(self.scope)))
+                yield replace(tile, base=self.size(to_size(base, self.scope)))
 
     def own_windows(
         self, buffer: ir.Buffer, pieces: Sequence[Piece], footprint: Footprint

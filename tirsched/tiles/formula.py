@@ -10,6 +10,7 @@ from functools import reduce
 from typing import Any, TypeAlias
 
 from tirsched import ir
+from tirsched import polyhedra as poly
 from tirsched.errors import Undecided
 from tirsched.ir.names import identifier
 from tirsched.ir.printer import print_expr
@@ -93,21 +94,28 @@ def exact_quotient(number: Number, divisor: int) -> Number:
             share = _divisor(number.b, divisor)
             a, b = exact_quotient(number.a, divisor // share), exact_quotient(number.b, share)
             return apply("*", a, b)
-        if number.op in ("+", "-"):
+        if number.op in ("+", "-") and _divisor(number.a, divisor) == divisor:
             return apply(number.op, *(exact_quotient(x, divisor) for x in (number.a, number.b)))
     return apply("//", number, divisor)
 
 
 def _divisor(number: Number, of: int) -> int:
     """A divisor of `of` that plainly divides `number`."""
-    match number:
-        case int():
-            return math.gcd(number, of)
-        case Operation(op="*"):
-            return math.gcd(_divisor(number.a, of) * _divisor(number.b, of), of)
-        case Operation(op="+" | "-" | "min" | "max"):
-            return math.gcd(_divisor(number.a, of), _divisor(number.b, of))
-    return 1
+    return math.gcd(_polynomial(number).content, of)
+
+
+def _polynomial(number: Number) -> poly.Polynomial:
+    if isinstance(number, int):
+        return poly.Polynomial.of(number)
+    if not isinstance(number, Operation):
+        is_signed = not isinstance(number, Name) or number.signed
+        return poly.unknown(number, -poly.INFINITY if is_signed else 0)
+    a, b = _polynomial(number.a), _polynomial(number.b)
+    if number.op in ("+", "-", "*"):
+        return _OPERATORS[number.op][1](a, b)
+    factor = math.gcd(a.content, b.content) if number.op in ("min", "max") else 1
+    is_signed = min(a.bounds[0], b.bounds[0]) < 0
+    return poly.unknown(number, -poly.INFINITY if is_signed else 0) * factor
 
 
 def substitute(number: Number, values: Mapping[str, Any]) -> Any:
@@ -161,16 +169,7 @@ def _floored(number: Number) -> Number:
     if not isinstance(number, Operation):
         return number
     op, a, b = number.op, _floored(number.a), _floored(number.b)
-    if op not in ("//", "%") or is_natural(number.a):
+    if op not in ("//", "%") or _polynomial(number.a).bounds[0] >= 0:
         return Operation(op, a, b)
     remainder = Operation("%", Operation("+", Operation("%", a, b), b), b)
     return remainder if op == "%" else Operation("//", Operation("-", a, remainder), b)
-
-
-def is_natural(number: Number) -> bool:
-    """Whether it is plainly never negative."""
-    if isinstance(number, Operation):
-        return number.op != "-" and is_natural(number.a) and is_natural(number.b)
-    return (
-        not number.signed if isinstance(number, Name) else isinstance(number, int) and number >= 0
-    )

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Access, Choice, Index, Model, Operation, Scope, Site, Term
-from tirsched.polyhedra import Affine, Dim, NotAffine, Region
-from tirsched.tiles.polynomial import Division, Polynomial, from_affine, from_size, number
+from tirsched.polyhedra import Affine, Dim, NotAffine, Polynomial, Region
+from tirsched.polyhedra.polynomial import Division
+from tirsched.tiles.addresses import from_affine, from_size
 
 _ARITHMETIC: dict[str, Callable[..., Polynomial]] = {
     "+": operator.add,
@@ -19,7 +20,7 @@ _ARITHMETIC: dict[str, Callable[..., Polynomial]] = {
     "*": operator.mul,
     "//": operator.floordiv,
     "%": operator.mod,
-    "neg": lambda a: a * number(-1),
+    "neg": operator.neg,
 }
 
 
@@ -154,7 +155,7 @@ def _unknowns(access: Access) -> dict[Dim, Term]:
 
 
 def _address(buffer: ir.Buffer, values: list[Polynomial | None], scope: Scope) -> Polynomial | None:
-    address = number(0)
+    address = Polynomial()
     for value, stride in zip(values, strides_of(buffer)):
         if value is None:
             return None

@@ -8,12 +8,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from tirsched import polyhedra as poly
-from tirsched.polyhedra import ZERO, Affine, Dim
+from tirsched.polyhedra import ZERO, Affine, Dim, Polynomial
 from tirsched.polyhedra.affine import Atom
-from tirsched.tiles.polynomial import Polynomial, number
 
 _MAX_VIEWS = 256
-_ONE = number(1)
+_ONE = Polynomial.of(1)
 
 Forms = tuple[Affine, ...]  # one for each piece of an access
 
@@ -35,7 +34,7 @@ def _separate(
         moving = [atom for atom in monomial if not atom.dims.isdisjoint(loops)]
         if len(moving) > 1:
             return None
-        term = Polynomial.of([(tuple(atom for atom in monomial if atom not in moving), k)])
+        term = Polynomial.sum([(tuple(atom for atom in monomial if atom not in moving), k)])
         if moving:
             coefficients[moving[0]] += term
         else:
@@ -80,7 +79,7 @@ def views(
             monomial, k = unit.terms[0]
             steps = dict(shift.terms).get(monomial, 0) // k
             by_unit[unit].append(forms.get(unit, ZERO) + steps)
-            shift -= unit * number(steps)
+            shift -= unit * steps
         if shift.terms:
             return
     cuts = [(unit, weight) for unit in units for weight in _weights(by_unit[unit])]
@@ -90,7 +89,7 @@ def views(
         for unit in units:
             weights = [*(weight for owner, weight in chosen if owner == unit), 1]
             columns = zip(*(_cut(form, weights) for form in by_unit[unit]))
-            axes += [(unit * number(weight), column) for weight, column in zip(weights, columns)]
+            axes += [(unit * weight, column) for weight, column in zip(weights, columns)]
         used = [axis for axis in axes if any(form != ZERO for form in axis[1])]
         yield View(base, tuple(used or axes[-1:]))
 
