@@ -31,7 +31,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from support.integer_programs import IntegerProgram
-from support.reading import NoMeaning, OutOfBounds, Reading
+from support.reading import NoMeaning, OutOfBounds, Reading, items, word
 
 import tirsched
 
@@ -73,6 +73,8 @@ def case_for(seed, target):
     steps = []
     if "T.block" in program.text and rng.random() < 0.85:
         steps = [(rng.choice(STEPS), rng.getrandbits(32)) for _ in range(rng.randint(2, 6))]
+    if program.invites_merge:
+        steps = [("merge", 0), *steps[:1]]
     if target == "cuda":
         steps = [step for step in steps if step[0] != "parallel"]
     return Case(program.text, argument_sets, steps, program.may_stray, target)
@@ -337,8 +339,11 @@ def simpler_cases(case):
         yield replace(case, steps=case.steps[:at] + case.steps[at + 1 :])
     (function,) = ast.parse(case.text).body
     nodes = [node for statement in function.body for node in ast.walk(statement)]
+    # The last operation of an index is what keeps it in bounds, for arguments not tried as well.
+    indices = [x for node in nodes if isinstance(node, ast.Subscript) for x in items(node.slice)]
+    indices += [node.args[1] for node in nodes if word(node) == "axis.opaque"]
     for node in sorted(nodes, key=lambda node: not isinstance(node, ast.stmt)):
-        for new in simpler_nodes(node):
+        for new in simpler_nodes(node)[: 1 if node in indices else None]:
             yield replace(case, text=edited(function, node, new))
     used = {node.id for node in nodes if isinstance(node, ast.Name)}
     parameters = [parameter for parameter in function.args.args if parameter.arg in used]
@@ -382,8 +387,7 @@ def shrink(case):
     worker.stop()
     print(f"{failure.verdict}: {failure.kind}", case.text, *(step for _, step in steps), sep="\n")
     for name in Reading(case.text).parameters:
-        value = np.asarray(case.argument_sets[0][name])
-        print(name, "=", np.array2string(value, 200, separator=", ", threshold=64))
+        print(name, "=", np.asarray(case.argument_sets[0][name]).tolist())
     print(failure.detail.strip())
     return failure.verdict == WRONG
 

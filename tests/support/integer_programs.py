@@ -41,7 +41,7 @@ class IntegerProgram:
         self.variables = []  # in scope: a name, and an extent if 0 <= name < extent
         self.readable = []
         self.lines, self.depth = [], 1
-        self.may_stray = False
+        self.may_stray = self.invites_merge = False
         kinds = {self.nest: 10, self.pipeline: 3.5, self.reduction: 1.5, self.dead_reads: 1}
         kinds |= {self.flattened: 0.7, self.stray: 0.7}
         for _ in range(1 + self.chance(0.08)):
@@ -264,8 +264,10 @@ class IntegerProgram:
             return self.value(self.one(depth - 1, depth), self.one(0, 0, 0.3))
 
         def nested_remainder():
-            inner = f"{self.variable()} % {extent} * {self.one(2, 3, 5)}"
-            return f"({inner} + {self.variable()}) % {extent}"
+            # Without its inner remainder, which a simplifier may drop, this overflows.
+            large = [name for name, limit in self.variables if not limit] or [self.scalar()]
+            inner = f"{self.one(*large)} % {extent} * {self.one(2, 3, 5)}"
+            return f"({inner} + {self.one(1, 2, *within)}) % {extent}"
 
         def gathered():
             return self.cell(self.buffer("I", (self.extent(),), holds="indices"), 0)
@@ -275,7 +277,7 @@ class IntegerProgram:
                 lambda: f"{e()} % {extent}": 6,
                 lambda: f"T.max(T.min({e()}, {extent} - 1), 0)": 1,
                 lambda: f"{(x := self.variable())} * {x} % {extent}": 0.7,
-                nested_remainder: 1.5,
+                nested_remainder: 4 if extent in (3, 5, 7) else 0.5,
                 lambda: f"({e()} & 3)": 0.7 * (fixed and extent >= 4),
                 gathered: 0.7 * (fixed and extent >= 4),
             }
@@ -380,7 +382,7 @@ class IntegerProgram:
                 self.statements(depth)
             return
         step = self.one(1, 1, 1, 1, 2, 3, -1, -2)
-        bounds = self.buffer("P", (2,), self.one(*TYPES, "int8", "uint8"), "bounds")
+        bounds = self.buffer("P", (2,), self.one(*TYPES, "int32", "int32", "int8"), "bounds")
         first, second = f"{bounds.name}[0]", f"{bounds.name}[1]"
 
         def near(start):
@@ -465,15 +467,16 @@ class IntegerProgram:
 
         def consume(at):
             chosen = f"{self.buffer('A', (extent,)).name}[{at}]"
-            value = f"T.if_then_else({between.name}[{at}] > 2, {chosen}, 7)"
+            value = f"T.if_then_else({between.name}[{at}] {self.one('>', '==')} 2, {chosen}, 7)"
             self.line(f"{target.name}[{at}] = {value}")
 
-        if self.chance(0.5):
+        if self.chance(0.4):
             with self.loop(extent) as i:
                 self.line(f"{between.name}[{i}] = {self.value(1)}")
                 with self.loop(extent) as j:
                     consume(j)
         else:
+            self.invites_merge = True
             with self.stage([extent]) as (i,):
                 self.line(f"{between.name}[{i}] = {self.value(1)}")
             with self.stage([extent, extent]) as (_, j):
