@@ -6,7 +6,7 @@ import pytest
 
 from tirsched import ir
 from tirsched.ir import dtypes
-from tirsched.polyhedra.ranges import Interval, Ranges
+from tirsched.ir.ranges import Interval, Ranges
 from tirsched.simulator.expressions import compile_expression
 
 OPERATORS = ("+", "-", "*", "//", "%", "truncdiv", "truncmod", "min", "max", *ir.expr.BITWISE)
