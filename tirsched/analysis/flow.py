@@ -1,4 +1,9 @@
-"""The order of execution, and the one question built on it: which of these ran last?"""
+"""The order of execution, and exact array dataflow (Feautrier 1991).
+
+    source(r) = lexmax { w : w runs before r, and index(w) = index(r) }
+
+The answer is a piecewise quasi-affine function of the reader's iteration.
+"""
 
 from __future__ import annotations
 
@@ -11,22 +16,23 @@ from typing import NamedTuple
 from tirsched import polyhedra as poly
 from tirsched.analysis.statement import Point, Statement
 from tirsched.polyhedra import Affine, Dim, Region
+from tirsched.polyhedra.caches import CACHES
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """The instances of a statement, within `region`, at which `have` equals the asker's `want`."""
+    """A possible source: a statement's instances in `region` with `write_index == read_index`."""
 
     statement: Statement
     region: Region
-    have: Point  # over the statement's loops
-    want: Point  # over the asker's variables
-    is_earlier: bool  # whether it runs before the asker when their common loops agree
+    write_index: Point  # over the statement's loops
+    read_index: Point  # over the reader's variables
+    is_earlier: bool  # whether it runs before the reader when their common loops agree
 
 
 @dataclass(frozen=True, eq=False)
 class Answer:
-    """Where the asker is in `region`, the last instance was `candidate`'s at `point`."""
+    """Where the reader is in `region`, the last instance was `candidate`'s at `point`."""
 
     region: Region
     candidate: Candidate
@@ -42,14 +48,14 @@ class Answer:
         return {d: v for d, v in zip(self.statement.dims, self.point) if d.value != v}
 
     def translate(self, form: Affine) -> Affine:
-        """A form over the candidate's loops, as one over the asker's variables."""
+        """A form over the candidate's loops, as one over the reader's variables."""
         known = poly.ZERO
-        # What the candidate wrote is what the asker wanted, which saves solving for it again.
-        for have, want in zip(self.candidate.have, self.candidate.want):
-            solved = have.separate(self.values)[0].terms
+        # The two indices are equal here, which saves solving for one again.
+        for written, read in zip(self.candidate.write_index, self.candidate.read_index):
+            solved = written.separate(self.values)[0].terms
             ratios = {divmod(form.terms.get(atom, 0), k) for atom, k in solved.items()}
             if len(ratios) == 1 and not (ratio := ratios.pop())[1]:
-                form, known = form - have * ratio[0], known + want * ratio[0]
+                form, known = form - written * ratio[0], known + read * ratio[0]
         return form.substitute(self.values) + known
 
 
@@ -69,7 +75,7 @@ def before(
 def before_by_level(
     region: Region, a: Point, b: Point, is_earlier: bool
 ) -> Iterator[tuple[int, Region]]:
-    """Where `a` precedes `b`, by the number of leading entries on which they agree."""
+    """Where `a` precedes `b`, by level: a[:level] = b[:level] and a[level] < b[level]."""
     for level, (x, y) in enumerate(zip(a, b, strict=True)):
         if x != y:
             if not poly.is_empty(part := region.where(y - x, low=1)):
@@ -82,13 +88,13 @@ def before_by_level(
 
 
 def latest(
-    asker: Statement, at: Point, regions: Sequence[Region], candidates: Sequence[Candidate]
+    reader: Statement, at: Point, regions: Sequence[Region], candidates: Sequence[Candidate]
 ) -> Latest:
-    """The last instance of any candidate before `asker` runs at `at`, for each point of `regions`.
+    """The last instance of any candidate before `reader` runs at `at`, for each point of `regions`.
 
     Candidates come in the order written. Of two at the same instance, the later one wins.
     """
-    searches = [_Search(asker, at, candidate, rank) for rank, candidate in enumerate(candidates)]
+    searches = [_Search(reader, at, candidate, rank) for rank, candidate in enumerate(candidates)]
     answers: list[Answer] = []
     remaining = list(regions)
     for level, carried, group in _nearest_first(searches):
@@ -102,18 +108,29 @@ def latest(
     return Latest(answers, remaining)
 
 
+@CACHES.memo()
+def _source_system(
+    region: Region, dims: tuple[Dim, ...], write_index: Point, read_index: Point, prefix: Point
+) -> tuple[Region, Point]:
+    """{ w in region : w starts with `prefix`, and write_index(w) = read_index }, and that `w`."""
+    point = (*prefix, *(dim.twin.value for dim in dims[len(prefix) :]))
+    values = {dim: value for dim, value in zip(dims, point) if dim.value != value}
+    written = (form.substitute(values) for form in write_index)
+    return region.substitute(values).equating(written, read_index), point
+
+
 class _Search:
-    def __init__(self, asker: Statement, at: Point, candidate: Candidate, rank: int) -> None:
+    """For one candidate, the lexicographic maximum at each level of dependence."""
+
+    def __init__(self, reader: Statement, at: Point, candidate: Candidate, rank: int) -> None:
         self.at, self.candidate, self.rank = at, candidate, rank
-        self.depth = asker.common_depth(candidate.statement)
+        self.depth = reader.common_depth(candidate.statement)
         self.dims = candidate.statement.dims
 
     def _system(self, shared: int) -> tuple[Region, Point]:
-        """The constraints on an instance that shares its first loops with the asker."""
-        point = (*self.at[:shared], *(dim.twin.value for dim in self.dims[shared:]))
-        values = {dim: value for dim, value in zip(self.dims, point) if dim.value != value}
-        have = (form.substitute(values) for form in self.candidate.have)
-        return self.candidate.region.substitute(values).equating(have, self.candidate.want), point
+        """The constraints on an instance that shares its first loops with the reader."""
+        c = self.candidate
+        return _source_system(c.region, self.dims, c.write_index, c.read_index, self.at[:shared])
 
     @cached_property
     def _fixed(self) -> dict[Dim, Affine] | None:
@@ -155,11 +172,11 @@ def _later_of(these: list[Answer], those: list[Answer]) -> list[Answer]:
     if not these or not those:
         return these or those
 
-    def survivors(answers: list[Answer], rivals: list[Answer]) -> Iterator[Answer]:
+    def survivors(answers: list[Answer], others: list[Answer]) -> Iterator[Answer]:
         for a in answers:
             beaten = [
                 part
-                for b in rivals
+                for b in others
                 for part in before(
                     a.region & b.region, a.statement, a.point, b.statement, b.point, a.rank < b.rank
                 )

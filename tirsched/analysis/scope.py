@@ -9,16 +9,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from weakref import WeakKeyDictionary
 
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.polyhedra import INFINITY, Affine, Cases, Dim, NotAffine, Region
 from tirsched.polyhedra.caches import CACHES
-
-# Never evicted while the variable lives, since a program and its reference must agree on these.
-_parameters: WeakKeyDictionary[ir.Var, dict[tuple[poly.Bound, poly.Bound], Dim]]
-_parameters = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,15 +175,15 @@ class Scope:
                 try:
                     poly.to_cases(result, env)
                 except NotAffine:
-                    result, dim = _product(node, self.params)
-                    env[result] = poly.everywhere(dim.value)
+                    result = ir.Var("product", node.dtype)
+                    env[result] = poly.everywhere(_product(node, self.params).value)
             return result
 
         return abstract(expr), env
 
 
-@CACHES.memo()
-def _product(expr: ir.Expr, params: tuple[ir.Buffer | ir.Var, ...]) -> tuple[ir.Var, Product]:
+@CACHES.interned
+def _product(expr: ir.Expr, params: tuple[ir.Buffer | ir.Var, ...]) -> Product:
     def least(node: ir.Expr) -> poly.Bound:
         try:
             return poly.hull(poly.to_cases(node, root_scope(params).env))[0]
@@ -200,7 +195,7 @@ def _product(expr: ir.Expr, params: tuple[ir.Buffer | ir.Var, ...]) -> tuple[ir.
 
     dim = Product("product", least(expr), INFINITY)
     dim.expr = expr
-    return ir.Var("product", expr.dtype), dim
+    return dim
 
 
 @CACHES.memo(256)
@@ -221,8 +216,9 @@ def root_scope(params: tuple[ir.Buffer | ir.Var, ...]) -> Scope:
     return Scope(params, tuple(domain), env, {dim: var for var, dim in dims.items()})
 
 
+@CACHES.interned  # a program and its reference must agree on it
 def _parameter(var: ir.Var, low: poly.Bound, high: poly.Bound) -> Dim:
-    return _parameters.setdefault(var, {}).setdefault((low, high), Dim(var.name, low, high, 1))
+    return Dim(var.name, low, high, 1)
 
 
 @CACHES.memo()

@@ -3,7 +3,11 @@
 An update continues a chain if its accumulator holds a partial result for the same key, and starts
 one otherwise. Think of a table with a row for each chain and a column for each term, where a start
 clears the row and an update marks its column. An update must find its column clear, and a reader
-must find every column marked.
+must find every column marked. With `last(e, u)` the latest start or update before `u` that touches
+entry `e`, which is a question of exact dataflow:
+
+    for each update u that continues a chain:  last((row(u), term(u)), u) is not an update
+    for each read of u's result, and term t:   last((row(u), t), just after u) is an update
 """
 
 from __future__ import annotations
@@ -118,12 +122,12 @@ class Chains:
             assert statement.write
             if self.stays and statement.write.buffer is not row.statement.write.buffer:
                 continue
-            have, want = (run.cell, row.cell) if self.stays else (run.key, row.key)
+            own, asked = (run.cell, row.cell) if self.stays else (run.key, row.key)
             first = self.side.model.is_earlier(statement, row.statement)
             first = first or (inclusive and statement is row.statement)
-            candidates += [Candidate(statement, r, have, want, first) for r, _ in run.starts]
+            candidates += [Candidate(statement, r, own, asked, first) for r, _ in run.starts]
             marked = [
-                Candidate(statement, r, have + run.term, want + term, first) for r in run.terms
+                Candidate(statement, r, own + run.term, asked + term, first) for r in run.terms
             ]
             marks += marked
             candidates += marked

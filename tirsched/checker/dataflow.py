@@ -1,7 +1,10 @@
 """Proves that every store computes what it claims, and that the parameters end up as they should.
 
-The proof is by induction on the new program's order: each instance may assume the claims of those
-before it.
+    for each instance s that claims name n:  value(s) = definition(n)
+    for each cell c of a parameter:          final(c) = the reference's final(c)
+
+In value(s), each read stands for the name that its source claims. So the proof is by induction on
+the new program's order: each instance may assume the claims of those before it.
 """
 
 from __future__ import annotations

@@ -200,7 +200,8 @@ class Side:
                         )
                     else:
                         key = inner.point(name[: len(definition.key_dims)])
-                        point, cell = frame.point(answer.point), frame.point(answer.candidate.want)
+                        point = frame.point(answer.point)
+                        cell = frame.point(answer.candidate.read_index)
                         head = Partial(writer.definition, key, writer, point, cell)
                     yield case, Value(head, HERE, steps)
 

@@ -10,7 +10,6 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
-from weakref import WeakValueDictionary
 
 from tirsched.polyhedra.caches import CACHES
 
@@ -35,13 +34,14 @@ class Dim:
     One without a bound may still be known to stay within `growth` times the largest symbolic size.
     """
 
-    __slots__ = ("name", "low", "high", "growth", "serial", "dims", "_twin")
+    __slots__ = ("name", "low", "high", "growth", "serial", "dims", "value", "_twin", "__weakref__")
     depth = 0
 
     def __init__(self, name: str, low: Bound, high: Bound, growth: float = INFINITY) -> None:
         self.name, self.low, self.high, self.growth = name, low, high, growth
         self.serial = next(_serials)
         self.dims = frozenset((self,))
+        self.value = Affine({}, low) if low == high else Affine({self: 1}, 0)
         self._twin: Dim | None = None
 
     @property
@@ -50,10 +50,6 @@ class Dim:
         if self._twin is None:
             self._twin = Dim(self.name + "'", self.low, self.high, self.growth)
         return self._twin
-
-    @property
-    def value(self) -> Affine:
-        return constant(self.low) if self.low == self.high else Affine({self: 1}, 0)
 
     def __repr__(self) -> str:
         return self.name
@@ -78,7 +74,7 @@ class Quotient:
 Atom: TypeAlias = Dim | Quotient
 Values: TypeAlias = Mapping[Any, "Affine"]  # keyed by atoms
 
-_quotients: WeakValueDictionary[tuple[Affine, int], Quotient] = WeakValueDictionary()
+_quotient = CACHES.interned(Quotient)
 
 
 class Digit(NamedTuple):
@@ -111,8 +107,8 @@ class Affine:
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Affine)
-            and self.constant == other.constant
             and self.terms == other.terms
+            and self.constant == other.constant
         )
 
     def __repr__(self) -> str:
@@ -122,11 +118,15 @@ class Affine:
     def __add__(self, other: Affine | int) -> Affine:
         if isinstance(other, int):
             return Affine(self.terms, self.constant + other) if other else self
+        if not other.terms:
+            return self + other.constant
         return Affine(_added(dict(self.terms), other.terms, 1), self.constant + other.constant)
 
     def __sub__(self, other: Affine | int) -> Affine:
         if isinstance(other, int):
             return self + -other
+        if not other.terms:
+            return self + -other.constant
         return Affine(_added(dict(self.terms), other.terms, -1), self.constant - other.constant)
 
     def __neg__(self) -> Affine:
@@ -155,7 +155,7 @@ class Affine:
 
     @property
     def has_quotient(self) -> bool:
-        return any(atom.depth for atom in self.terms)
+        return Quotient in map(type, self.terms)
 
     @property
     def bounds(self) -> tuple[Bound, Bound]:
@@ -163,9 +163,11 @@ class Affine:
         if self._bounds is None:
             low = high = self.constant
             for atom, k in self.terms.items():
-                low += k * (atom.low if k > 0 else atom.high)
-                high += k * (atom.high if k > 0 else atom.low)
-            if self.has_quotient:
+                if k > 0:
+                    low, high = low + k * atom.low, high + k * atom.high
+                else:
+                    low, high = low + k * atom.high, high + k * atom.low
+            if len(self.terms) > 1 and self.has_quotient:
                 parts, offset = digits(self)
                 least, most = span(parts)
                 low, high = max(low, least + offset), min(high, most + offset)
@@ -184,12 +186,14 @@ class Affine:
                 numerator = atom.numerator.substitute(values)
                 if numerator is not atom.numerator:
                     value = numerator // atom.divisor
-            if value is None:
-                _added(terms, {atom: k}, 1)
-            else:
+            if value is not None:
                 _added(terms, value.terms, k)
                 offset += k * value.constant
                 changed = True
+            elif atom in terms:
+                _added(terms, {atom: k}, 1)
+            else:
+                terms[atom] = k
         return Affine(terms, offset) if changed else self
 
     def evaluate(self, point: Mapping[Dim, int]) -> int:
@@ -200,8 +204,10 @@ class Affine:
 
     def separate(self, dims: Iterable[Dim]) -> tuple[Affine, Affine]:
         """The terms that involve any of `dims`, and the rest with the constant."""
-        inside = {atom: k for atom, k in self.terms.items() if not atom.dims.isdisjoint(dims)}
-        outside = {atom: k for atom, k in self.terms.items() if atom not in inside}
+        inside: dict[Atom, int] = {}
+        outside: dict[Atom, int] = {}
+        for atom, k in self.terms.items():
+            (outside if atom.dims.isdisjoint(dims) else inside)[atom] = k
         return Affine(inside, 0), Affine(outside, self.constant)
 
 
@@ -213,15 +219,22 @@ def constant(value: int) -> Affine:
 
 
 def total(parts: Iterable[Digit]) -> Affine:
-    return sum((part.value * part.weight for part in parts), ZERO)
+    terms: dict[Atom, int] = {}
+    offset = 0
+    for part in parts:
+        _added(terms, part.value.terms, part.weight)
+        offset += part.value.constant * part.weight
+    return Affine(terms, offset)
 
 
 def span(parts: Iterable[Digit]) -> tuple[Bound, Bound]:
     """Bounds on the sum of some digits."""
     low = high = 0
-    for part in parts:
-        low += part.weight * (part.low if part.weight > 0 else part.high)
-        high += part.weight * (part.high if part.weight > 0 else part.low)
+    for weight, _, least, most, _, _ in parts:
+        if weight > 0:
+            low, high = low + weight * least, high + weight * most
+        else:
+            low, high = low + weight * most, high + weight * least
     return low, high
 
 
@@ -248,11 +261,15 @@ def in_order(dims: Iterable[Dim]) -> list[Dim]:
 
 
 def _added(terms: dict[Atom, int], more: Mapping[Atom, int], factor: int) -> dict[Atom, int]:
+    if not factor:
+        return terms
     for atom, k in more.items():
-        if summed := terms.get(atom, 0) + k * factor:
+        if atom not in terms:
+            terms[atom] = k * factor
+        elif summed := terms[atom] + k * factor:
             terms[atom] = summed
         else:
-            terms.pop(atom, None)
+            del terms[atom]
     return terms
 
 
@@ -309,7 +326,4 @@ def _divide(expr: Affine, divisor: int) -> Affine:
     (atom, k), *others = expr.terms.items()
     if isinstance(atom, Quotient) and k == 1 and not others:
         return (atom.numerator + expr.constant * atom.divisor) // (atom.divisor * divisor)
-    quotient = _quotients.get((expr, divisor))
-    if quotient is None:
-        quotient = _quotients.setdefault((expr, divisor), Quotient(expr, divisor))
-    return Affine({quotient: 1}, 0)
+    return Affine({_quotient(expr, divisor): 1}, 0)

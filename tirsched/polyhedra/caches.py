@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any, TypeVar, cast
+from weakref import WeakValueDictionary
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -36,6 +38,7 @@ class Caches:
 
     def __init__(self) -> None:
         self._tables: list[Any] = []
+        self._interning = threading.RLock()
 
     def memo(self, entries: int = _ENTRIES) -> Callable[[Function], Function]:
         """Remembers a pure function's latest results."""
@@ -45,6 +48,22 @@ class Caches:
             return cast(Function, self._tables[-1])
 
         return remembering
+
+    def interned(self, function: Function) -> Function:
+        """Gives the same object for the same arguments, for as long as anything refers to it.
+
+        This is for variables, which are compared by identity and so may not be forgotten early.
+        """
+        table: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+
+        def unique(*args: Hashable) -> Any:
+            found = table.get(args)
+            if found is None:
+                with self._interning:
+                    found = table.setdefault(args, function(*args))
+            return found
+
+        return cast(Function, unique)
 
     def proved(self) -> Proved:
         self._tables.append(Proved(_ENTRIES))

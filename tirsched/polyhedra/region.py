@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import TypeAlias
 
 from tirsched.polyhedra.affine import (
@@ -18,6 +19,8 @@ from tirsched.polyhedra.affine import (
 )
 
 Constraint: TypeAlias = tuple[Affine, Bound, Bound]  # low <= form <= high
+
+_SERIAL = attrgetter("serial")
 
 
 class Region:
@@ -46,7 +49,7 @@ class Region:
         return isinstance(other, Region) and self.intervals == other.intervals
 
     def __iter__(self) -> Iterator[Constraint]:
-        return ((form, low, high) for form, (low, high) in self.intervals.items())
+        return iter([(form, low, high) for form, (low, high) in self.intervals.items()])
 
     def __repr__(self) -> str:
         return "{" + ", ".join(f"{low} <= {form} <= {high}" for form, low, high in self) + "}"
@@ -57,7 +60,10 @@ class Region:
         if self is EMPTY or other is EMPTY:
             return EMPTY
         intervals = dict(self.intervals)
-        return Region(intervals) if all(_meet(intervals, *c) for c in other) else EMPTY
+        for form, (low, high) in other.intervals.items():
+            if not _meet(intervals, form, low, high):
+                return EMPTY
+        return Region(intervals)
 
     @property
     def dims(self) -> frozenset[Dim]:
@@ -67,7 +73,10 @@ class Region:
         if self is EMPTY:
             return EMPTY
         intervals = dict(self.intervals)
-        return Region(intervals) if all(_add(intervals, *c) for c in constraints) else EMPTY
+        for form, low, high in constraints:
+            if not _add(intervals, form, low, high):
+                return EMPTY
+        return Region(intervals)
 
     def where(self, form: Affine, low: Bound = -INFINITY, high: Bound = INFINITY) -> Region:
         return self.satisfying([(form, low, high)])
@@ -79,7 +88,7 @@ class Region:
         if self is EMPTY or not values or not self.intervals:
             return self
         intervals: dict[Affine, tuple[Bound, Bound]] = {}
-        for form, low, high in self:
+        for form, (low, high) in self.intervals.items():
             new = form.substitute(values)
             if not (_meet if new is form else _add)(intervals, new, low, high):
                 return EMPTY
@@ -127,11 +136,11 @@ def _add(
     if low <= least and most <= high:
         return True
     terms, low, high = form.terms, low - form.constant, high - form.constant
-    scale = math.gcd(*terms.values())
-    low, high = ceil_bound(low, scale), floor_bound(high, scale)
+    if (scale := math.gcd(*terms.values())) != 1:
+        low, high = ceil_bound(low, scale), floor_bound(high, scale)
     quotients = [atom for atom in terms if isinstance(atom, Quotient)]
     lone = quotients[0] if len(quotients) == 1 and abs(terms[quotients[0]]) == scale else None
-    if terms[lone or min(terms, key=lambda atom: atom.serial)] < 0:
+    if terms[lone or min(terms, key=_SERIAL)] < 0:
         scale, low, high = -scale, -high, -low
     if scale != 1 or form.constant:
         form = Affine({atom: k // scale for atom, k in terms.items()}, 0)
@@ -148,7 +157,7 @@ def _meet(
     least, most = form.bounds
     if known := intervals.get(form):
         low, high = max(low, known[0]), min(high, known[1])
-    low, high = max(low, least), min(high, most)
+    low, high = least if low < least else low, most if high > most else high
     if low != high:  # a side that the ranges imply is left open, unless it makes an equality
         intervals[form] = (-INFINITY if low == least else low, INFINITY if high == most else high)
     else:

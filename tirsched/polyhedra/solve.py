@@ -18,8 +18,8 @@ from tirsched.polyhedra.affine import (
     constant,
     digits,
     span,
-    total,
 )
+from tirsched.polyhedra.caches import CACHES
 from tirsched.polyhedra.decide import is_empty
 from tirsched.polyhedra.region import EMPTY, Region
 
@@ -116,14 +116,14 @@ class _System:
                 if most - least >= abs(part.weight):
                     break
                 value = (target - (least if part.weight > 0 else most)) // part.weight
-                target -= total([part._replace(value=value)])
+                target -= value * part.weight
                 if part.base is None:
                     yield next(iter(part.value.terms)), value
 
 
 def fixed_values(system: Region, unknowns: Sequence[Dim]) -> dict[Dim, Affine] | None:
     """Some of the unknowns that have one value in all solutions. None if plainly there is none."""
-    reduced = _reduced(system, unknowns)
+    reduced = _reduced(system, tuple(unknowns))
     if reduced.region is EMPTY:
         return None
     return {d: v for d, v in reduced.values.items() if v.dims.isdisjoint(reduced.unknowns)}
@@ -135,7 +135,7 @@ def greatest(context: Region, system: Region, unknowns: Sequence[Dim]) -> list[S
     The answer is in disjoint pieces over the other variables, which cover the part of `context`
     that has a solution.
     """
-    reduced = _reduced(system, unknowns)
+    reduced = _reduced(system, tuple(unknowns))
     free = frozenset(reduced.unknowns)
     constraints, condition = reduced.region.separate(free)
     if is_empty(context & condition):
@@ -172,7 +172,8 @@ def _last(dim: Dim) -> int:
     return int(dim.high)
 
 
-def _reduced(region: Region, unknowns: Sequence[Dim]) -> _System:
+@CACHES.memo()
+def _reduced(region: Region, unknowns: tuple[Dim, ...]) -> _System:
     live = [dim for dim in unknowns if dim.low != dim.high]
     system = _System(region, live, {dim: dim.value for dim in unknowns})
     system.reduce()

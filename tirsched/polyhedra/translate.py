@@ -180,7 +180,7 @@ def compare(op: str, gaps: Sequence[tuple[Region, Affine]]) -> Truth:
     )
 
 
-@CACHES.memo(1 << 16)
+@CACHES.interned
 def dim_for(key: object, name: str, low: Bound, high: Bound, growth: float = INFINITY) -> Dim:
     """The same variable whenever it is asked for, so that answers about it are remembered."""
     return Dim(name, low, high, growth)
