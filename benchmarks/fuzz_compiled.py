@@ -196,8 +196,6 @@ def compare(kernel, program, reading, arguments, enter):
     enter("simulate", width)
     try:
         tirsched.simulate(program, *simulated.values)
-        if reading.unspecified:
-            wanted, width = simulated.contents(), f"{width}, with a variable outside its type"
         simulator = differences(simulated.contents(), wanted)
     except (tirsched.SimulationError, ValueError) as error:
         simulator = "" if refusal and is_wide else f"{type(error).__name__}: {error}"

@@ -4,7 +4,8 @@ It imports nothing from tirsched, so it can judge the parser and the simulator a
 
 An index position is a subscript, a slice or range bound, an axis binding, a shape, `T.where` or the
 condition of an `if`. There an operation is exact unless an operand comes from memory. Every other
-operation wraps to its type. The value of a cell that was never written is `None`.
+operation wraps its result to its type, as do a store and `x = e`. So a loop variable may hold a
+value outside its type, and passes it on as it is. A cell that was never written holds `None`.
 """
 
 import ast
@@ -162,8 +163,7 @@ def variable_type(*bounds):
 class Reading:
     """`Reading(text).run(arguments)` gives the final contents of each array, as flat lists.
 
-    After a run, `widest` is the most bits that a value in an index position needed, and
-    `unspecified` says that a loop variable or an axis was used as data while outside its type.
+    After a run, `widest` is the most bits that a value in an index position needed.
     """
 
     def __init__(self, text):
@@ -184,7 +184,7 @@ class Reading:
 
     def run(self, arguments):
         """`arguments` holds an integer or a NumPy array for each parameter's name."""
-        self.widest, self.unspecified, self.iterations = 0, False, 0
+        self.widest = self.iterations = 0
         for name, slot in self.scalars.items():
             slot[0] = arguments[name]
         for slot, name, axis in self.sizes:
@@ -319,14 +319,8 @@ class Reading:
         """Defines a name with the type and the origin of `like`, and returns its value's slot."""
         slot = [None]
 
-        def as_data():
-            if slot[0] is None or like.dtype in PRECISIONS or fits(slot[0], like.dtype):
-                return slot[0]
-            self.unspecified = True
-            return cast(slot[0], like.dtype)
-
         def use(index):
-            return derived((lambda: slot[0]) if index else as_data, like.dtype, like)
+            return derived(lambda: slot[0], like.dtype, like)
 
         use.slot = slot
         self.names[name] = use
@@ -426,7 +420,7 @@ class Reading:
         elif (term := self.term(node, False)).bare:
             self.names[name] = lambda index: term
         else:
-            return self.binding(name, term)
+            return self.binding(name, self.converted(term, term.dtype, False))
         return None
 
     def axis(self, name, reduces, start, value):
