@@ -27,7 +27,7 @@ _MAX_DEGREE = 32
 class Opaque(Dim):
     """An atom that is the same object wherever it is made from an equal `key`."""
 
-    __slots__ = ("key")
+    __slots__ = ("key",)
     key: Any
 
 
