@@ -176,7 +176,9 @@ def compare(kernel, program, reading, arguments, enter):
     except OutOfBounds:
         wanted = None
     is_wide = reading.widest > WIDEST_INDEX
-    width = f", with an index past {WIDEST_INDEX} bits" if is_wide else ""
+    width = ""
+    if is_wide:
+        width = f", with an index {'past' if reading.widest > 63 else 'near'} int64's limit"
     called, refusal = Guarded(arguments), None
     before = called.contents()
     enter("kernel", width if wanted else ", out of bounds")
@@ -444,7 +446,7 @@ def warm_up():
     """Loads the compiler before any fork, so that a new worker costs little."""
     text = '@T.prim_func\ndef f(A: T.Buffer((1,), "int32")):\n    A[0] = 1'
     program, array = tirsched.parse(text), np.zeros(1, "int32")
-    tirsched.build(program)(array)
+    tirsched.build(tirsched.Schedule(program).program)(array)
     tirsched.simulate(program, array)
 
 
