@@ -123,8 +123,19 @@ def scheduled(program, case):
     for block in block_names(sch) if case.target == "cuda" else ():
         with suppress(tirsched.ScheduleError):
             for loop in sch.get_loops(block)[:1]:
-                sch.bind(loop, "threadIdx.x")
+                blocks, threads = sch.split(loop, [None, 4])
+                sch.bind(blocks, "blockIdx.x")
+                sch.bind(threads, "threadIdx.x")
     return sch
+
+
+def on_one_thread(text):
+    """The same program as one GPU thread's work, for when it has no independent loop."""
+    (function,) = ast.parse(text).body
+    start = next(at for at, node in enumerate(function.body) if not isinstance(node, ast.Assign))
+    (launch,) = ast.parse('for thread in T.thread_binding(1, thread="threadIdx.x"): pass').body
+    launch.body, function.body[start:] = function.body[start:], [launch]
+    return ast.unparse(function)
 
 
 # One case
@@ -221,6 +232,8 @@ def examine(case, enter):
         original = program = tirsched.parse(case.text)
         if case.steps or case.target == "cuda":
             sch = scheduled(program, case)
+            if case.target == "cuda" and not any(step.name == "bind" for step in sch.trace):
+                sch = tirsched.Schedule(tirsched.parse(on_one_thread(case.text)))
             program, steps = sch.program, [(s.name, str(s)) for s in sch.trace if s.rewrites]
         enter("build")
         try:
