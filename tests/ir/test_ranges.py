@@ -1,5 +1,6 @@
 """Intervals, against the values that the simulator's own arithmetic gives."""
 
+import contextlib
 import random
 
 import pytest
@@ -48,6 +49,16 @@ def test_every_value_lies_in_the_interval(dtype):
                 continue
             checked += 1
     assert checked > 10_000
+
+
+def test_single_values_give_the_single_result():
+    rng, variables = random.Random(0), [ir.Var("x", "int8"), ir.Var("y", "int8")]
+    for _ in range(1000):
+        ranges, point = Ranges(), [rng.randrange(-128, 128) for _ in variables]
+        ranges.variables = {var: Interval(x, x) for var, x in zip(variables, point)}
+        expr = random_expr(rng, variables, 3)
+        with contextlib.suppress(ValueError):  # a division by zero
+            assert ranges.of(expr).constant == compile_expression(expr, variables)(*point), expr
 
 
 def test_variables_take_their_intervals_from_their_definitions():

@@ -48,10 +48,12 @@ class Emitter(Translator):
         """The value of an index expression, if it is known here."""
         return self.evaluate(expr).constant
 
-    def address(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> Node:
+    def address(
+        self, buffer: ir.Buffer, indices: Sequence[ir.Expr], offset: ir.Expr | None = None
+    ) -> Node:
         """A pointer to a cell, of type `storage(buffer.dtype)`."""
-        offset = self.locate(buffer, indices)
-        return tirx.address_of(tirx.BufferLoad(self.buffer(buffer), [offset.node]))
+        distance = self.locate(buffer, indices, offset)
+        return tirx.address_of(tirx.BufferLoad(self.buffer(buffer), [distance.node]))
 
     def storage(self, dtype: str) -> str:
         """The tirx type of a cell: uint8 for bool, and outside CUDA uint16 for bfloat16."""

@@ -101,8 +101,12 @@ class Translator:
         whole = rejoined(buffer, indices)
         return None if whole is None or self.is_loaded(*indices) else whole
 
-    def locate(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> Value:
+    def locate(
+        self, buffer: ir.Buffer, indices: Sequence[ir.Expr], offset: ir.Expr | None = None
+    ) -> Value:
         """The distance of a cell from the start of its buffer, in cells."""
+        if offset is not None:
+            return self.evaluate(offset)
         if whole := self._rejoined(buffer, indices):
             buffer, indices = whole.buffer, whole.indices
         return self._flatten(buffer, [self.evaluate(index) for index in indices])

@@ -35,6 +35,7 @@ from tirsched.ir.expr import (
     Load,
     Select,
     Var,
+    Width,
 )
 from tirsched.ir.integers import decide_index, decide_integers
 from tirsched.ir.program import Program, Requirement
@@ -150,6 +151,7 @@ __all__ = [
     "VIRTUAL_AXES",
     "Var",
     "Wait",
+    "Width",
     "all_of",
     "any_of",
     "as_type",

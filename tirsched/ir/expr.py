@@ -7,12 +7,15 @@ An integer operation is one of two kinds, wherever it stands. One that is `exact
 type, which is unbounded: it gives the mathematical result, and its `dtype` is only how the text
 spells it. Any other wraps its result to its `dtype`, so a `Cast` that is not exact converts an
 index to a wrapping type. `integers.py` decides which kind the text means.
+
+A placed program also says how the machine computes each value: an integer operation has a `width`,
+and an access an `offset`. They change no value, so they take no part in comparisons.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tirsched.ir.fragments import Fragment
 
@@ -31,6 +34,15 @@ FUNCTIONS: dict[str, int] = {
     **dict.fromkeys(("pow", "fmod", "atan2", "hypot", "copysign"), 2),
 }
 PREDICATES = ("not", "isnan", "isinf", "isfinite")
+
+
+class Width(NamedTuple):
+    """The machine's integer type for an operation. Its operands and its result fit in it."""
+
+    dtype: str
+    wraps: bool = False  # but the result may not, nor the operands of + - * << neg invert
+    natural: bool = False  # a division's dividend is not negative
+    positive: bool = False  # a division's divisor is at least 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +82,7 @@ class Binary:
     a: Expr
     b: Expr
     exact: bool = False
+    width: Width | None = field(default=None, compare=False)
     dtype: str = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -83,6 +96,7 @@ class Call:
     name: str
     args: tuple[Expr, ...]
     exact: bool = False
+    width: Width | None = field(default=None, compare=False)
 
     @property
     def dtype(self) -> str:
@@ -94,6 +108,7 @@ class Cast:
     dtype: str
     value: Expr
     exact: bool = False
+    width: Width | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +119,7 @@ class Select:
     then: Expr
     otherwise: Expr
     eager: bool = False
+    width: Width | None = field(default=None, compare=False)
 
     @property
     def dtype(self) -> str:
@@ -164,7 +180,7 @@ SCOPES = (
 class Load:
     buffer: Buffer
     indices: tuple[Expr, ...]
-    offset: Expr | None = None  # placed: the cell's distance from the first, which is what runs
+    offset: Expr | None = field(default=None, compare=False)  # placed: this runs, not the indices
 
     @property
     def dtype(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tirsched.ir import dtypes
@@ -21,6 +22,37 @@ def strides(buffer: Buffer) -> tuple[Expr, ...]:
     for extent in reversed(buffer.shape[1:]):
         dense.append(index_op("*", dense[-1], extent))
     return tuple(reversed(dense[: len(buffer.shape)]))
+
+
+def offset(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
+    """A cell's distance from the first, in cells."""
+    terms = list(zip(indices, strides(buffer), strict=True))
+    total: Expr = integer(0)
+    if buffer.swizzle:
+        terms[-2:] = _swizzled(buffer, *indices[-2:])
+    elif buffer.strides is None and any(constant_value(stride) is None for _, stride in terms):
+        # By Horner's rule, no part of the sum exceeds the whole.
+        for index, extent in zip(indices, buffer.shape):
+            total = index_op("+", index_op("*", total, extent), index)
+        return total
+    for index, stride in terms:
+        total = index_op("+", total, index_op("*", index, stride))
+    return total
+
+
+def _swizzled(buffer: Buffer, row: Expr, column: Expr) -> list[tuple[Expr, Expr]]:
+    """Indices and strides for the last two dimensions.
+
+    Masks let a compiler see that whole repeats of the pattern only add a constant.
+    """
+    panel, chunks = panel_cells(buffer), buffer.swizzle // 16
+    phase = index_op("&", index_op("//", row, SWIZZLE_ROWS // chunks), chunks - 1)
+    within = index_op("^", index_op("&", column, panel - 1), index_op("*", phase, panel // chunks))
+    return [
+        (index_op("//", column, panel), index_op("*", buffer.shape[-2], panel)),
+        (row, integer(panel)),
+        (within, integer(1)),
+    ]
 
 
 def cells(buffer: Buffer) -> Expr:

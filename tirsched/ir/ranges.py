@@ -3,7 +3,8 @@
     low <= e <= high    whenever e is evaluated, for (low, high) = Ranges.of(e)
 
 It needs no solver, and covers what is not affine: products, bitwise operations and data. Every
-bound is finite, since a parameter or a loaded value lies within its type.
+bound is finite, since a parameter or a loaded value lies within its type. An operation on single
+integers gives a single integer.
 """
 
 from __future__ import annotations
@@ -17,10 +18,10 @@ from tirsched.ir import dtypes
 from tirsched.ir.expr import COMPARISONS
 
 _RING = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+_BITWISE = {"&": operator.and_, "|": operator.or_, "^": operator.xor}
+_LOGIC = {"and": operator.and_, "&": operator.and_, "or": operator.or_, "|": operator.or_}
 _ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _ROUNDINGS = ("floor", "ceil", "trunc", "round", "nearbyint")
-# Their result lies within any type that holds their operands, so they never wrap.
-_CLOSED = ("%", "min", "max", "&", "|", "^")
 
 
 class Interval(NamedTuple):
@@ -84,7 +85,7 @@ class Ranges:
             case ir.For():
                 self.variables[stmt.var] = iterations(self.of(stmt.start), self.of(stmt.extent))
             case ir.Let():
-                self.variables[stmt.var] = self.of(stmt.value)
+                self.variables[stmt.var] = converted(self.of(stmt.value), stmt.var.dtype)
             case ir.Block():
                 self.variables.update({axis.var: self.of(axis.binding) for axis in stmt.axes})
             case ir.Launch():
@@ -118,13 +119,21 @@ def operation_name(expr: ir.Expr) -> str:
 
 def wraps(expr: ir.Expr) -> bool:
     """Whether the mathematical result of an integer operation is then reduced to its type."""
-    is_inexact = isinstance(expr, ir.Binary | ir.Call | ir.Cast) and not expr.exact
-    return is_inexact and operation_name(expr) not in _CLOSED
+    return isinstance(expr, ir.Binary | ir.Call | ir.Cast) and not expr.exact
 
 
 def wrapped(expr: ir.Expr, result: Interval) -> Interval:
     """The values of an integer expression, given those of `unwrapped`."""
-    return type_range(expr.dtype) if wraps(expr) and not result.fits(expr.dtype) else result
+    return converted(result, expr.dtype) if wraps(expr) else result
+
+
+def converted(values: Interval, dtype: str) -> Interval:
+    """The values once they are reduced to a type."""
+    least, most = whole = type_range(dtype)
+    laps = [(bound - least) // (most - least + 1) for bound in values]
+    if laps[0] != laps[1]:
+        return whole
+    return Interval(*(bound - laps[0] * (most - least + 1) for bound in values))
 
 
 def unwrapped(expr: ir.Expr, operands: Sequence[Interval]) -> Interval:
@@ -139,8 +148,10 @@ def unwrapped(expr: ir.Expr, operands: Sequence[Interval]) -> Interval:
         return type_range(expr.dtype)
     if name in COMPARISONS:
         return _compare(name, *operands)
+    if expr.dtype == "bool" and (name == "not" or isinstance(expr, ir.Cast)):
+        return _compare("==" if name == "not" else "!=", operands[0], Interval(0, 0))
     if expr.dtype == "bool":
-        return _logic(name, operands) if parts[0].dtype == "bool" else Interval(0, 1)
+        return _corners(_LOGIC[name], *operands) if name in _LOGIC else Interval(0, 1)
     if isinstance(expr, ir.Cast) or name in _ROUNDINGS:
         return operands[0]
     if name in ("<<", ">>"):
@@ -164,11 +175,15 @@ def _arithmetic(name: str, operands: Sequence[Interval]) -> Interval | None:
         return _quotient(name, a, b)
     if name in ("%", "truncmod", "fmod"):
         return _remainder(name, a, b)
-    if name in ("&", "|", "^"):
+    if name in _BITWISE:
         return _bitwise(name, a, b)
     if name in ("neg", "invert"):
-        return Interval(-a.high - (name == "invert"), -a.low - (name == "invert"))
+        return _negated(a) if name == "neg" else Interval(~a.high, ~a.low)
     return Interval(max(a.low, -a.high, 0), a.reach) if name == "abs" else None
+
+
+def _negated(a: Interval) -> Interval:
+    return Interval(-a.high, -a.low)
 
 
 def _corners(function: Callable[[int, int], int], a: Interval, b: Interval) -> Interval:
@@ -179,6 +194,10 @@ def _corners(function: Callable[[int, int], int], a: Interval, b: Interval) -> I
 
 def _quotient(name: str, a: Interval, b: Interval) -> Interval:
     """A divisor of 0 gives 0."""
+    if b.high < 0:
+        return _quotient(name, _negated(a), _negated(b))
+    if b.constant == 0:
+        return b
     if b.low < 1:
         return Interval(0 if min(a.low, b.low) >= 0 else -a.reach, a.reach)
     if name == "//":
@@ -187,15 +206,17 @@ def _quotient(name: str, a: Interval, b: Interval) -> Interval:
 
 
 def _remainder(name: str, a: Interval, b: Interval) -> Interval:
-    most = max(b.reach - 1, 0)
+    most, quotient = max(b.reach - 1, 0), _quotient("//" if name == "%" else "truncdiv", a, b)
+    if b.constant and quotient.constant is not None:
+        return Interval(*(bound - quotient.constant * b.constant for bound in a))
     if b.low < 0 or a.low < 0 and name != "%":
         return Interval(-most, most)
-    if b.constant and a.low // b.constant == a.high // b.constant:
-        return Interval(a.low % b.constant, a.high % b.constant)
     return Interval(0, min(most, a.high) if a.low >= 0 else most)
 
 
 def _bitwise(name: str, a: Interval, b: Interval) -> Interval:
+    if a.constant is not None and b.constant is not None:
+        return _corners(_BITWISE[name], a, b)
     masks = [operand.high for operand in (a, b) if operand.low >= 0]
     if name == "&" and masks:
         return Interval(0, min(masks))
@@ -210,11 +231,3 @@ def _compare(op: str, a: Interval, b: Interval) -> Interval:
         return Interval(int(op == "!="), int(op == "!="))
     is_equal = a.constant is not None and a == b
     return Interval(int(op == "=="), int(op == "==")) if is_equal else Interval(0, 1)
-
-
-def _logic(name: str, operands: Sequence[Interval]) -> Interval:
-    if name == "not":
-        return Interval(1 - operands[0].high, 1 - operands[0].low)
-    if name in ("and", "or"):
-        return _corners(min if name == "and" else max, *operands)
-    return Interval(0, 1)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from tirsched.ir.dtypes import is_integer
-from tirsched.ir.expr import Binary, Buffer, Call, Cast, Expr, Load, Select, Var
+from tirsched.ir.expr import Binary, Buffer, Call, Cast, Expr, Load, Select, Var, Width
 from tirsched.ir.stmt import (
     Allocate,
     Block,
@@ -47,18 +47,19 @@ def updated(node: T, **fields: Any) -> T:
     return replace(node, **fields)  # type: ignore[type-var]
 
 
-def with_operands(expr: Expr, new: tuple[Expr, ...]) -> Expr:
+def with_operands(expr: Expr, new: tuple[Expr, ...], width: Width | None = None) -> Expr:
+    """The old width or offset is dropped, since it was worked out for the old operands."""
     match expr:
         case Binary():
-            return Binary(expr.op, new[0], new[1], expr.exact)
+            return Binary(expr.op, new[0], new[1], expr.exact, width)
         case Load():
             return Load(expr.buffer, new)
         case Call():
-            return Call(expr.name, new, expr.exact)
+            return Call(expr.name, new, expr.exact, width)
         case Cast():
-            return Cast(expr.dtype, new[0], expr.exact)
+            return Cast(expr.dtype, new[0], expr.exact, width)
         case Select():
-            return Select(new[0], new[1], new[2], expr.eager)
+            return Select(new[0], new[1], new[2], expr.eager, width)
     return expr
 
 
@@ -108,7 +109,8 @@ def map_own_exprs(stmt: Stmt, function: ExprMap, on_value: ExprMap | None = None
         return updated(old, starts=starts, extents=extents)
 
     def tile(old: Tile) -> Tile:
-        return updated(old, origin=_each(function, old.origin))
+        origin = _each(function, old.origin)
+        return old if origin is old.origin else replace(old, origin=origin, offset=None)
 
     def fields(node: T, *names: str) -> T:
         return updated(node, **{name: function(getattr(node, name)) for name in names})
@@ -116,7 +118,8 @@ def map_own_exprs(stmt: Stmt, function: ExprMap, on_value: ExprMap | None = None
     match stmt:
         case Store():
             indices, value = _each(function, stmt.indices), (on_value or function)(stmt.value)
-            return updated(stmt, indices=indices, value=value, claim=claim(stmt.claim))
+            stmt = updated(stmt, value=value, claim=claim(stmt.claim))
+            return stmt if indices is stmt.indices else replace(stmt, indices=indices, offset=None)
         case Let():
             return fields(stmt, "value")
         case For():
@@ -190,7 +193,9 @@ def replace_buffer(
         return Load(new, moved(operands(expr))) if hit else expr
 
     def tile(item: Tile) -> Tile:
-        return replace(item, buffer=new, origin=moved(item.origin)) if item.buffer is old else item
+        if item.buffer is not old:
+            return item
+        return replace(item, buffer=new, origin=moved(item.origin), offset=None)
 
     def declared(regions: tuple[BufferRegion, ...] | None) -> tuple[BufferRegion, ...] | None:
         if not regions or all(region.buffer is not old for region in regions):
@@ -203,7 +208,7 @@ def replace_buffer(
         stmt = map_own_exprs(stmt, lambda expr: map_expr(expr, load))
         match stmt:
             case Store() if stmt.buffer is old:
-                return replace(stmt, buffer=new, indices=moved(stmt.indices))
+                return replace(stmt, buffer=new, indices=moved(stmt.indices), offset=None)
             case Allocate() if stmt.buffer is old:
                 return replace(stmt, buffer=new)
             case Block():

@@ -34,7 +34,6 @@ _DIVISIONS = ("//", "%", "truncdiv", "truncmod", "fmod")
 _PYTHON_FLOAT_OPS = ("+", "-", "*", "/", *COMPARISONS)
 _PYTHON_BOOL_OPS = ("&", "|", "^", *COMPARISONS)
 _PYTHON_INTEGER_OPS = ("+", "-", "*", "//", "%", *_PYTHON_BOOL_OPS)
-_NEVER_OVERFLOW = ("%", "min", "max", *_PYTHON_BOOL_OPS, *PREDICATES)
 
 
 class Value(NamedTuple):
@@ -81,6 +80,29 @@ class ExpressionTranslator:
     def index(self, expr: Expr) -> str:
         return self.atom(self.value(expr).text)
 
+    def check_offset(self, buffer: Buffer, cell: Sequence[str], offset: Expr | None) -> None:
+        """Emits the check that a placed access's offset is that of its cell, which is in bounds."""
+        if offset is not None and not buffer.is_fragment:
+            wrong = f"{self.value(offset).text} != {self._position(buffer, cell)}"
+            self.refuse(f"an access to {buffer.name} has the offset of another cell", wrong)
+
+    def _position(self, buffer: Buffer, cell: Sequence[str]) -> str:
+        if buffer.strides is not None and not buffer.swizzle:
+            terms = (f"{i} * {self.index(step)}" for i, step in zip(cell, buffer.strides))
+            return " + ".join(terms) or "0"
+        places = [(i, self.index(extent)) for i, extent in zip(cell, buffer.shape)]
+        size, position = dtypes.itemsize(buffer.dtype), "0"
+        if panel := buffer.swizzle // size:
+            row, (column, columns) = places[-2:]
+            panels = f"{column} // {panel}", f"({columns} // {panel})"
+            places[-2:] = panels, row, (f"{column} % {panel}", str(panel))
+        for index, extent in places:
+            position = f"({position} * {extent} + {index})"
+        if not buffer.swizzle:
+            return position
+        byte = self.assign(f"{position} * {size}")
+        return f"({byte} ^ {byte} // 128 % {buffer.swizzle // 16} * 16) // {size}"
+
     def value(self, expr: Expr) -> Value:
         """Emits what computes `expr`."""
         stack = [self._steps(expr)]
@@ -117,7 +139,10 @@ class ExpressionTranslator:
         texts, loaded = [arg.text for arg in args], any(arg.loaded for arg in args)
         match expr:
             case Load():
-                return Value(self.read(expr.buffer, [self.atom(text) for text in texts]), True)
+                cell = [self.atom(text) for text in texts]
+                value = self.read(expr.buffer, cell)
+                self.check_offset(expr.buffer, cell, expr.offset)
+                return Value(value, True)
             case Select():
                 return Value(self.call(_select, *texts), loaded)
             case Cast():
@@ -156,7 +181,7 @@ class ExpressionTranslator:
             )
         native = _PYTHON_BOOL_OPS if dtype == "bool" else _PYTHON_INTEGER_OPS
         text = self._operation(name, args, dtype, native)
-        return text if exact or name in _NEVER_OVERFLOW else _wrap(text, dtype)
+        return text if exact or name in COMPARISONS + PREDICATES else _wrap(text, dtype)
 
     def _operation(self, name: str, args: list[str], dtype: str, native: Sequence[str]) -> str:
         if name in native:
