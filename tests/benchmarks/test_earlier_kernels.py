@@ -4,11 +4,12 @@ import json
 from pathlib import Path
 
 import gpu_build
-import gpu_measure
 import numpy as np
 import pytest
 
 import tirsched
+
+gpu_measure = pytest.importorskip("gpu_measure")  # needs torch, which CI installs
 
 FILL = """
 def fill(A: T.Buffer((2, 8), "int32")):

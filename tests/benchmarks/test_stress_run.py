@@ -7,11 +7,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 import stress_build
-import stress_run
 import stress_schedules
 from stress_workloads import LARGEST, SOURCES, WORKLOADS
 
 import tirsched
+
+stress_run = pytest.importorskip("stress_run")  # needs torch, which CI installs
 
 
 def tiny(number):
