@@ -202,6 +202,7 @@ class RandomProgram:
         body = self.body(scope, 4)
         if self.rng.random() < 0.1:
             body = (ir.Block("root", (), body),)
+        body = ir.decide_integers(body)
         return ir.Program(self.pick(NAMES), tuple(params), body, self.attributes(("", "root.")))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tirsched.errors import ParseError
@@ -23,9 +24,7 @@ from tirsched.ir import (
     Cast,
     Const,
     Expr,
-    For,
     If,
-    Let,
     Load,
     LoopKind,
     Program,
@@ -35,15 +34,16 @@ from tirsched.ir import (
     Var,
     constant_value,
     dtypes,
-    index_op,
     loads,
 )
 from tirsched.ir.expr import FUNCTIONS
 from tirsched.ir.recursion import deep_recursion
-from tirsched.ir.spelling import ROOT_PREFIX, converted, root_block
+from tirsched.ir.spelling import ROOT_PREFIX, converted, range_stop, root_block
 from tirsched.script import parse
 from tirsched.script.buffers import match_region, subscript
-from tirsched.script.values import View, as_dtype
+from tirsched.script.loops import open_loop
+from tirsched.script.respelling import Respeller
+from tirsched.script.values import Loop, View, as_dtype
 
 # Operators by the names of TVM's classes. Its Div is also "/", on floats.
 OPERATORS = {
@@ -123,6 +123,7 @@ def _unsupported(construct: str, node: Any) -> ParseError:
 class _Importer:
     def __init__(self, tvm: Any) -> None:
         self._tvm = tvm
+        self._respeller = Respeller()
         self._values: dict[Any, Expr] = {}  # TVM's nodes hash by identity
         self._buffers: dict[Any, Buffer | View] = {}
 
@@ -205,37 +206,35 @@ class _Importer:
                 cell = self._element(node.buffer, node.indices)
                 return (Store(cell.buffer, cell.indices, self._expr(node.value)),)
             case "Bind":
-                value = self._expr(node.value)
-                return (Let(self._define(node.var), value),)
+                named: list[Stmt] = []
+                name, value = str(node.var.name), self._expr(node.value)
+                self._values[node.var] = self._respeller.let(named, name, None, value)
+                return tuple(named)
             case "AllocBuffer":
                 return (Allocate(self._declare(node.buffer)),)
             case "IfThenElse":
                 condition = self._expr(node.condition)
                 return (If(condition, self._body(node.then_case), self._body(node.else_case)),)
             case "For":
-                return (self._loop(node),)
+                return self._loop(node)
             case "SBlockRealize":
                 return (self._block(node),)
         raise _unsupported(_CONSTRUCTS.get(kind, f"TVM's {kind}"), node)
 
-    def _loop(self, node: Any) -> For:
+    def _loop(self, node: Any) -> Body:
         start, extent = self._expr(node.min), self._expr(node.extent)
-        var = self._define(node.loop_var)
         step = 1 if node.step is None else constant_value(self._expr(node.step))
         if step is None or step < 1:
             raise _unsupported("a loop whose step is not a positive constant", node)
-        if step > 1:
-            if loads(start):
-                raise _unsupported("a loop with a step whose start is read from a buffer", node)
-            self._values[node.loop_var] = index_op("+", start, index_op("*", var, step))
-            start, extent = (
-                Const(0, var.dtype),
-                index_op("//", index_op("+", extent, step - 1), step),
-            )
         kind = LOOP_KINDS[int(node.kind)]
         thread = str(node.thread_binding.thread_tag) if kind == "bound" else None
-        annotations = self._attributes(node.annotations)
-        return For(var, start, extent, self._body(node.body), kind, thread, annotations)
+        marks = kind, thread, self._attributes(node.annotations)
+        loop = Loop(start, range_stop(start, extent), step, _dtype(node.loop_var), *marks)
+        name, ahead = str(node.loop_var.name), list[Stmt]()
+        let = partial(self._respeller.let, ahead, f"{name}_start", None)
+        opened = open_loop(name, loop, self._respeller, let)
+        self._values[node.loop_var] = opened.var
+        return *ahead, opened.close(self._body(node.body), self._respeller, None)
 
     def _block(self, realize: Any) -> Block:
         node = realize.block
@@ -245,23 +244,25 @@ class _Importer:
             start, extent = self._expr(axis.dom.min), self._expr(axis.dom.extent)
             kind = _AXIS_KINDS.get(int(axis.iter_type), "opaque")
             axes.append(Axis(self._define(axis.var), kind, start, extent, binding))
-        allocations: list[Stmt] = [Allocate(self._declare(buffer)) for buffer in node.alloc_buffers]
+            self._respeller.define_axis(axes[-1].var, binding)
+        leading: list[Stmt] = [Allocate(self._declare(buffer)) for buffer in node.alloc_buffers]
         for match in node.match_buffers:
-            self._match(match)
+            self._match(match, leading)
         block = Block(
             str(node.name_hint),
             tuple(axes),
-            (*allocations, *self._body(node.body)),
+            (*leading, *self._body(node.body)),
             self._body(node.init),
             guard,
             annotations=self._attributes(node.annotations),
         )
         return replace(block, reads=self._regions(node.reads), writes=self._regions(node.writes))
 
-    def _match(self, match: Any) -> None:
+    def _match(self, match: Any, body: list[Stmt]) -> None:
         region, name = self._region(match.source), str(match.buffer.name)
-        if loads(*region.starts):
-            raise ParseError(f"matching {name} at a position read from a buffer is not supported")
+        let = partial(self._respeller.let, body, f"{name}_start", None)
+        starts = tuple(self._respeller.named(e, let) if loads(e) else e for e in region.starts)
+        region = replace(region, starts=starts)
         view = match_region(name, region, self._exprs(match.buffer.ty.shape), _dtype(match.buffer))
         self._buffers[match.buffer] = view
 
@@ -285,7 +286,7 @@ class _Importer:
         return self._buffers[node]
 
     def _element(self, buffer: Any, indices: Sequence[Any]) -> Load:
-        cell = subscript(self._buffer(buffer), self._exprs(indices))
+        cell = subscript(self._buffer(buffer), self._exprs(indices), self._respeller)
         assert isinstance(cell, Load)
         return cell
 

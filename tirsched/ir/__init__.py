@@ -37,7 +37,7 @@ from tirsched.ir.expr import (
     Var,
     Width,
 )
-from tirsched.ir.integers import decide_index, decide_integers
+from tirsched.ir.integers import IntegerRule, decide_index, decide_integers
 from tirsched.ir.program import Program, Requirement
 from tirsched.ir.rewrite import (
     fresh_copy,
@@ -127,6 +127,7 @@ __all__ = [
     "For",
     "Handoff",
     "If",
+    "IntegerRule",
     "IntrinsicCall",
     "Launch",
     "LaunchAxis",

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
+from typing import TypeGuard
 
 from tirsched.ir import dtypes
-from tirsched.ir.build import constant_value, index_op, integer
-from tirsched.ir.expr import TRUE, Binary, Cast, Const, Expr
-from tirsched.ir.integers import decide_index
+from tirsched.ir.build import as_type, constant_value, index_op, integer
+from tirsched.ir.expr import TRUE, Binary, Call, Cast, Const, Expr, Select
+from tirsched.ir.rewrite import map_expr
 from tirsched.ir.stmt import Allocate, Block, Body
 
 SCRIPT_VERSION = 1
@@ -113,30 +115,51 @@ def index_dtype(*indices: Expr) -> str:
     return "int32" if all(_widens(index.dtype, "int32") for index in indices) else "int64"
 
 
-def range_extent(start: Expr, stop: Expr) -> Expr:
-    """The extent of `range(start, stop)`."""
+def range_extent(start: Expr, stop: Expr, *, may_wrap: bool = False, clamped: bool = False) -> Expr:
+    """The extent of `range(start, stop)`: `stop - start`, exactly.
+
+    A stop of `start + n` gives `n`, unless that sum `may_wrap`. A `clamped` extent is never
+    negative.
+    """
+    start = plain_index(start)
     if constant_value(start) == 0:
         return stop
-    if isinstance(stop, Binary) and stop.op == "+" and plain_index(stop.a) == plain_index(start):
-        return folded(stop.b)
-    return folded(_combined("-", stop, start))
+    match stop:
+        case Binary(op="+") if plain_index(stop.a) == start and (stop.exact or not may_wrap):
+            return folded(stop.b)
+    dtype = dtypes.index_type(start.dtype, stop.dtype)
+    start, stop = as_type(start, dtype), as_type(stop, dtype)
+    extent = index_op("-", stop, start)
+    return Select(Binary("<", start, stop), extent, Const(0, dtype)) if clamped else extent
 
 
 def range_stop(start: Expr, extent: Expr) -> Expr:
     """The inverse of `range_extent`."""
-    start, extent = folded(start), folded(extent)
+    start, extent = plain_index(start), plain_index(extent)
     if constant_value(start) == 0:
         return extent
-    if isinstance(extent, Binary) and extent.op == "-":
-        stop = folded(extent.a)
-        if decide_index(plain_index(range_extent(start, stop))) == decide_index(extent):
-            return stop
-    return folded(_combined("+", start, extent))
+    difference = extent.then if isinstance(extent, Select) else extent
+    if isinstance(difference, Binary) and difference.op == "-":
+        stop = folded(difference.a)
+        for each in (stop.value, stop) if _keeps_value(stop) else (stop,):
+            again = range_extent(start, each, may_wrap=True, clamped=difference is not extent)
+            if with_wrapping(again) == with_wrapping(extent):
+                return each
+    dtype = dtypes.index_type(start.dtype, extent.dtype)
+    return folded(Binary("+", as_type(start, dtype), as_type(extent, dtype), exact=True))
 
 
-def _combined(op: str, a: Expr, b: Expr) -> Expr:
-    dtype = promoted(a.dtype, b.dtype)
-    return Binary(op, converted(a, dtype), converted(b, dtype))
+def _keeps_value(expr: Expr) -> TypeGuard[Cast]:
+    return isinstance(expr, Cast) and (expr.exact or _widens(expr.value.dtype, expr.dtype))
+
+
+def with_wrapping(expr: Expr) -> Expr:
+    """The same spelling, with no operation exact."""
+    return map_expr(expr, lambda e: replace(e, exact=False) if is_exact(e) else e)
+
+
+def is_exact(expr: Expr) -> TypeGuard[Binary | Call | Cast]:
+    return isinstance(expr, Binary | Call | Cast) and expr.exact
 
 
 def root_block(body: Body) -> Block | None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from tirsched.errors import ParseError
 from tirsched.ir import (
@@ -14,6 +15,7 @@ from tirsched.ir import (
     Body,
     Buffer,
     BufferRegion,
+    Cast,
     Expr,
     Let,
     Location,
@@ -21,13 +23,16 @@ from tirsched.ir import (
     Store,
     Var,
     all_of,
+    dtypes,
     expressions,
     loads,
     substitute_expr,
     variables,
     walk,
+    written_buffers,
 )
 from tirsched.ir.spelling import INTRINSIC_KEY, leading_allocations
+from tirsched.script.respelling import Respeller
 from tirsched.script.values import Directive
 
 
@@ -35,20 +40,19 @@ from tirsched.script.values import Directive
 class BlockBuilder:
     name: str
     location: Location
+    respeller: Respeller
+    enclosing: list[Stmt]  # the body that the block will join
     body: list[Stmt] = field(default_factory=list)
     axes: list[Axis] = field(default_factory=list)
     annotations: dict[str, AttributeValue] = field(default_factory=dict)
     guard: Expr = TRUE
     init: Body | None = None
     regions: dict[str, tuple[BufferRegion, ...]] = field(default_factory=dict)
-
-    def add_axis(self, axis: Axis) -> None:
-        start, extent, binding = map(self._outside, (axis.start, axis.extent, axis.binding))
-        self.axes.append(replace(axis, start=start, extent=extent, binding=binding))
+    hoisted: dict[Expr, Var] = field(default_factory=dict)
 
     def add(self, directive: Directive) -> None:
         if directive.word == "where":
-            self.guard = all_of((self.guard, self._outside(directive.value)))
+            self.guard = all_of((self.guard, self.on_entry(directive.value)))
         elif directive.word == "block_attr":
             self.annotations.update(directive.value)
         else:
@@ -91,26 +95,55 @@ class BlockBuilder:
 
     def _region(self, region: BufferRegion) -> BufferRegion:
         starts, extents = (
-            tuple(map(self._on_entry, part)) for part in (region.starts, region.extents)
+            tuple(self._without_names(expr, {}) for expr in part)
+            for part in (region.starts, region.extents)
         )
         return BufferRegion(region.buffer, starts, extents)
 
-    def _outside(self, expr: Expr) -> Expr:
-        """`expr` in terms of what is in scope around the block."""
-        return substitute_expr(self._on_entry(expr), {axis.var: axis.binding for axis in self.axes})
+    def on_entry(self, expr: Expr) -> Expr:
+        """An index in terms of what is in scope around the block."""
+        bindings = {axis.var: axis.binding for axis in self.axes}
+        self._check_reads(expr)
+        return self._without_names(expr, bindings)
 
-    def _on_entry(self, expr: Expr) -> Expr:
-        """`expr` without the block's local bindings, which its header is evaluated before."""
-        if not self.body:
-            return expr
+    def _without_names(self, expr: Expr, bindings: Mapping[Var, Expr]) -> Expr:
+        """`expr` without the block's named values, which its header is evaluated before."""
+        decided = pasted = self.respeller.rule.index(expr)
         for stmt in reversed(self.body):
-            if isinstance(stmt, Let) and stmt.var in variables(expr):
-                expr = substitute_expr(expr, {stmt.var: stmt.value})
+            if isinstance(stmt, Let) and stmt.var in variables(pasted):
+                pasted = substitute_expr(pasted, {stmt.var: self._converted(stmt)})
         own = self._own_buffers(self.body)
-        for load in loads(expr):
+        for load in loads(pasted) if own else ():
             if load.buffer in own:
                 raise ParseError(f"a block's header cannot read its own buffer {load.buffer.name}")
-        return expr
+        if pasted is decided:
+            return substitute_expr(pasted, bindings)
+        return self.respeller.header(substitute_expr(pasted, bindings), self._hoist)
+
+    def _converted(self, let: Let) -> Expr:
+        is_integer = dtypes.is_integer(let.var.dtype)
+        fits = not is_integer or self.respeller.ranges.of(let.value).fits(let.var.dtype)
+        return let.value if fits else Cast(let.var.dtype, let.value)
+
+    def _hoist(self, value: Expr) -> Var:
+        """Names a value ahead of the block."""
+        value = self.respeller.data(substitute_expr(value, {a.var: a.binding for a in self.axes}))
+        if value not in self.hoisted:
+            self.hoisted[value] = self.respeller.let(self.enclosing, "value", self.location, value)
+        return self.hoisted[value]
+
+    def _check_reads(self, expr: Expr) -> None:
+        """A named value that the header uses must be the same on entry as where it stands."""
+        needed = set(variables(expr))
+        for position, stmt in reversed(list(enumerate(self.body))):
+            if isinstance(stmt, Let) and stmt.var in needed:
+                needed.update(variables(stmt.value))
+                written = written_buffers(*(self.init or ()), *self.body[:position])
+                for load in (load for load in loads(stmt.value) if load.buffer in written):
+                    raise ParseError(
+                        f"a block's header is evaluated first, so it cannot use {stmt.var.name}, "
+                        f"which reads {load.buffer.name} after the block has written it"
+                    )
 
     @staticmethod
     def _own_buffers(body: list[Stmt]) -> set[Buffer]:

@@ -14,12 +14,12 @@ from tirsched.ir import (
     Load,
     constant_value,
     decide_index,
-    index_op,
     loads,
 )
 from tirsched.ir.printer import print_expr
 from tirsched.ir.spelling import plain_index, range_extent
 from tirsched.script.limits import MAX_RANK
+from tirsched.script.respelling import Respeller
 from tirsched.script.values import BufferType, View, as_index
 
 
@@ -81,7 +81,9 @@ def _may_equal(declared: Expr | None, actual: Expr) -> bool:
     return value == stated if value is not None else stated != 1
 
 
-def subscript(target: Buffer | View, indices: tuple[Any, ...]) -> Load | BufferRegion:
+def subscript(
+    target: Buffer | View, indices: tuple[Any, ...], respeller: Respeller
+) -> Load | BufferRegion:
     """`target[indices]`: an element, or with any slice a region, of the underlying buffer."""
     shape = target.shape
     if len(indices) != len(shape):
@@ -90,8 +92,9 @@ def subscript(target: Buffer | View, indices: tuple[Any, ...]) -> Load | BufferR
     spans = [_span(index, extent) for index, extent in zip(indices, shape)]
     if isinstance(target, View):
         whole = [(start, _ONE) for start in target.region.starts]
+        limits = target.region.buffer.shape
         for dim, (start, extent) in zip(target.dims, spans):
-            whole[dim] = index_op("+", whole[dim][0], start), extent
+            whole[dim] = respeller.offset(whole[dim][0], start, limits[dim]), extent
         target, spans = target.region.buffer, whole
     starts = tuple([start for start, _ in spans])
     if any(isinstance(index, slice) for index in indices):

@@ -21,10 +21,9 @@ from tirsched.ir import (
     Var,
     constant_value,
     dtypes,
-    index_op,
 )
 from tirsched.ir.layout import SWIZZLES
-from tirsched.ir.spelling import converted, index_dtype, range_extent
+from tirsched.ir.spelling import converted, index_dtype
 from tirsched.script.values import (
     BlockIterator,
     BufferType,
@@ -75,20 +74,10 @@ def _loop(
     step = 1 if step is None else as_int(step, "a loop's step")
     if step == 0:
         raise ParseError("a loop's step cannot be zero")
-    stepped = None
-    if step == 1:
-        extent = range_extent(start, stop)
-    else:
-        span = range_extent(start, stop) if step > 0 else range_extent(stop, start)
-        extent = index_op("//", index_op("+", span, abs(step) - 1), abs(step))
-        start, stepped = Const(0), (start, step)
-    if (constant_value(extent) or 0) < 0:
-        extent = Const(0)
-    start, extent = widened(start, dtype), widened(extent, dtype)
-    return Loop(start, extent, dtype, kind, thread, as_attributes(annotations), stepped)
+    return Loop(start, stop, step, dtype, kind, thread, as_attributes(annotations))
 
 
-def widened(index: Expr, dtype: str) -> Expr:
+def in_type(index: Expr, dtype: str) -> Expr:
     """An index in the type of the variable that it bounds, unless that could change its value."""
     low, high = dtypes.integer_range(dtype)
     value = constant_value(index)
@@ -125,8 +114,7 @@ def _axis(kind: AxisKind, dom: Any, binding: Any, dtype: Any = None) -> BlockIte
     start, stop = _domain(dom)
     binding = as_index(binding, "a binding")
     dtype = index_dtype(start, stop, binding) if dtype is None else _index_type(dtype)
-    domain = widened(start, dtype), widened(range_extent(start, stop), dtype)
-    return BlockIterator(kind, widened(binding, dtype), domain, dtype)
+    return BlockIterator(kind, in_type(binding, dtype), (start, stop), dtype)
 
 
 def _remap(kinds: Any, bindings: Any, dtype: Any = None) -> tuple[BlockIterator, ...]:

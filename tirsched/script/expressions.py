@@ -10,6 +10,7 @@ from tirsched.ir import Buffer, BufferRegion, Expr, operands
 from tirsched.script import arithmetic, buffers, host, vocabulary
 from tirsched.script.arithmetic import binary, checked_constant, is_static
 from tirsched.script.limits import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_NODES, MAX_PROGRAM_NODES
+from tirsched.script.respelling import Respeller
 from tirsched.script.scope import Scope
 from tirsched.script.source import Source
 from tirsched.script.values import (
@@ -78,6 +79,7 @@ class Evaluator:
     def __init__(self, source: Source, scope: Scope) -> None:
         self._source = source
         self._scope = scope
+        self.respeller = Respeller()
         self._depth = 0
         self._total_nodes = 0
         # By identity: the nodes and the depth of a value written out, and the value, to keep it.
@@ -240,7 +242,7 @@ class Evaluator:
 
     def _subscript(self, target: Any, index: Any) -> Any:
         if isinstance(target, Buffer | View):
-            return buffers.subscript(target, as_tuple(index))
+            return buffers.subscript(target, as_tuple(index), self.respeller)
         if target == Word("Buffer"):
             return vocabulary.apply(target, list(as_tuple(index)), {})
         if target == Word("let"):

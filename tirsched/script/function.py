@@ -33,7 +33,7 @@ def read_function(node: ast.FunctionDef, source: Source, surroundings: Surroundi
     scope = Scope(surroundings)
     evaluate = Evaluator(source, scope)
     signature = Signature(node, source, scope, evaluate)
-    root = BlockBuilder("root", location)
+    root = BlockBuilder("root", location, evaluate.respeller, [])
     try:
         signature.read()
         BodyReader(source, scope, evaluate, signature, root).read(node.body)

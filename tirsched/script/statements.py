@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tirsched.errors import ParseError
@@ -14,24 +15,22 @@ from tirsched.ir import (
     Axis,
     Body,
     Expr,
-    For,
     If,
-    Let,
     Load,
     Location,
     Stmt,
     Store,
     Var,
     dtypes,
-    index_op,
     loads,
 )
 from tirsched.script import buffers
 from tirsched.script.arithmetic import binary, convert, is_static
 from tirsched.script.blocks import BlockBuilder
-from tirsched.script.declarations import as_region
+from tirsched.script.declarations import as_region, in_type
 from tirsched.script.expressions import Evaluator, operator_of, unsupported
 from tirsched.script.limits import MAX_BLOCKS, MAX_LOOP_NESTING, MAX_STATEMENT_NESTING
+from tirsched.script.loops import OpenLoop, open_loop
 from tirsched.script.scope import Scope
 from tirsched.script.signature import Signature
 from tirsched.script.source import Source
@@ -68,11 +67,12 @@ class BodyReader:
         self._source = source
         self._scope = scope
         self._evaluate = evaluate
+        self._respeller = evaluate.respeller
         self._signature = signature
         self._root = root
         self._block: BlockBuilder | None = root  # None directly inside a loop, branch or init
         self._body = root.body
-        self._loops: dict[Var, Loop] = {}
+        self._loops: dict[Var, OpenLoop] = {}
         self._nesting = 0
         self._block_count = 0
 
@@ -149,18 +149,19 @@ class BodyReader:
         if len(self._loops) + len(loops) > MAX_LOOP_NESTING:
             raise ParseError(f"loops nest too deeply: the limit is {MAX_LOOP_NESTING}")
         names = _names(node.target, len(loops), "loop")
-        nest = {Var(name, loop.dtype): loop for name, loop in zip(names, loops)}
-        self._loops.update(nest)
+        nest = [
+            open_loop(name, loop, self._respeller, partial(self._let, f"{name}_start", location))
+            for name, loop in zip(names, loops)
+        ]
+        self._loops.update((each.counter, each) for each in nest)
         with self._inside(levels=len(loops)) as statements:
-            for var, loop in nest.items():
-                first, step = loop.stepped or (0, 1)
-                self._scope.define(var.name, index_op("+", first, index_op("*", var, step)))
+            for each in nest:
+                self._scope.define(each.var.name, each.var)
             self.read(node.body)
         body = tuple(statements)
-        for var, loop in reversed(nest.items()):
-            del self._loops[var]
-            marks = loop.kind, loop.thread, loop.annotations
-            body = (For(var, loop.start, loop.extent, body, *marks, location),)
+        for each in reversed(nest):
+            del self._loops[each.counter]
+            body = (each.close(body, self._respeller, location),)
         self._body += body
 
     def _branch(self, node: ast.If, location: Location) -> None:
@@ -184,7 +185,7 @@ class BodyReader:
         self._block_count += 1
         if self._block_count > MAX_BLOCKS:
             raise ParseError(f"there are too many blocks: the limit is {MAX_BLOCKS:,}")
-        block = BlockBuilder(opened.value, location)
+        block = BlockBuilder(opened.value, location, self._respeller, self._body)
         with self._inside(block):
             self.read(nodes)
         self._body.append(block.build())
@@ -242,11 +243,11 @@ class BodyReader:
             case BufferType():
                 return self._buffer(name, value, location)
             case Binding():
-                return self._let(name, value.value, location)
+                return self._let(name, location, value.value)
             case Loop() | Directive():
                 raise ParseError(f"{describe(value)} cannot be assigned to a name")
         if isinstance(value, Expr) and not inlined:
-            return self._let(name, value, location)
+            return self._let(name, location, value)
         if isinstance(value, tuple) and not inlined:
             return tuple(self._evaluated_once(name, item, location) for item in value)
         return value
@@ -256,7 +257,7 @@ class BodyReader:
         if isinstance(value, tuple):
             return tuple(self._evaluated_once(name, item, location) for item in value)
         return (
-            self._let(name, value, location) if isinstance(value, Expr) and loads(value) else value
+            self._let(name, location, value) if isinstance(value, Expr) and loads(value) else value
         )
 
     def _annotated(self, name: str, annotation: Any, value: Any, location: Location) -> None:
@@ -268,12 +269,10 @@ class BodyReader:
         typed = (
             as_expr(value) if annotation == Word("let") else convert(value, as_dtype(annotation))
         )
-        self._scope.define(name, self._let(name, typed, location))
+        self._scope.define(name, self._let(name, location, typed))
 
-    def _let(self, name: str, value: Expr, location: Location) -> Var:
-        var = Var(name, value.dtype)
-        self._body.append(Let(var, value, location))
-        return var
+    def _let(self, name: str, location: Location, value: Expr) -> Var:
+        return self._respeller.let(self._body, name, location, value)
 
     def _store(self, target: Any, value: Any, location: Location) -> None:
         if not isinstance(target, Load):
@@ -286,16 +285,21 @@ class BodyReader:
         block = self._explicit_block("T.axis")
         if any(axis.var.name == name for axis in block.axes) and name != "_":
             raise ParseError(f"block {block.name!r} already has an iterator {name}")
-        domain = iterator.domain
-        if domain is None:
+        if iterator.bounds is None:
             loop = self._loops.get(iterator.binding) if isinstance(iterator.binding, Var) else None
             if loop is None:
                 raise ParseError(
                     "T.axis.remap takes loop variables: use T.axis.spatial or T.axis.reduce"
                 )
-            domain = loop.start, loop.extent
-        var = Var(name, iterator.dtype or iterator.binding.dtype)
-        block.add_axis(Axis(var, iterator.kind, *domain, iterator.binding))
+            var, domain = Var(name, loop.var.dtype), (loop.start, loop.extent)
+        else:
+            var = Var(name, iterator.dtype or iterator.binding.dtype)
+            start, stop = map(block.on_entry, iterator.bounds)
+            extent = self._respeller.rule.extent(start, stop)
+            domain = in_type(start, var.dtype), in_type(extent, var.dtype)
+        binding = block.on_entry(iterator.binding)
+        self._respeller.define_axis(var, binding)
+        block.axes.append(Axis(var, iterator.kind, *domain, binding))
         return var
 
     def _buffer(self, name: str, declared: BufferType, location: Location) -> Any:
@@ -310,7 +314,8 @@ class BodyReader:
                 raise ParseError("a parameter must be matched directly inside the function")
             return self._signature.match(name, declared)
         region = as_region(declared.source)
-        starts = self._evaluated_once(f"{name}_start", region.starts, location)
+        let = partial(self._let, f"{name}_start", location)
+        starts = tuple(self._respeller.named(e, let) if loads(e) else e for e in region.starts)
         return buffers.match_region(
             name, replace(region, starts=starts), declared.shape, declared.dtype
         )

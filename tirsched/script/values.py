@@ -123,12 +123,12 @@ class View:
 @dataclass(frozen=True)
 class Loop:
     start: Expr
-    extent: Expr
+    stop: Expr
+    step: int
     dtype: str
     kind: LoopKind = "serial"
     thread: str | None = None
     annotations: Attributes = ()
-    stepped: tuple[Expr, int] | None = None  # the first value and the step of the loop's name
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class BlockIterator:
 
     kind: AxisKind
     binding: Expr
-    domain: tuple[Expr, Expr] | None = None  # start and extent
+    bounds: tuple[Expr, Expr] | None = None  # start and stop
     dtype: str | None = None
 
 

@@ -1,0 +1,197 @@
+"""Keeps the meaning of integer arithmetic that the parser moves from one position to another.
+
+A range's start stands in every use of a stepped variable, a view's start in every subscript, and a
+named value in the header of its block. The printed program must mean the same there, and its text
+has only position to go by. So an exact operation that would come to wrap is done in int64, and a
+wrapping one that would become exact gets a name. Neither happens where no overflow is possible.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tirsched import ir
+from tirsched.ir import Binary, Call, Cast, Const, Expr, Load, Select, Var, dtypes, index_op
+from tirsched.ir.ranges import Interval, Ranges, operation_name, type_range, unwrapped
+from tirsched.ir.spelling import converted, is_exact, plain_index, range_stop
+
+_MODULAR = ("+", "-", "*", "neg")  # the low bits of the result depend on no higher ones
+_HUGE = 2**128  # keeps the bounds small when one block's binding squares another's
+
+
+class _Ranges(Ranges):
+    def variable(self, var: Var) -> Interval:
+        """A size or a scalar is not defined by any statement."""
+        return self.variables.get(var) or type_range(var.dtype)
+
+    def define(self, var: Var, values: Interval) -> None:
+        self.variables[var] = Interval(*(max(-_HUGE, min(end, _HUGE)) for end in values))
+
+
+class Respeller:
+    """What it takes has its `exact` flags as they are meant. What it gives means that as text."""
+
+    def __init__(self) -> None:
+        self.rule = ir.IntegerRule()
+        self.ranges = _Ranges()
+
+    def define_loop(self, var: Var, start: Expr, extent: Expr) -> None:
+        first, stop = (
+            self.ranges.of(self.rule.index(e)) for e in (start, range_stop(start, extent))
+        )
+        self.ranges.define(var, Interval(first.low, max(first.low, stop.high - 1)))
+
+    def define_stepped(self, var: Var, value: Expr) -> None:
+        self.ranges.define(var, self.ranges.of(value))
+
+    def define_axis(self, var: Var, binding: Expr) -> None:
+        self.ranges.define(var, self.ranges.of(self.rule.define(var, binding, is_index=True)))
+
+    def let(self, body: list[ir.Stmt], name: str, location: ir.Location | None, value: Expr) -> Var:
+        """Appends a named value to `body`."""
+        var = Var(name, value.dtype)
+        value = self.rule.define(var, value, is_index=False)
+        self.ranges.define(var, self.ranges.of(Cast(var.dtype, value)))
+        body.append(ir.Let(var, value, location))
+        return var
+
+    def index(self, expr: Expr, modulo: str | None = None) -> Expr:
+        return widened(expr, self.rule.index(expr), self.ranges, modulo)
+
+    def data(self, expr: Expr) -> Expr:
+        """For a store or a name, which converts it to its type."""
+        wide = widened(expr, self.rule.data(expr), self.ranges, expr.dtype)
+        return converted(wide, expr.dtype)
+
+    def offset(self, start: Expr, index: Expr, extent: Expr) -> Expr:
+        """`start + index`, as the subscript of a dimension of that extent."""
+        total = index_op("+", self.rule.index(start), self.rule.index(index))
+        return self.index(total, _subscript_modulus(extent))
+
+    def named(self, index: Expr, name: Callable[[Expr], Var]) -> Var:
+        """Evaluates an index once. `name` makes a named value."""
+        index = self.rule.index(index)
+        value = widened(index, self.rule.data(index), self.ranges)
+        return name(value if self.ranges.of(value).fits(value.dtype) else _as_int64(value))
+
+    def header(self, expr: Expr, name: Callable[[Expr], Var]) -> Expr:
+        """An index that holds data's arithmetic. `name` makes a named value ahead of it."""
+
+        def visit(node: Expr, text: Expr) -> Expr:
+            if is_exact(text) and not is_exact(node) and not _fits(node, self.ranges):
+                return name(node)
+            parts = map(visit, ir.operands(node), ir.operands(text))
+            return ir.with_operands(node, tuple(parts))
+
+        return self.index(visit(expr, self.rule.index(expr)))
+
+    def trip_count(self, start: Expr, stop: Expr, step: int) -> Expr:
+        """`len(range(start, stop, step))`, or less than zero for none."""
+        low, high = map(self.rule.index, (start, stop) if step > 0 else (stop, start))
+        size = abs(step)
+        is_wide = any(dtypes.bits(plain_index(bound).dtype) == 64 for bound in (low, high))
+        if not is_wide or not self.rule.is_from_memory(low, high):
+            span = self.rule.extent(low, high)
+            return self.index(index_op("//", index_op("+", span, size - 1), size))
+        # The distance between two 64-bit integers fits only the unsigned type.
+        one, divisor = Const(1, "uint64"), Const(size, "uint64")
+        span = Binary("-", converted(high, "uint64"), converted(low, "uint64"))
+        count = Binary("+", Binary("//", Binary("-", span, one), divisor), one)
+        return Select(_less(low, high), Cast("int64", count), Const(0, "int64"))
+
+    def substituted(self, body: ir.Body, var: Var, value: Expr) -> ir.Body:
+        """`body` with an index in the place of a loop's variable."""
+        body, values = self.rule.body(body), {var: value}
+        for stmt in list(ir.walk(*body)):
+            if isinstance(stmt, ir.Allocate) and var in ir.variables(*stmt.buffer.shape):
+                shape = tuple(ir.substitute_expr(extent, values) for extent in stmt.buffer.shape)
+                body = ir.replace_buffer(body, stmt.buffer, replace(stmt.buffer, shape=shape))
+        return self._body(ir.substitute(body, values))
+
+    def _body(self, body: ir.Body) -> ir.Body:
+        return tuple([ir.map_children(self._statement(stmt), self._body) for stmt in body])
+
+    def _statement(self, stmt: ir.Stmt) -> ir.Stmt:
+        match stmt:
+            case ir.Store():
+                cell = ir.operands(self.index(Load(stmt.buffer, stmt.indices)))
+                return replace(stmt, indices=cell, value=self.data(stmt.value))
+            case ir.Let():
+                value = self.data(stmt.value)
+                self.rule.define(stmt.var, value, is_index=False)
+                return replace(stmt, value=value)
+            case ir.For():
+                start, extent = self._range(stmt.start, stmt.extent)
+                return replace(stmt, start=start, extent=extent)
+            case ir.Block():
+                axes = tuple(map(self._axis, stmt.axes))
+                return replace(stmt, axes=axes, guard=self.index(stmt.guard))
+        return ir.map_own_exprs(stmt, self.index)
+
+    def _axis(self, axis: ir.Axis) -> ir.Axis:
+        start, extent = self._range(axis.start, axis.extent)
+        binding = self.index(axis.binding)
+        self.rule.define(axis.var, binding, is_index=True)
+        return replace(axis, start=start, extent=extent, binding=binding)
+
+    def _range(self, start: Expr, extent: Expr) -> tuple[Expr, Expr]:
+        if not self.rule.is_from_memory(start, extent):
+            return start, extent
+        first, stop = self.index(start), self.index(range_stop(start, extent))
+        return first, self.rule.extent(first, stop)
+
+
+def widened(expr: Expr, text: Expr, ranges: Ranges, modulo: str | None = None) -> Expr:
+    """`expr`, in int64 wherever it is exact and `text`, which is spelled alike, could wrap.
+
+    With `modulo`, only the bits of that type are wanted of the result.
+    """
+    parts, texts = ir.operands(expr), ir.operands(text)
+    if not parts:
+        return expr
+    name = operation_name(expr)
+    is_modular = name in _MODULAR and (not is_exact(expr) or modulo == expr.dtype)
+    moduli = [expr.dtype if is_modular else None] * len(parts)
+    if isinstance(expr, Load):
+        moduli = [_subscript_modulus(extent) for extent in expr.buffer.shape]
+    new = tuple([widened(a, b, ranges, m) for a, b, m in zip(parts, texts, moduli)])
+    would_wrap = is_exact(expr) and not is_exact(text) and modulo != expr.dtype
+    grows = would_wrap and dtypes.bits(expr.dtype) < 64 and not _fits(expr, ranges)
+    grows = grows or any(a.dtype != b.dtype for a, b in zip(new, parts))
+    if not grows or isinstance(expr, Load) or isinstance(expr, Cast) and not expr.exact:
+        return ir.with_operands(expr, new)
+    if isinstance(expr, Cast):
+        return _as_int64(new[0])
+    wide = [part if part.dtype == "bool" else _as_int64(part) for part in new]
+    if name in ("<<", ">>"):
+        wide[1] = index_op("%", wide[1], 32)
+    result = ir.with_operands(expr, tuple(wide))
+    wraps = isinstance(expr, Binary | Call) and not expr.exact
+    return converted(result, expr.dtype) if wraps else result
+
+
+def _fits(operation: Expr, ranges: Ranges) -> bool:
+    values = [ranges.of(operand) for operand in ir.operands(operation)]
+    return unwrapped(operation, values).fits(operation.dtype)
+
+
+def _as_int64(expr: Expr) -> Expr:
+    return ir.as_type(expr, "int64")
+
+
+def _subscript_modulus(extent: Expr) -> str | None:
+    """A subscript is in bounds, so if int32 holds the extent, it holds the subscript."""
+    extent = plain_index(extent)
+    return "int32" if isinstance(extent, Var | Const) and extent.dtype == "int32" else None
+
+
+def _less(a: Expr, b: Expr) -> Expr:
+    """`a < b` as text, which has no type for both a uint64 and a negative number."""
+    dtype = "uint64" if "uint64" in (a.dtype, b.dtype) else "int64"
+    less = Binary("<", converted(a, dtype), converted(b, dtype))
+    if dtype == "uint64" and not a.dtype.startswith("u"):
+        return Binary("or", Binary("<", a, Const(0, a.dtype)), less)
+    if dtype == "uint64" and not b.dtype.startswith("u"):
+        return Binary("and", Binary(">", b, Const(0, b.dtype)), less)
+    return less
