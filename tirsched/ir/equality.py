@@ -8,13 +8,13 @@ from itertools import zip_longest
 from typing import Any
 
 from tirsched.ir import dtypes
-from tirsched.ir.expr import Buffer, Const, Var
+from tirsched.ir.expr import Buffer, Const, Load, Var
 from tirsched.ir.program import Program
 from tirsched.ir.recursion import deep_recursion
 from tirsched.ir.spelling import plain_index, rounded
-from tirsched.ir.stmt import Allocate, Attributes, BulkCopy, For, Ring
+from tirsched.ir.stmt import Allocate, Attributes, BulkCopy, For, Ring, Store, Tile
 
-_IGNORED = {"location", "claim", "claims", "identity", "exact"}
+_IGNORED = {"location", "claim", "claims", "identity", "exact", "width"}
 _INDEX_FIELDS = {"start", "extent", "binding", "number"}
 _INDEX_LISTS = {"indices", "shape", "strides", "starts", "extents", "origin"}
 _END = object()
@@ -25,7 +25,8 @@ def equal_programs(a: Program, b: Program) -> bool:
     """Whether the programs differ at most in the names of variables and buffers.
 
     Locations, claims, block identities and the order of attributes do not count. Nor does the
-    integer type of a whole index, or the digits of a float literal beyond its precision.
+    integer type of a whole index, or the digits of a float literal beyond its precision, or what
+    placement works out from the rest: machine widths and flat offsets.
     """
     return a is b or all(x == y for x, y in zip_longest(_tokens(a), _tokens(b), fillvalue=_END))
 
@@ -68,6 +69,8 @@ def _parts(node: Any) -> list[object]:
     for field in node.__dataclass_fields__:
         value = getattr(node, field)
         if field in _IGNORED or (field == "name" and isinstance(node, Var | Buffer | Ring)):
+            continue
+        if field == "offset" and isinstance(node, Load | Store | Tile):
             continue
         if field in _INDEX_FIELDS:
             value = plain_index(value)

@@ -75,6 +75,16 @@ def operator_of(node: ast.AST) -> str:
     return OPERATORS[type(node)]
 
 
+def _without_offset(indices: ast.expr) -> ast.expr:
+    """A placed program ends a subscript with `T.offset(...)`, which follows from the rest."""
+    match indices:
+        case ast.Tuple(elts=[*rest, ast.Call(func=ast.Attribute(attr="offset"))]):
+            return ast.copy_location(ast.Tuple(rest), indices)
+        case ast.Call(func=ast.Attribute(attr="offset")):
+            return ast.copy_location(ast.Tuple([]), indices)
+    return indices
+
+
 class Evaluator:
     def __init__(self, source: Source, scope: Scope) -> None:
         self._source = source
@@ -141,7 +151,7 @@ class Evaluator:
             case ast.BinOp():
                 return binary(operator_of(node.op), self(node.left), self(node.right))
             case ast.Subscript():
-                return self._subscript(self(node.value), self(node.slice))
+                return self._subscript(self(node.value), self(_without_offset(node.slice)))
             case ast.Tuple() | ast.List():
                 return tuple(self._items(node.elts))
             case ast.Attribute():
