@@ -4,11 +4,18 @@ import re
 
 import numpy as np
 import pytest
-from support.fragments import Multiplication, assert_multiplies, integers, loops, placed_program
+from support.fragments import (
+    Multiplication,
+    assert_multiplies,
+    expanded,
+    integers,
+    laid_out,
+    loops,
+    placed_program,
+)
 
 from tirsched import ir
 from tirsched.codegen import compile_placed
-from tirsched.codegen.instructions import unroll_fragment_loops
 from tirsched.errors import ScheduleError
 from tirsched.hardware.builtin import mma, wmma
 from tirsched.hardware.registry import builtins
@@ -28,13 +35,17 @@ def call(name, *tiles):
     return ir.IntrinsicCall(name, tuple(ir.Tile(b, integers(*at), dims) for b, at, dims in tiles))
 
 
+def compiled(program, target):
+    return compile_placed(expanded(program, target), target)
+
+
 def test_the_cpu_dot_product_runs():
     w, x, y = buffer("W", (3, 70), "int8"), buffer("X", (32,), "int8"), buffer("Y", (3,), "int32")
     nest = loops(
         [3],
         lambda i: call("dot_32_s8s8s32", (w, (i, 37), (1,)), (x, (0,), (0,)), (y, (i,), (None,))),
     )
-    kernel = compile_placed(ir.Program("f", (w, x, y), (nest,)), CPU)
+    kernel = compiled(ir.Program("f", (w, x, y), (nest,)), CPU)
     rng = np.random.default_rng(0)
     a, b = (rng.integers(-128, 128, shape, "int8") for shape in ((3, 70), 32))
     c = np.arange(3, dtype="int32")
@@ -78,7 +89,7 @@ def test_each_kernel_keeps_the_implementation_that_it_was_built_with():
     kernels = {}
     for factor, kind in ((2, "cpu"), (3, "cpu"), (4, None), (5, "cuda")):
         params, stmt = scale(factor, kind)
-        kernels[factor] = compile_placed(ir.Program("f", params, (stmt,)), CPU)
+        kernels[factor] = compiled(ir.Program("f", params, (stmt,)), CPU)
     for factor, kernel in kernels.items():
         assert_scales(kernel, factor)
 
@@ -133,7 +144,7 @@ def ptx():
             {"using": "mma", "dtype": "bfloat16", "shape": (16, 8, 16), "store_dtype": "bfloat16"}
         ),
     }
-    text = compile_placed(placed_program(list(cases.values())), AMPERE).assembly
+    text = compiled(placed_program(list(cases.values())), AMPERE).assembly
     kernels = dict(re.findall(r"\.entry tirsched_multiply_(\d+)(.*?)\n}\n", text, re.DOTALL))
     return {name: kernels[str(number)] for number, name in enumerate(cases)}
 
@@ -172,8 +183,8 @@ def test_only_the_loops_that_choose_among_fragments_are_unrolled():
         )
         return ir.If(ir.TRUE, body)
 
-    nest = unroll_fragment_loops((loops([100, 2, 4], fill),))
-    kinds = [stmt.kind for stmt in ir.walk(*nest) if isinstance(stmt, ir.For)]
+    kernel = laid_out(ir.Launch((), (loops([100, 2, 4], fill),)))
+    kinds = [stmt.kind for stmt in ir.walk(kernel) if isinstance(stmt, ir.For)]
     assert kinds == ["serial", "serial", "unrolled"]
 
 
@@ -183,7 +194,7 @@ def test_a_fragment_buffer_of_symbolic_size_is_refused():
     body = ir.Allocate(fragments), call(family("wmma").fill, (fragments, (0, 0), (0, 1)))
     launch = ir.Launch((ir.LaunchAxis(x, "threadIdx.x", ir.integer(32)),), body)
     with pytest.raises(ScheduleError, match="fixed size"):
-        compile_placed(ir.Program("f", (buffer("X", (n,), "int8"),), (launch,)), AMPERE)
+        compiled(ir.Program("f", (buffer("X", (n,), "int8"),), (laid_out(launch),)), AMPERE)
 
 
 @pytest.mark.gpu
@@ -195,14 +206,14 @@ def test_a_fragment_buffer_of_symbolic_size_is_refused():
 def test_every_nvidia_intrinsic_multiplies(using, variant):
     multiplications = every_arrangement(using, variant)
     program = placed_program(multiplications)
-    assert_multiplies(compile_placed(program, Target.resolve("cuda")), program, multiplications)
+    assert_multiplies(compiled(program, Target.resolve("cuda")), program, multiplications)
 
 
 @pytest.mark.gpu
 def test_a_users_cuda_source_runs():
     params, stmt = scale(3, "cuda", "__device__ __forceinline__")
     launch = ir.Launch((ir.LaunchAxis(ir.Var("x"), "threadIdx.x", ir.integer(1)),), (stmt,))
-    assert_scales(compile_placed(ir.Program("f", params, (launch,)), Target.resolve("cuda")), 3)
+    assert_scales(compiled(ir.Program("f", params, (launch,)), Target.resolve("cuda")), 3)
 
 
 def add_bias(lanes):
@@ -233,11 +244,11 @@ def add_bias(lanes):
         call("own_store", c, (y, (0, 1), (0, 1))),
     )
     launch = ir.Launch((ir.LaunchAxis(ir.Var("x"), "threadIdx.x", ir.integer(lanes)),), body)
-    return ir.Program("f", (bias, y), (launch,))
+    return ir.Program("f", (bias, y), (laid_out(launch),))
 
 
 def test_an_unaligned_lane_by_lane_store_is_not_vectorized():
-    source = compile_placed(add_bias(32), AMPERE).source
+    source = compiled(add_bias(32), AMPERE).source
     assert "b_Y" in source
     assert "tirsched_copy" not in source
 
@@ -248,5 +259,5 @@ def test_an_elementwise_meaning_runs_lane_by_lane(lanes):
     bias, y = np.arange(20, dtype="float32"), np.zeros((lanes // 2, 19), "float32")
     expected = y.copy()
     expected[:, 1:17] = bias[3:19] + 1
-    compile_placed(add_bias(lanes), Target.resolve("cuda"))(bias, y)
+    compiled(add_bias(lanes), Target.resolve("cuda"))(bias, y)
     np.testing.assert_array_equal(y, expected)

@@ -1,6 +1,5 @@
 """What wgmma and the copy engine ask of their operands, and how the new statements read."""
 
-import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +10,6 @@ from tirsched import ir, parse
 from tirsched.errors import ParseError, ScheduleError
 from tirsched.hardware import bulk_copies
 from tirsched.hardware.contracts import alignments, clauses
-from tirsched.hardware.layouts import lane_layout
 from tirsched.hardware.shared_memory import added_shared_bytes
 from tirsched.hardware.target import Target
 from tirsched.intrinsics import family, lookup
@@ -46,7 +44,7 @@ def test_asynchronous_statements_are_printed_and_compared():
         "extents=(256, 64), item=",
         'T.wait("mma", pending=1)',
         'T.commit("store")',
-        "T.unpack(total, own",
+        "fragment=T.fragment((64, 256), lanes=128, lane_digits=[",
         "= T.copy_async(A[",
     ):
         assert words in text
@@ -56,28 +54,6 @@ def test_asynchronous_statements_are_printed_and_compared():
 
 def test_a_ring_takes_two_barriers_for_each_slot():
     assert added_shared_bytes(WgmmaMatmul(256, 256, 128, stages=3).program().body[0]) == 3 * 2 * 8
-
-
-@pytest.mark.parametrize(
-    "options",
-    [{"using": "mma"}, {"using": "mfma"}, {"using": "wgmma", "shape": (64, 24, 16)}],
-    ids=lambda options: options["using"],
-)
-def test_the_digits_of_a_layout_give_its_cells(options):
-    name = family(**options).compute
-    layout, table = lane_layout(name, 2), lookup(name).operands["C"].layout
-    assert layout.shape == family(**options).shape[:2]
-    for lane, element in itertools.product(range(layout.lanes), range(layout.elements)):
-        cell = [0, 0]
-        for x, digits in ((lane, layout.lane_digits), (element, layout.element_digits)):
-            for divisor, radix, dimension, weight in digits:
-                cell[dimension] += x // divisor % radix * weight
-        assert tuple(cell) == table(lane, element)
-
-
-def test_only_a_published_fragment_has_digits():
-    assert lane_layout(family("wmma").compute, 2) is None
-    assert lane_layout(family("wgmma").compute, 0) is None
 
 
 def test_wgmma_alone_is_asynchronous():

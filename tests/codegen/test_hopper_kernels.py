@@ -209,7 +209,6 @@ def test_an_mma_sync_accumulator_is_unpacked():
         buffer("F", (16, 16), "float16", "warp"),
     )
     other, total = replace(held), buffer("C", (16, 32), "float32", "warp")
-    own = buffer("own", (1, 2, 8), "float32", "local")
 
     def multiply(n):
         return [
@@ -218,15 +217,18 @@ def test_an_mma_sync_accumulator_is_unpacked():
             call(cores.compute, tile(held, 0, 0), tile(other, 0, 0), tile(total, 0, n * 16)),
         ]
 
+    def own(n, e):
+        row, column = THREAD // 4 + e // 2 % 2 * 8, THREAD % 4 * 2 + e % 2 + e // 4 * 8
+        return load(total, row, n * 16 + column)
+
     kernel = one_block(
         32,
-        (inner, held, other, total, own),
+        (inner, held, other, total),
         loop(16, lambda j: store(inner, (THREAD, j), load(x, THREAD, j))),
         ir.Barrier(),
         call(cores.load_a, tile(inner, 0, 0), tile(held, 0, 0)),
         loop(2, multiply),
-        ir.Unpack(own, total, cores.compute, 2, (0, 1)),
-        loop(2, lambda n: loop(8, lambda e: store(y, (THREAD, n, e), load(own, 0, n, e)))),
+        loop(2, lambda n: loop(8, lambda e: store(y, (THREAD, n, e), own(n, e)))),
     )
     a, result = random_arrays((x, y))
     build(ir.Program("f", (x, y), (kernel,)), "cuda")(a, result)

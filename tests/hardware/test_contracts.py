@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from tirsched import ir
-from tirsched.hardware.contracts import alignments, clauses, fragment_conflicts
+from tirsched.hardware.contracts import alignments, clauses
 from tirsched.hardware.target import Target
 from tirsched.intrinsics import Intrinsic, Operand, family
 from tirsched.simulator.expressions import evaluate_index
@@ -130,25 +130,3 @@ def test_lanes_that_exchange_values_need_an_implementation():
     tiles = [tile(buffer((4,), "shared", "int32"), 0) for _ in "AC"]
     assert broken("together", *tiles) == {"implementation"}
     assert broken("together", *tiles, target=CPU) == {"target"}
-
-
-@pytest.mark.parametrize(
-    ("scope", "first", "second", "words"),
-    [
-        ("wmma.matrix_a", WMMA.load_a, family("wmma", load_scope="global").load_a, None),
-        ("warp", MMA.load_a, MMA.load_b.replace("_b", "_a"), None),
-        ("wmma.matrix_a", WMMA.load_a, family("wmma", transpose_a=True).load_a, "different lanes"),
-        ("wmma.matrix_a", WMMA.load_a, family("wmma", shape=(32, 8, 16)).load_a, "32 × 16"),
-        ("warp", MMA.load_a, MMA.load_b, "different lanes"),
-    ],
-)
-def test_calls_must_agree_about_a_fragment(scope, first, second, words):
-    fragment = tile(buffer((32, 32), scope), 0, 0)
-    conflicts = fragment_conflicts(ir.IntrinsicCall(n, (SOURCE, fragment)) for n in (first, second))
-    assert [words in conflict for conflict in conflicts] == ([True] if words else [])
-
-
-def test_calls_must_agree_about_the_dimensions_of_a_fragment():
-    cube = buffer((16, 16, 16), "wmma.accumulator", "float32")
-    calls = [ir.IntrinsicCall(WMMA.fill, (tile(cube, 0, 0, 0, dims=d),)) for d in ((0, 2), (1, 2))]
-    assert len(fragment_conflicts(calls)) == 1

@@ -12,7 +12,7 @@ import pytest
 from tirsched import ir
 from tirsched.errors import ScheduleError
 from tirsched.hardware.expansion import expand
-from tirsched.hardware.record import lane_cells
+from tirsched.hardware.record import lane_share
 from tirsched.hardware.registry import builtins
 from tirsched.intrinsics import Intrinsic, Operand, family, lookup
 
@@ -111,7 +111,7 @@ def test_every_built_in_record_is_valid_and_can_be_emitted():
             continue  # one maker serves every width, and the wide ones are slow to tabulate
         record = lookup(name)
         assert record.name == name
-        assert record.implementation or lane_cells(record), name
+        assert record.implementation or lane_share(record), name
 
 
 def test_tvms_names_exist():

@@ -7,7 +7,7 @@ from support.fragments import Multiplication, assert_multiplies, placed_program
 
 from tirsched import ir
 from tirsched.hardware.builtin import mfma, mma, wmma
-from tirsched.hardware.contracts import clauses, fragment_conflicts
+from tirsched.hardware.contracts import clauses, fragment_layouts
 from tirsched.hardware.target import Target
 from tirsched.simulator import execute
 
@@ -28,6 +28,6 @@ def test_a_family_multiplies(number):
     multiplications = [Multiplication(options, packed=number % 3 == 0)]
     program = placed_program(multiplications)
     calls = [stmt for stmt in ir.walk(*program.body) if isinstance(stmt, ir.IntrinsicCall)]
-    assert fragment_conflicts(calls) == []
+    assert all(b.fragment == needed for call in calls for b, needed in fragment_layouts(call))
     assert not [c for call in calls for c in clauses(call, target) if c.condition == ir.FALSE]
     assert_multiplies(partial(execute, program), program, multiplications)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.fragments import laid_out
 
 from tirsched import ir
 from tirsched.errors import SimulationError
@@ -47,7 +48,8 @@ def kernel(params, *body, threads=4, blocks=1, specialized=False):
         ir.LaunchAxis(BLOCK, "blockIdx.x", Const(blocks)),
         ir.LaunchAxis(THREAD, "threadIdx.x", Const(threads)),
     )
-    return ir.Program("f", params, (ir.Launch(axes, present(body), specialized=specialized),))
+    launch = ir.Launch(axes, present(body), specialized=specialized)
+    return ir.Program("f", params, (laid_out(launch),))
 
 
 def run(program, **options):
@@ -328,7 +330,7 @@ def test_the_source_of_a_bulk_store_is_free_after_a_wait_and_a_barrier():
     assert (y[:4] == x[:4]).all()
 
 
-def gemm(m, n, k, depth=16, pending=0, lag=0, drains=True, unpacks=True, specialized=True):
+def gemm(m, n, k, depth=16, pending=0, lag=0, drains=True, is_plain=True, specialized=True):
     """C = A @ B, with a warpgroup for every 64 rows. It releases an item `lag` steps late."""
     a, b = buffer("A", (m, k), dtype="float16"), buffer("B", (k, n), dtype="float16")
     c, total = buffer("C", (m, n)), buffer("Cf", (64, n), "warp")
@@ -353,18 +355,14 @@ def gemm(m, n, k, depth=16, pending=0, lag=0, drains=True, unpacks=True, special
         when(op(">=", STEP, lag), ir.Handoff(ring, "release", op("-", STEP, lag))),
     )
     store = [ir.IntrinsicCall(f"wgmma_store_64x{n}x16_f32", (tile(total, 0, 0), tile(c, row, 0)))]
-    if unpacks:
+    if is_plain:
         # Where the PTX ISA says that each register of the accumulator belongs.
-        held = buffer("held", (1, 1, n // 2), "local")
         down = op("+", op("*", op("//", THREAD, 32), 16), op("//", op("%", THREAD, 32), 4))
         down = op("+", down, op("*", op("%", op("//", TURN, 2), 2), 8))
         across = op("+", op("*", op("%", THREAD, 4), 2), op("%", TURN, 2))
         across = op("+", across, op("*", op("//", TURN, 4), 8))
-        store = (
-            Allocate(held),
-            ir.Unpack(held, total, multiply, 2, (0, 1)),
-            loop(TURN, n // 2, Store(c, (down, across), Load(held, at(0, 0, TURN)))),
-        )
+        own = Load(total, (op("%", down, 64), across))
+        store = [loop(TURN, n // 2, Store(c, (down, across), own))]
     body = (
         *map(Allocate, (a_tile, b_tile, total)),
         ir.IntrinsicCall(f"wgmma_fill_64x{n}x16_f32", (tile(total, 0, 0),)),
@@ -381,7 +379,7 @@ def gemm(m, n, k, depth=16, pending=0, lag=0, drains=True, unpacks=True, special
         gemm(128, 256, 256, depth=64),
         gemm(128, 8, 64, pending=1, lag=1),
         gemm(128, 8, 64, pending=1, lag=1, specialized=False),
-        gemm(64, 16, 64, unpacks=False),
+        gemm(64, 16, 64, is_plain=False),
     ],
 )
 def test_a_wgmma_product(program):
@@ -395,7 +393,7 @@ def test_a_wgmma_product(program):
         ({"pending": 1}, "As"),
         ({"pending": 2, "lag": 1}, "As"),
         ({"pending": 1, "lag": 1, "drains": False}, "Cf"),
-        ({"pending": 1, "lag": 1, "drains": False, "unpacks": False}, "Cf"),
+        ({"pending": 1, "lag": 1, "drains": False, "is_plain": False}, "Cf"),
     ],
 )
 def test_a_wgmma_product_that_does_not_wait(mistake, name):
@@ -404,25 +402,26 @@ def test_a_wgmma_product_that_does_not_wait(mistake, name):
     assert "an asynchronous intrinsic may still be in flight" in str(error)
 
 
-def test_unpacking_numbers_the_fragments_along_each_dimension():
+def test_a_lane_reads_its_own_cells_of_each_tile():
     load = "mma_load_16x16x16_f16_a"
     intrinsic = lookup(load)
     layout = intrinsic.operands[intrinsic.meaning.buffers[1].name].layout
     source = buffer("A", (2, 16, 32), dtype="float16")
     staged = buffer("As", (2, 16, 32), "shared", "float16")
     fragments = buffer("Af", (2, 16, 32), "warp", "float16")
-    held = buffer("held", (2, 1, 2, 8), "local", "float16")
     out = buffer("Out", (32, 2, 2, 8), dtype="float16")
     element = Var("element")
     cell, corner = (STEP, element, THREAD), (STEP, 0, op("*", TURN, 16))
-    spill = Store(out, (THREAD, STEP, TURN, element), Load(held, at(STEP, 0, TURN, element)))
+    down = op("+", op("//", THREAD, 4), ir.digit(element, 2, 2, 8))
+    across = op("+", ir.digit(THREAD, 1, 4, 2), op("%", element, 2))
+    across = op("+", across, op("+", ir.digit(element, 4, 2, 8), op("*", TURN, 16)))
+    spill = Store(out, (THREAD, STEP, TURN, element), Load(fragments, (STEP, down, across)))
     call = ir.IntrinsicCall(load, (tile(staged, *corner), tile(fragments, *corner)))
     body = (
-        *map(Allocate, (staged, fragments, held)),
+        *map(Allocate, (staged, fragments)),
         loop(STEP, 2, loop(element, 16, Store(staged, cell, Load(source, cell)))),
         Barrier(),
         loop(STEP, 2, loop(TURN, 2, call)),
-        ir.Unpack(held, fragments, load, 1, (1, 2)),
         loop(STEP, 2, loop(TURN, 2, loop(element, 8, spill))),
     )
     a, result = run(kernel((source, out), *body, threads=32))

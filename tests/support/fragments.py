@@ -1,12 +1,14 @@
 """Placed matrix multiplications, built by hand from a family of intrinsics."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tirsched import ir
 from tirsched.intrinsics import family, lookup
+from tirsched.lowering.fragments import with_layouts
+from tirsched.lowering.meanings import with_meanings
 from tirsched.simulator.arithmetic import numpy_type
 
 WARPS, TILES = 2, (2, 3, 2)  # each warp has this many tiles along m, n and k
@@ -30,6 +32,16 @@ def loops(extents, body):
     for var, extent in reversed(list(zip(variables, extents))):
         nest = ir.For(var, *integers(0, extent), (nest,))
     return nest
+
+
+def laid_out(launch):
+    """With the layouts that its calls need."""
+    return with_layouts((launch,))[0]
+
+
+def expanded(program, target):
+    """With plain loops for the intrinsics that have no source."""
+    return replace(program, body=with_meanings(program, target))
 
 
 @dataclass(frozen=True)
@@ -145,7 +157,7 @@ class Multiplication:
             ir.LaunchAxis(y, "threadIdx.y", ir.integer(threads // width)),
             ir.LaunchAxis(x, "threadIdx.x", ir.integer(width)),
         )
-        return (a, b, c), ir.Launch(axes, body, cores.lanes)
+        return (a, b, c), laid_out(ir.Launch(axes, body, cores.lanes))
 
     def expected(self, a, b, dtype):
         a, b = (

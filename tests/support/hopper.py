@@ -6,6 +6,7 @@ from functools import partialmethod
 
 import numpy as np
 
+from support.fragments import expanded, laid_out
 from tirsched import ir
 from tirsched.codegen import compile_placed
 from tirsched.hardware.target import Target
@@ -94,7 +95,8 @@ def produce(ring, number, *copies):
 def launch(axes, scratch, *body, specialized=False):
     """`axes` maps the name of each to its variable and its extent."""
     spelled = tuple(ir.LaunchAxis(v.expr, name, plain(n)) for name, (v, n) in axes.items())
-    return ir.Launch(spelled, flat(list(map(ir.Allocate, scratch)), body), 32, specialized)
+    body = flat(list(map(ir.Allocate, scratch)), body)
+    return laid_out(ir.Launch(spelled, body, 32, specialized))
 
 
 def random_arrays(buffers, **sizes):
@@ -193,7 +195,7 @@ class WgmmaMatmul:
 
             finish = call(cores.store, tile(total, 0, 0), tile(c, top + group * 64, left))
             if self.bulk_store:
-                finish = self._bulk_store(cores.compute, total, c, group, lane, top, left)
+                finish = self._bulk_store(total, c, group, lane, top, left)
             return when(
                 number < down * across,
                 ir.Allocate(total),
@@ -214,23 +216,19 @@ class WgmmaMatmul:
         kernel = launch(axes, (sa, sb), body, specialized=self.specialized)
         return ir.Program("matmul", (a, b, c), (kernel,))
 
-    def _bulk_store(self, intrinsic, total, c, group, lane, top, left):
+    def _bulk_store(self, total, c, group, lane, top, left):
         """64 columns at a time, through two shared tiles in turn."""
         rows, parts = 64 * self.groups, self.columns // 64
         staged = buffer("C_shared", (2, rows, 64), self.dtype, "shared.dyn", swizzle=128)
-        own = buffer("own", (1, 1, self.columns // 2), "float32", "local")
-        row = group * 64 + lane // 32 * 16 + lane % 32 // 4
+        row = lane // 32 * 16 + lane % 32 // 4
 
         def pair(part, j, h):
-            return loop(
-                2,
-                lambda v: store(
-                    staged,
-                    (part % 2, row + h * 8, j * 8 + lane % 4 * 2 + v),
-                    ir.Cast(self.dtype, load(own, 0, 0, part * 32 + j * 4 + h * 2 + v)),
-                ),
-                "vectorized",
-            )
+            def one(v):
+                down, across = row + h * 8, j * 8 + lane % 4 * 2 + v
+                value = ir.Cast(self.dtype, load(total, down, part * 64 + across))
+                return store(staged, (part % 2, group * 64 + down, across), value)
+
+            return loop(2, one, "vectorized")
 
         def one_part(part):
             tiles = tile(staged, part % 2, 0, 0), tile(c, top, left + part * 64)
@@ -243,8 +241,7 @@ class WgmmaMatmul:
                 ir.Commit("store"),
             ]
 
-        unpack = ir.Unpack(own, total, intrinsic, 2, (0, 1))
-        return [ir.Allocate(staged), ir.Allocate(own), unpack, loop(parts, one_part)]
+        return [ir.Allocate(staged), loop(parts, one_part)]
 
 
 def mma_matmul(m, n, k, rows=128, columns=256, stages=3, swizzle=128):
@@ -334,7 +331,7 @@ class Compiled:
 
 
 def compiled(program, folder, target=HOPPER):
-    kernel = compile_placed(program, target)
+    kernel = compile_placed(expanded(program, target), target)
     (folder / "kernel.cu").write_text(kernel.source)
     code = f"arch={target.arch.replace('sm', 'compute')},code={target.arch}"
     command = [toolchain.find_nvcc(), "--cubin", "--keep", "-Xptxas=-v", "-gencode", code]

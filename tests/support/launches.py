@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from support.cuda_on_host import compile_for_host
+from support.fragments import expanded
 from tirsched import ir
 from tirsched.codegen import compile_placed
 from tirsched.hardware.target import Target
@@ -20,7 +21,8 @@ def build(program, where="cpu", **options):
         program = placed(program, on_gpu=where != "cpu")
     if where == "cuda on the host":
         return compile_for_host(program, **options)
-    return compile_placed(program, Target.resolve(where), **options)
+    target = Target.resolve(where)
+    return compile_placed(expanded(program, target), target, **options)
 
 
 def placed(text, on_gpu=False):

@@ -15,9 +15,7 @@ Parts = list[tuple[Scope, ir.Body]]
 _FIRST = ir.integer(0)
 
 
-def meaning(
-    scope: Scope, stmt: ir.ThreadReduce | ir.IntrinsicCall | ir.BulkCopy | ir.Unpack
-) -> Parts:
+def meaning(scope: Scope, stmt: ir.ThreadReduce | ir.IntrinsicCall | ir.BulkCopy) -> Parts:
     match stmt:
         case ir.ThreadReduce():
             return _thread_reduce(scope, stmt)
@@ -25,8 +23,6 @@ def meaning(
             return _intrinsic(scope, stmt)
         case ir.BulkCopy():
             return _bulk_copy(scope, stmt)
-        case ir.Unpack():
-            return _unpack(scope, stmt)
 
 
 def _thread_reduce(scope: Scope, stmt: ir.ThreadReduce) -> Parts:
@@ -87,28 +83,3 @@ def _bulk_copy(scope: Scope, copy: ir.BulkCopy) -> Parts:
         body = (ir.For(var, _FIRST, ir.integer(extent), body),)
     inside = replace(scope, collective=Collective(1, len(scope.loops)), queue=copy.ring or "store")
     return [(inside, body)]
-
-
-def _unpack(scope: Scope, stmt: ir.Unpack) -> Parts:
-    from tirsched.hardware.layouts import lane_layout  # loads NumPy, which is slow
-
-    layout = lane_layout(stmt.intrinsic, stmt.operand)
-    assert layout and scope.launch
-    *numbers, element = variables = [ir.Var(f"r{n}") for n in range(len(stmt.target.shape))]
-    lane = scope.expression(scope.thread_index % layout.lanes)
-    sizes = dict(zip(stmt.dims, layout.shape))
-    cell: dict[int | None, ir.Expr] = {}
-    for value, digits in ((lane, layout.lane_digits), (element, layout.element_digits)):
-        for divisor, radix, axis, weight in digits:
-            part = ir.digit(value, divisor, radix, weight)
-            cell[stmt.dims[axis]] = ir.index_op("+", cell.get(stmt.dims[axis], 0), part)
-    indices = tuple(
-        ir.index_op("+", ir.index_op("*", number, sizes.get(dim, 1)), cell.get(dim, 0))
-        for dim, number in enumerate(numbers)
-    )
-    body: ir.Body = (ir.Store(stmt.target, tuple(variables), ir.Load(stmt.source, indices)),)
-    for var, extent in reversed(list(zip(variables, stmt.target.shape))):
-        body = (ir.For(var, _FIRST, extent, body),)
-    first_lane = scope.thread_index // layout.lanes * layout.lanes
-    inside = _owned_by(scope, stmt.source, (first_lane // scope.launch.warp_size,))
-    return [(replace(inside, may_unpack=True), body)]

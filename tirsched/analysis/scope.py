@@ -89,7 +89,6 @@ class Scope:
     collective: Collective | None = None
     is_producer: bool = False
     queue: ir.Queue | ir.Ring | None = None  # what must be waited on for accesses to be complete
-    may_unpack: bool = False
 
     @property
     def dims(self) -> tuple[Dim, ...]:
@@ -306,7 +305,8 @@ def allocate(scope: Scope, buffer: ir.Buffer) -> Scope:
     if buffer.is_shared:
         owner = ()
     elif buffer.is_fragment and scope.launch:
-        owner = (scope.thread_index // scope.launch.warp_size,)
+        lanes = buffer.fragment.lanes if buffer.fragment else scope.launch.warp_size
+        owner = (scope.thread_index // lanes,)
     storage = Storage(tuple(dim.value for dim in scope.dims), owner)
     return replace(scope, storage={**scope.storage, buffer: storage})
 

@@ -12,36 +12,10 @@ from tirsched.checker.faults import Example, Fault, cell_text, details, who
 from tirsched.errors import Witness
 from tirsched.hardware import contracts
 from tirsched.hardware.conditions import Clause
-from tirsched.hardware.contracts import fragment_conflicts
 from tirsched.hardware.registry import lookup
 from tirsched.hardware.target import Target
 from tirsched.ir import layout
 from tirsched.polyhedra import Dim, NotAffine, Region
-
-
-def fragment_faults(launch: Site) -> Iterator[Fault]:
-    calls = [stmt for stmt in ir.walk(launch.node) if isinstance(stmt, ir.IntrinsicCall)]
-    if calls:
-        yield from (Fault("contract", text) for text in fragment_conflicts(calls))
-    uses = {(c.intrinsic, n, t.buffer, t.dims) for c in calls for n, t in enumerate(c.tiles)}
-    for stmt in (stmt for stmt in ir.walk(launch.node) if isinstance(stmt, ir.Unpack)):
-        if (stmt.intrinsic, stmt.operand, stmt.source, stmt.dims) not in uses:
-            yield Fault("contract", f"{stmt.source.name} is unpacked in a layout that it lacks")
-    for statement in launch.statements:
-        for access in statement.accesses:
-            buffer, is_collective = access.buffer, bool(statement.scope.collective)
-            if buffer.is_fragment and not is_collective and not statement.scope.may_unpack:
-                summary = (
-                    f'{buffer.name} is in scope "{buffer.scope}", which only intrinsics can '
-                    "touch; tensorize the block, or if the lane layout is published, read whole "
-                    "fragments in plain loops"
-                )
-                yield Fault("contract", summary, location=statement.location)
-                return
-            if is_collective and access.storage.owner and not buffer.is_fragment:
-                summary = f"a collective cannot use {buffer.name}, which each thread has its own of"
-                yield Fault("contract", summary, location=statement.location)
-                return
 
 
 def _moment(site: Site) -> Statement:
@@ -82,7 +56,10 @@ def divergence(site: Site, what: str, lanes: int | None) -> Iterator[Fault]:
         yield Fault("divergence", summary, lines, witness, location)
 
 
-def call_faults(site: Site, call: ir.IntrinsicCall, target: Target | None) -> Iterator[Fault]:
+def call_faults(
+    site: Site, call: ir.IntrinsicCall, target: Target | None, *, aligned: bool = False
+) -> Iterator[Fault]:
+    """With `aligned`, as if each buffer started where the contract asks."""
     scope, lanes = site.outside, lookup(call.intrinsic).lanes
     needs, clauses = f"{call.intrinsic} needs", contracts.clauses(call, target)
     if foreign := [clause for clause in clauses if clause.name == "target"]:
@@ -96,8 +73,8 @@ def call_faults(site: Site, call: ir.IntrinsicCall, target: Target | None) -> It
             return
         yield from divergence(site, call.intrinsic, lanes)
         yield from _operand_faults(site, call, lanes)
-    contract = contracts.alignments(call), clauses
-    yield from contract_faults(site, call, call.intrinsic, *contract)
+    alignments = {} if aligned else contracts.alignments(call)
+    yield from contract_faults(site, call, call.intrinsic, alignments, clauses)
 
 
 def contract_faults(

@@ -9,8 +9,9 @@ from itertools import islice
 from tirsched import ir
 from tirsched.analysis import Model, Site
 from tirsched.checker.asynchrony import asynchrony_faults
-from tirsched.checker.contracts import call_faults, contract_faults, divergence, fragment_faults
+from tirsched.checker.contracts import call_faults, contract_faults, divergence
 from tirsched.checker.faults import Fault
+from tirsched.checker.fragments import fragment_faults
 from tirsched.checker.pool import pool_faults, pool_spans
 from tirsched.checker.vectors import misaligned
 from tirsched.hardware import bulk_copies
@@ -29,10 +30,10 @@ _BLOCK_WIDE = {
 
 
 def placement_faults(model: Model, target: Target | None) -> Iterator[Fault]:
+    yield from fragment_faults(model)
     for site in model.sites:
         match site.node:
             case ir.Launch():
-                yield from fragment_faults(site)
                 if target:
                     yield from _limit_faults(site, site.node, target)
                 yield from pool_faults(site)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -19,7 +19,8 @@ from tirsched.errors import ScheduleError
 from tirsched.hardware import reduction
 from tirsched.hardware.shared_memory import Pool
 from tirsched.hardware.thread_axes import thread_index
-from tirsched.ir import dtypes, layout
+from tirsched.ir import dtypes, fragments, layout
+from tirsched.polyhedra import Simplifier
 
 _DYNAMIC_POOL_ALIGNMENT = 1024
 _KERNEL_CALLING_CONVENTION = 2
@@ -53,6 +54,14 @@ class DeviceEmitter(Emitter):
                 f"{self.target.max_shared_bytes}"
             )
         self.pool: Node = None
+        self._ranges = Simplifier(ir.Program("", (), ()), keep_unit_loops=False)
+        for stmt in ir.walk(launch):
+            self._ranges.enter(stmt)
+
+    def locate(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> Value:
+        if buffer.fragment:  # the thread's index must cancel, or the array is kept in memory
+            return self.evaluate(self._ranges.index(fragments.register_of(buffer, indices)))
+        return super().locate(buffer, indices)
 
     def barrier(self, scope: str) -> Node:
         raise NotImplementedError
@@ -74,7 +83,7 @@ class DeviceEmitter(Emitter):
         threads = [self._start_axis(axis, extents[axis.thread]) for axis in self.axes]
         if self.pool_bytes:
             self._allocate_pool()
-        body = self.whole_body(instructions.unroll_fragment_loops(self.launch.body))
+        body = self.whole_body(self.launch.body)
         body = nodes.sequence([*self._prologue, body])
         for thread, extent in reversed(threads):
             body = tirx.AttrStmt(thread, "thread_extent", extent, body)
@@ -142,12 +151,10 @@ class DeviceEmitter(Emitter):
                 self.code.add(self.barrier(stmt.scope))
             case ir.ThreadReduce():
                 self._reduce(stmt)
-            case ir.Unpack():
-                self.code.add(self.body(instructions.unpack(self, stmt)))
             case ir.Allocate() if stmt.buffer.is_shared:
                 self.place_in_pool(stmt.buffer, self.shared.buffers[stmt.buffer])
             case ir.Allocate() if stmt.buffer.is_fragment:
-                self.code.add(*instructions.allocate_fragment(self, stmt.buffer, self.launch))
+                self.code.add(*instructions.allocate_fragment(self, stmt.buffer))
             case ir.Allocate():
                 self.code.add(*self.declare(stmt.buffer))
             case _:

@@ -12,7 +12,6 @@ from tvm import tirx
 from tirsched import ir
 from tirsched.codegen import instructions, nodes
 from tirsched.codegen.expressions import Translator
-from tirsched.codegen.instructions.fragments import Registers
 from tirsched.codegen.integers import narrowed, widened
 from tirsched.codegen.nodes import Node
 from tirsched.codegen.values import NotVectorizable, Value, constant, spread
@@ -33,7 +32,6 @@ class Emitter(Translator):
 
     def __init__(self, target: Target, helpers: dict[str, None]) -> None:
         super().__init__(target)
-        self.fragments: dict[ir.Buffer, Registers] = {}
         self.helpers = helpers  # source texts, in order, for the whole program
 
     def value(self, expr: ir.Expr) -> Node:

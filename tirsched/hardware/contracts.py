@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from tirsched import ir
+from tirsched.hardware import descriptors
 from tirsched.hardware.conditions import (
     Clause,
     aligned,
     divides,
     equal,
     swizzled_alignment,
-    swizzled_shape,
     truth,
 )
+from tirsched.hardware.layouts import LaneTable, as_fragment
 from tirsched.hardware.operands import per_dimension, shape_of
-from tirsched.hardware.record import Intrinsic, lane_cells, scopes_of
+from tirsched.hardware.record import Intrinsic, lane_share, scopes_of
 from tirsched.hardware.registry import lookup
 from tirsched.hardware.target import Target
 from tirsched.ir import layout
+from tirsched.ir.fragments import Fragment
 from tirsched.ir.printer import print_expr
 
 _KIND_WITH_LANES = {32: "cuda", 64: "rocm", 128: "cuda"}
@@ -50,32 +52,14 @@ def alignments(call: ir.IntrinsicCall) -> dict[ir.Buffer, int]:
     return needs
 
 
-def fragment_conflicts(calls: Iterable[ir.IntrinsicCall]) -> list[str]:
-    """A message for each fragment buffer whose calls disagree about what its registers hold."""
-    first_uses: dict[ir.Buffer, tuple[str, tuple[int, ...], object]] = {}
-    conflicts: dict[ir.Buffer, str] = {}
-    for call in calls:
-        intrinsic = lookup(call.intrinsic)
-        for operand, tile in zip(intrinsic.meaning.buffers, call.tiles, strict=True):
-            if not tile.buffer.is_fragment:
-                continue
+def fragment_layouts(call: ir.IntrinsicCall) -> Iterator[tuple[ir.Buffer, Fragment]]:
+    """The layout that a call needs each of its fragment buffers to have."""
+    intrinsic = lookup(call.intrinsic)
+    for operand, tile in zip(intrinsic.meaning.buffers, call.tiles, strict=True):
+        given = intrinsic.operands[operand.name].layout
+        if tile.buffer.is_fragment and isinstance(given, str | LaneTable):
             extents = tile_extents(operand, tile)
-            holders = (tile.dims, intrinsic.operands[operand.name].layout)
-            use = (call.intrinsic, extents, holders)
-            other, other_extents, other_holders = first_uses.setdefault(tile.buffer, use)
-            if other_extents != extents:
-                shapes = (" × ".join(map(str, shape)) for shape in (other_extents, extents))
-                reason = "cut it into fragments of {} and of {} cells".format(*shapes)
-            elif other_holders != holders:
-                reason = "keep its cells in different lanes and registers"
-            else:
-                continue
-            conflicts.setdefault(
-                tile.buffer,
-                f"{other} and {call.intrinsic} both use {tile.buffer.name}, but {reason}; "
-                "take both from one family, with the same shape and operand order",
-            )
-    return list(conflicts.values())
+            yield tile.buffer, as_fragment(given, extents, tile.dims, intrinsic.lanes)
 
 
 def tile_extents(operand: ir.Buffer, tile: ir.Tile) -> tuple[int, ...]:
@@ -102,7 +86,7 @@ def _target_clauses(intrinsic: Intrinsic, target: Target) -> Iterator[Clause]:
         yield Clause("target", text, ir.FALSE)
     elif intrinsic.lanes > 1 and needed not in intrinsic.implementation:
         text = f"an implementation for {needed}, since its lanes must exchange values"
-        yield Clause("implementation", text, truth(lane_cells(intrinsic) is not None))
+        yield Clause("implementation", text, truth(lane_share(intrinsic) is not None))
 
 
 def _tile_clauses(intrinsic: Intrinsic, operand: ir.Buffer, tile: ir.Tile) -> Iterator[Clause]:
@@ -135,46 +119,9 @@ def _swizzle_clauses(
     """Code that is made from the meaning follows any swizzle. Source has to say that it does."""
     needs, buffer = intrinsic.operands[operand.name], tile.buffer
     if needs.descriptor:
-        yield from _descriptor_clauses(operand, tile, needs.descriptor)
+        yield from descriptors.clauses(operand, tile, needs.descriptor)
     elif buffer.swizzle and (target.kind if target else "cuda") in intrinsic.implementation:
         yield Clause("swizzle", f"{buffer.name} not to be swizzled", truth(needs.within_chunk))
-
-
-def _descriptor_clauses(operand: ir.Buffer, tile: ir.Tile, major: str) -> Iterator[Clause]:
-    buffer = tile.buffer
-    if not buffer.swizzle:
-        yield Clause("swizzle", f"{buffer.name} to have a swizzle of 32, 64 or 128 bytes", ir.FALSE)
-        return
-    if not layout.fits_swizzle(buffer):
-        yield swizzled_shape(buffer)
-        return
-    rank, panel, columns = len(tile.origin), layout.panel_cells(buffer), shape_of(operand)[1]
-    text = f"the tile to lie along the last two dimensions of {buffer.name}, in their order"
-    yield Clause("swizzle", text, truth(tile.dims == (rank - 2, rank - 1)))
-    row, column = tile.origin[-2:]
-    for noun, origin, multiple in (
-        ("row", row, layout.SWIZZLE_ROWS),
-        ("column", column, 16 if major == "k-major" else 8),
-    ):
-        subject = f"the first {noun} in {buffer.name}, {print_expr(origin)},"
-        text = f"{subject} to be a multiple of {multiple}"
-        yield Clause("origin", text, divides(multiple, origin))
-    if major == "mn-major":
-        text = (
-            f"{columns} columns of {buffer.name} from {print_expr(column)} to start a panel of "
-            f"{panel}, or to lie within one"
-        )
-        yield Clause("origin", text, _starts_or_stays_in_panel(column, columns, panel))
-
-
-def _starts_or_stays_in_panel(column: ir.Expr, columns: int, panel: int) -> ir.Expr:
-    starts = divides(panel, column)
-    if columns >= panel or starts == ir.TRUE:
-        return starts
-    within = ir.index_op("%", column, panel)
-    if (known := ir.constant_value(within)) is not None:
-        return truth(known + columns <= panel)
-    return ir.index_op("<=", within, panel - columns)
 
 
 def _stride_clauses(operand: ir.Buffer, tile: ir.Tile, alignment: int) -> Iterator[Clause]:

@@ -9,6 +9,11 @@ from tirsched.hardware.registry import lookup
 
 def expand(call: ir.IntrinsicCall) -> ir.Body:
     """The block-free statements that the call means, over variables of their own."""
+    return ir.fresh_copy(retargeted(call, ir.without_blocks(lookup(call.intrinsic).meaning.body)))
+
+
+def retargeted(call: ir.IntrinsicCall, meaning: ir.Body) -> ir.Body:
+    """Statements of the meaning, on the call's tiles and with its claims."""
     intrinsic = lookup(call.intrinsic)
     operands = intrinsic.meaning.buffers
     fits = len(operands) == len(call.tiles) and all(map(_fits, call.tiles, operands))
@@ -32,7 +37,7 @@ def expand(call: ir.IntrinsicCall) -> ir.Body:
         indices = cell(tile, stmt.indices)
         return ir.Store(tile.buffer, indices, stmt.value, call.location, next(claims, None))
 
-    return ir.fresh_copy(ir.map_stmts(ir.without_blocks(intrinsic.meaning.body), retarget))
+    return ir.map_stmts(meaning, retarget)
 
 
 def cell(tile: ir.Tile, indices: tuple[ir.Expr, ...]) -> tuple[ir.Expr, ...]:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -15,7 +15,7 @@ import numpy as np
 from tirsched import ir
 from tirsched.hardware import radix
 from tirsched.hardware.lane_views import lanes_view
-from tirsched.hardware.registry import lookup
+from tirsched.ir.fragments import Digit, Fragment, Opaque
 
 if TYPE_CHECKING:
     from tirsched.hardware.nests import Nest
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from tirsched.polyhedra import Affine
 
 Cell: TypeAlias = tuple[int, ...]
-
-OPAQUE_BYTES = 32  # what each lane sets aside for a fragment whose layout is not published
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,52 +48,48 @@ class LaneTable:
         return len(self.cells[0])
 
     def _is_layout_of(self, shape: Cell, lanes: int) -> bool:
-        form = self._as_digits
-        is_whole = lanes * self.elements == math.prod(shape)
-        fits = form is not None and (form.shape, form.lanes) == (shape, lanes)
-        return fits and is_whole and self._is_one_to_one
+        is_whole = len(self.cells) == lanes and lanes * self.elements == math.prod(shape)
+        return is_whole and self._digits is not None and self._box == shape
 
     @functools.cached_property
-    def _is_one_to_one(self) -> bool:
+    def _box(self) -> Cell | None:
+        """The least shape that holds the cells, if they are distinct."""
         held = [cell for cells in self.cells for cell in cells]
-        return len(set(held)) == len(held) and min(map(min, held)) >= 0
+        if len(set(held)) < len(held) or min(map(min, held)) < 0:
+            return None
+        return tuple(max(indices) + 1 for indices in zip(*held))
 
     @functools.cached_property
-    def _as_digits(self) -> LaneLayout | None:
+    def _digits(self) -> tuple[list[radix.Digit], list[radix.Digit]] | None:
         cells = np.array(self.cells, np.int64)
         by_lane, by_element = radix.digits_of(cells[:, 0]), radix.digits_of(cells[0])
-        if by_lane is None or by_element is None or (cells != cells[:, :1] + cells[:1]).any():
+        is_sum = (cells + cells[0, 0] == cells[:, :1] + cells[:1]).all()
+        if by_lane is None or by_element is None or not is_sum:
             return None
-        shape = tuple((cells.max(axis=(0, 1)) + 1).tolist())
-        digits = map(_layout_digits, (by_lane, by_element))
-        return LaneLayout(shape, len(cells), self.elements, *digits)
+        return by_lane, by_element
 
 
-class LayoutDigit(NamedTuple):
-    """A cell's index along `dimension` includes `x // divisor % radix * weight`."""
-
-    divisor: int
-    radix: int
-    dimension: int
-    weight: int
+def table_digits(table: LaneTable) -> tuple[list[radix.Digit], list[radix.Digit]] | None:
+    """The digits of the lane and of the element, if each cell is the first plus their effects."""
+    return table._digits
 
 
-class LaneLayout(NamedTuple):
-    """The cell that a lane holds in an element: the digits of both, summed by dimension."""
-
-    shape: Cell
-    lanes: int
-    elements: int
-    lane_digits: tuple[LayoutDigit, ...]
-    element_digits: tuple[LayoutDigit, ...]
-
-
-def lane_layout(name: str, position: int) -> LaneLayout | None:
-    """The layout of an intrinsic's operand, if it is a fragment whose layout is such a sum."""
-    intrinsic = lookup(name)
-    operand = intrinsic.meaning.buffers[position]
-    table = intrinsic.operands[operand.name].layout
-    return table._as_digits if isinstance(table, LaneTable) else None
+def as_fragment(
+    layout: LaneTable | str, extents: Cell, dims: tuple[int | None, ...], lanes: int
+) -> Fragment:
+    """An operand's layout, for a buffer along whose `dims` the operand lies."""
+    if isinstance(layout, str) or not layout._digits or any(layout(0, 0)):
+        return Fragment(extents, lanes, opaque=Opaque(layout, dims))
+    by_lane, by_element = (
+        tuple(
+            Digit(dim, weight, digit.extent, digit.step)
+            for digit in digits
+            for dim, weight in zip(dims, digit.effect)
+            if weight and dim is not None
+        )
+        for digits in layout._digits
+    )
+    return Fragment(extents, lanes, by_lane, by_element)
 
 
 def cell_forms(table: LaneTable, element: int, lane: Affine) -> tuple[Affine, ...]:
@@ -108,15 +102,6 @@ def cell_forms(table: LaneTable, element: int, lane: Affine) -> tuple[Affine, ..
 def _of_element(table: LaneTable, element: int) -> radix.Table:
     """A row for each lane."""
     return np.array([cells[element] for cells in table.cells], np.int64)
-
-
-def _layout_digits(digits: list[radix.Digit]) -> tuple[LayoutDigit, ...]:
-    return tuple(
-        LayoutDigit(digit.step, digit.extent, dimension, weight)
-        for digit in digits
-        for dimension, weight in enumerate(digit.effect)
-        if weight
-    )
 
 
 def tabulate_layout(layout: Callable[..., Sequence[int]], shape: Cell, lanes: int) -> LaneTable:
@@ -158,10 +143,16 @@ def _tabulate(
     return table
 
 
-def shared_out(
-    nest: Nest, operands: Mapping[str, Operand], lanes: int
-) -> dict[ir.Load, LaneTable] | None:
-    """Deals the iterations of a meaning out to the lanes, and gives the cells of each access.
+class Share(NamedTuple):
+    """For each lane and element, one iteration of a meaning's store."""
+
+    iterations: LaneTable  # the values of its loops' variables
+    cells: dict[ir.Load, LaneTable]  # of each access
+    neighbours: int  # so many elements at a time lie side by side in every operand in memory
+
+
+def shared_out(nest: Nest, operands: Mapping[str, Operand], lanes: int) -> Share | None:
+    """Deals the iterations of a meaning out to the lanes.
 
     That works if it is one unconditional store of loaded values, and the fragment cells of each
     iteration lie in the same element of the same lane.
@@ -175,21 +166,38 @@ def shared_out(
     if anchor is None or ir.variables(blanked):
         return None
     iterations = nest.iterations(statement)
-    visited = {}
-    for access in layouts:
-        forms = [moving + fixed for moving, fixed in map(nest.split, access.indices)]
-        visited[access] = [tuple(row) for row in iterations.table(forms).tolist()]
+
+    def values(exprs: Iterable[ir.Expr]) -> list[Cell]:
+        forms = [moving + fixed for moving, fixed in map(nest.split, exprs)]
+        return [tuple(row) for row in iterations.table(forms).tolist()]
+
+    visited = {access: values(access.indices) for access in layouts}
     iteration_of = {cell: n for n, cell in enumerate(visited[anchor[0]])}
     counts = {len(iteration_of), len(set(visited[statement.target])), len(iterations)}
     if counts != {lanes * anchor[1].elements}:
         return None
-    tables = {
-        access: LaneTable(tuple(tuple(cells[iteration_of[c]] for c in n) for n in anchor[1].cells))
-        for access, cells in visited.items()
-    }
+    order = [[iteration_of[cell] for cell in held] for held in anchor[1].cells]
+
+    def dealt(rows: list[Cell]) -> LaneTable:
+        return LaneTable(tuple(tuple(rows[n] for n in own) for own in order))
+
+    tables = {access: dealt(cells) for access, cells in visited.items()}
     for access, table in tables.items():
         regular = all(radix.digits_of(_of_element(table, e)) for e in range(table.elements))
         crosses = access.buffer is statement.store.buffer and table != tables[statement.target]
         if not regular or crosses or layouts[access] not in (None, table):
             return None
-    return tables
+    in_memory = (table for access, table in tables.items() if layouts[access] is None)
+    neighbours = min(map(_neighbours, in_memory), default=1)
+    return Share(dealt(values(loop.var for loop in statement.loops)), tables, neighbours)
+
+
+def _neighbours(table: LaneTable) -> int:
+    """The greatest power of two such that a lane's elements come in runs that long along a row."""
+    cells, width = np.array(table.cells), 1
+    while table.elements % (width * 2) == 0:
+        steps = np.diff(cells.reshape(-1, width * 2, cells.shape[-1]), axis=1)
+        if steps[..., :-1].any() or (steps[..., -1] != 1).any():
+            break
+        width *= 2
+    return width

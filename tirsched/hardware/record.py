@@ -116,7 +116,7 @@ class Intrinsic:
         return Nest(self.meaning.body, {})
 
     @cached_property
-    def _lane_cells(self) -> dict[ir.Load, layouts.LaneTable] | None:
+    def _lane_share(self) -> layouts.Share | None:
         return layouts.shared_out(self._nest, self.operands, self.lanes)
 
 
@@ -127,9 +127,9 @@ def nest_of(intrinsic: Intrinsic) -> Nest:
     return intrinsic._nest
 
 
-def lane_cells(intrinsic: Intrinsic) -> dict[ir.Load, layouts.LaneTable] | None:
-    """The cells that each lane touches, for each access, if the lanes can run the meaning apart."""
-    return intrinsic._lane_cells
+def lane_share(intrinsic: Intrinsic) -> layouts.Share | None:
+    """What each lane does, if the lanes can run the meaning apart."""
+    return intrinsic._lane_share
 
 
 def scopes_of(intrinsic: Intrinsic, operand: ir.Buffer) -> tuple[str, ...]:

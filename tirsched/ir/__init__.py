@@ -86,7 +86,6 @@ from tirsched.ir.stmt import (
     Store,
     ThreadReduce,
     Tile,
-    Unpack,
     Wait,
 )
 from tirsched.ir.traverse import (
@@ -148,7 +147,6 @@ __all__ = [
     "TRUE",
     "ThreadReduce",
     "Tile",
-    "Unpack",
     "VIRTUAL_AXES",
     "Var",
     "Wait",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tirsched.ir.expr import Buffer
-from tirsched.ir.stmt import BulkCopy, IntrinsicCall, Stmt, Store, ThreadReduce, Unpack
+from tirsched.ir.stmt import BulkCopy, IntrinsicCall, Stmt, Store, ThreadReduce
 from tirsched.ir.traverse import expressions, loads, walk
 
 
@@ -19,8 +19,6 @@ def own_reads(stmt: Stmt) -> Iterator[Buffer]:
             yield stmt.tiles[0].buffer
         case ThreadReduce():
             yield stmt.partial
-        case Unpack():
-            yield stmt.source
 
 
 def own_writes(stmt: Stmt) -> list[Buffer]:
@@ -34,8 +32,6 @@ def own_writes(stmt: Stmt) -> list[Buffer]:
             return [stmt.tiles[1].buffer]
         case ThreadReduce():
             return [stmt.result]
-        case Unpack():
-            return [stmt.target]
     return []
 
 

@@ -15,9 +15,10 @@ and an access an `offset`. They change no value, so they take no part in compari
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from tirsched.ir.fragments import Fragment
+if TYPE_CHECKING:
+    from tirsched.ir.fragments import Fragment
 
 ARITHMETIC = ("+", "-", "*", "/", "//", "%", "truncdiv", "truncmod", "min", "max")
 BITWISE = ("&", "|", "^", "<<", ">>")

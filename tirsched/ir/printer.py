@@ -47,7 +47,6 @@ from tirsched.ir.stmt import (
     Store,
     ThreadReduce,
     Tile,
-    Unpack,
     Wait,
 )
 from tirsched.ir.traverse import variables
@@ -232,9 +231,6 @@ class _Printer:
             case IntrinsicCall():
                 arguments = [quoted(stmt.intrinsic), *map(self._tile, stmt.tiles)]
                 self._line(f"T.intrinsic({', '.join(arguments)})")
-            case Unpack():
-                how = f"{quoted(stmt.intrinsic)}, operand={stmt.operand}, dims={stmt.dims}"
-                self._line(f"T.unpack({exprs.name(stmt.source)}, {exprs.name(stmt.target)}, {how})")
             case Commit():
                 self._line(f"T.commit({quoted(stmt.queue)})")
             case Wait():

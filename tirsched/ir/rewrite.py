@@ -27,7 +27,6 @@ from tirsched.ir.stmt import (
     Store,
     ThreadReduce,
     Tile,
-    Unpack,
 )
 from tirsched.ir.traverse import operands, walk
 
@@ -215,10 +214,6 @@ def replace_buffer(
                 return updated(stmt, reads=declared(stmt.reads), writes=declared(stmt.writes))
             case IntrinsicCall() | BulkCopy():
                 return updated(stmt, tiles=_each(tile, stmt.tiles))
-            case Unpack() if stmt.target is old:
-                return replace(stmt, target=new)
-            case Unpack() if stmt.source is old:
-                return replace(stmt, source=new)
         return stmt
 
     return map_stmts(body, visit)

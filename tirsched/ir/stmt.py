@@ -146,8 +146,8 @@ class Launch:
 
     Axes come in the order blockIdx.z, y, x, threadIdx.z, y, x, and an absent one has extent 1. A
     warp is `warp_size` consecutive threads, counting along x first. A buffer allocated in the body
-    belongs to the thread block if it is shared, to the warp if it is a fragment, and otherwise to
-    the thread.
+    belongs to the thread block if it is shared, to the lanes of its layout if it is a fragment, and
+    otherwise to the thread.
     """
 
     axes: tuple[LaunchAxis, ...]
@@ -204,21 +204,6 @@ class IntrinsicCall:
     # One for each store of the meaning, over the meaning's own loop variables too.
     claims: tuple[Claim | None, ...] = ()
     inputs: tuple[int, ...] = ()  # the positions of tiles that it only reads
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Unpack:
-    """Each thread copies its own registers of a fragment buffer into a local one.
-
-    The layout is that of an operand of an intrinsic. `target` is indexed by the fragment's number
-    along each dimension of `source`, and then by the element.
-    """
-
-    target: Buffer
-    source: Buffer
-    intrinsic: str
-    operand: int
-    dims: tuple[int | None, ...]  # as in a `Tile` of `source`
 
 
 # An asynchronous operation is issued where it stands, and makes its accesses at any time until it
@@ -296,7 +281,7 @@ class BulkCopy:
     location: Location | None = None
 
 
-Placed: TypeAlias = Launch | Barrier | ThreadReduce | IntrinsicCall | Unpack
+Placed: TypeAlias = Launch | Barrier | ThreadReduce | IntrinsicCall
 Asynchronous: TypeAlias = Commit | Wait | Handoff | Producer | BulkCopy
 Stmt: TypeAlias = Store | Let | Allocate | For | If | Block | Placed | Asynchronous
 Body: TypeAlias = tuple[Stmt, ...]

@@ -18,6 +18,8 @@ from tirsched.hardware.target import Target
 from tirsched.lowering import flatten, guards, kernels, marks, vectors
 from tirsched.lowering.barriers import with_barriers
 from tirsched.lowering.copies import with_asynchronous_copies
+from tirsched.lowering.fragments import with_layouts
+from tirsched.lowering.meanings import with_meanings
 from tirsched.lowering.narrow import narrowed
 from tirsched.lowering.privatise import privatised, serial_where_reused
 from tirsched.lowering.registers import with_register_reads
@@ -95,9 +97,12 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
     program = then(narrowed(program, private))
     if any(axes and buffer.scope == "global" for buffer, axes in private.items()):
         program = then(serial_where_reused(program))
-    program = then(with_register_reads(program, target))
+    program = then(with_register_reads(program))
     program = then(pipelined(program.body))
     program = tidy(without_virtual_threads(program.body))
+    program = then(with_layouts(program.body))
+    if target:
+        program = then(with_meanings(program, target))
     program = tidy(vectors.with_vectors(program, is_gpu))
     alignments: dict[ir.Buffer, int] = {}
     if is_gpu:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 from tirsched.ir import Buffer, Location
-from tirsched.simulator import faults
+from tirsched.simulator import faults, registers
 from tirsched.simulator.expressions import ExpressionTranslator
 from tirsched.simulator.source import tuple_of
 
@@ -118,12 +118,12 @@ class AccessTranslator(ExpressionTranslator):
         storage, context = self.storage[buffer], self.context
         if len(cell) != len(storage.shape):
             raise ValueError(f"{buffer.name} takes {len(storage.shape)} indices, not {len(cell)}")
-        if context.thread and buffer.is_fragment and not context.collective_moment:
-            self.refuse(f"only a collective intrinsic can access the fragment {buffer.name}")
         visit = self.visit(action, buffer.name, *cell)
         if cell:
             error = self.call(faults.out_of_bounds, visit, tuple_of(storage.shape))
             self.emit(f"raise {error}", f"not ({self.in_bounds(buffer, cell)})")
+        if context.thread and buffer.is_fragment and not context.collective_moment:
+            self._require_own(buffer, cell, visit)
         terms = (i if step == "1" else f"{i} * {step}" for i, step in zip(cell, storage.strides))
         offset = " + ".join(terms) or "0"
         watches = [watch for watch in context.watches if watch.buffer is buffer]
@@ -136,6 +136,16 @@ class AccessTranslator(ExpressionTranslator):
             when = watch.iteration or self._moment(buffer)
             self.emit(f"{watch.history}.{method}({offset}, {when}, {visit})")
         return storage, offset, visit
+
+    def _require_own(self, buffer: Buffer, cell: Sequence[str], visit: str) -> None:
+        layout = buffer.fragment
+        if not layout or layout.opaque:
+            self.refuse(f"only a collective intrinsic can access the fragment {buffer.name}")
+            return
+        within = tuple_of(f"{index} % {extent}" for index, extent in zip(cell, layout.extents))
+        holder = self.assign(f"{self.source.refer(registers.holders(layout))}[{within}][0]")
+        lane = f"{self.context.thread}.number % {layout.lanes}"
+        self.emit(f"raise {self.call(faults.foreign_cell, visit, holder)}", f"{holder} != {lane}")
 
     def _moment(self, buffer: Buffer) -> str:
         context = self.context

@@ -58,6 +58,11 @@ def out_of_bounds(visit: Visit, shape: tuple[int, ...]) -> SimulationError:
     return _fault("bounds", headline, [(visit, _access(visit))])
 
 
+def foreign_cell(visit: Visit, holder: int) -> SimulationError:
+    headline = f"{_element(visit)} is in a register of lane {holder}, which no other can touch"
+    return _fault("contract", headline, [(visit, _access(visit))])
+
+
 def divergence(headline: str, doings: Sequence[tuple[Visit, str]]) -> SimulationError:
     return _fault("divergence", headline, doings)
 

@@ -83,7 +83,7 @@ class Reduction(Meeting):
 @dataclass(eq=False)
 class Collective(Meeting):
     """Each lane offers its tiles' origins. The first resumes with the moment at which to do the
-    whole group's work, and keeps the group's fragments. The others resume with None.
+    whole group's work. The others resume with None.
     """
 
     asynchronous: bool

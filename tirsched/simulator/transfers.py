@@ -7,9 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tirsched.hardware.layouts import LaneTable
-from tirsched.hardware.operands import shape_of
-from tirsched.hardware.registry import lookup
 from tirsched.ir import (
     Allocate,
     Body,
@@ -29,7 +26,6 @@ from tirsched.ir import (
     Stmt,
     Store,
     Tile,
-    Unpack,
     Var,
     Wait,
     expressions,
@@ -92,28 +88,6 @@ class TransferTranslator(AccessTranslator):
                 zero = self.value(Const(0, target.dtype)).text
                 with self.source.suite("else"):
                     self.write(target, new, zero)
-
-    def unpack(self, stmt: Unpack) -> None:
-        intrinsic = lookup(stmt.intrinsic)
-        operand = intrinsic.meaning.buffers[stmt.operand]
-        layout = intrinsic.operands[operand.name].layout
-        if not isinstance(layout, LaneTable):
-            raise ValueError(f"{stmt.intrinsic} does not say which lane holds {operand.name}")
-        thread, shape = self.context.thread, self.storage[stmt.source].shape
-        extent_along = dict(zip(stmt.dims, shape_of(operand)))
-        extents = [extent_along.get(dim, 1) for dim in range(len(shape))]
-        counts = [f"{size} // {extent}" for size, extent in zip(shape, extents)]
-        held = self.assign(
-            f"{self.source.refer(layout.cells)}[{thread}.number % {intrinsic.lanes}]"
-        )
-        with (
-            self.within(collective_moment=f"{thread}.moment"),
-            self._each_step([*counts, str(layout.elements)]) as steps,
-        ):
-            origin = [f"{number} * {extent}" for number, extent in zip(steps, extents)]
-            offsets = [f"{held}[{steps[-1]}][{dim}]" for dim in range(len(stmt.dims))]
-            cell = self._cell(Tile(stmt.source, (), stmt.dims), origin, offsets)
-            self.write(stmt.target, steps, self.read(stmt.source, cell))
 
     def _ring(self, ring: Ring) -> str:
         return f"{self.context.rings}[{self.source.refer(ring)}]"

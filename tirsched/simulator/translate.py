@@ -35,13 +35,12 @@ from tirsched.ir import (
     Store,
     ThreadReduce,
     Tile,
-    Unpack,
     Var,
     Wait,
     dtypes,
     walk,
 )
-from tirsched.simulator import agents, faults, threads
+from tirsched.simulator import agents, faults, registers, threads
 from tirsched.simulator.accesses import Watch
 from tirsched.simulator.accumulation import Accumulation, Operand, find_accumulation
 from tirsched.simulator.expressions import Value, binary_function
@@ -61,7 +60,6 @@ class Translator(TransferTranslator):
         self._meanings: dict[IntrinsicCall, tuple[list[Var], Body]] = {}
         self._warp_size = 0  # these describe the kernel that is being translated
         self._granule = 0
-        self._unpacked: dict[Buffer, int] = {}  # with how many lanes hold each
         self._used_in_flight: set[Buffer] = set()
         self._runs_producers = False
 
@@ -76,8 +74,6 @@ class Translator(TransferTranslator):
                     stored.add(stmt.result)
                 case BulkCopy():
                     stored.add(stmt.tiles[1].buffer)
-                case Unpack():
-                    stored.add(stmt.target)
                 case IntrinsicCall():
                     stored |= self.written(self._meaning(stmt)[1])
                 case Allocate():
@@ -146,8 +142,6 @@ class Translator(TransferTranslator):
                 self.emit(self._meet(threads.WarpBarrier("a warp barrier", self._warp_size)))
             case ThreadReduce() if outer.thread:
                 self._thread_reduce(stmt)
-            case Unpack() if outer.thread:
-                self.unpack(stmt)
             case Commit() | Wait() if outer.thread:
                 self.queue_step(stmt)
             case Handoff() if outer.thread:
@@ -170,8 +164,8 @@ class Translator(TransferTranslator):
         elif not buffer.is_shared:
             watched = self._check_races and buffer in self._used_in_flight
             cells = self.call(agents.Registers) if watched else "{}"
-            if lanes := self._unpacked.get(buffer):
-                group = f"{context.thread}.number // {lanes}"
+            if buffer.fragment:
+                group = f"{context.thread}.number // {buffer.fragment.lanes}"
                 cells = f"{context.thread}.block.fragment({lifetime}, {group})"
             self.declare(buffer, "thread's scratch", cells, watched)
         else:
@@ -228,9 +222,6 @@ class Translator(TransferTranslator):
     def _launch(self, launch: Launch) -> None:
         statements = list(walk(launch))
         self._warp_size = launch.warp_size
-        self._unpacked = {
-            s.source: lookup(s.intrinsic).lanes for s in statements if isinstance(s, Unpack)
-        }
         self._used_in_flight = {
             tile.buffer
             for stmt in statements
@@ -315,6 +306,8 @@ class Translator(TransferTranslator):
                 doings = f"[({self.visit()}, {self.source.refer('is one of them')})]"
                 args = self.source.refer(headline), doings
                 self.emit(f"raise {self.call(faults.divergence, *args)}")
+        if problem := registers.misfit(call):
+            self.refuse(problem)
         meeting = threads.Collective(call.intrinsic, intrinsic.lanes, intrinsic.asynchronous)
         moment = self.assign(self._meet(meeting, tuple_of(map(tuple_of, origins))))
         with self.source.suite(f"if {moment}"):

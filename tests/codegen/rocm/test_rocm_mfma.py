@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pytest
 from rocm_stand_in import ARCHS
-from support.fragments import Multiplication, assert_multiplies, placed_program
+from support.fragments import Multiplication, assert_multiplies, laid_out, placed_program
 from support.workloads import program as program_of
 from support.workloads import stage
 
@@ -266,28 +266,33 @@ def test_an_instruction_that_llvm_would_abort_on_is_refused(instruction, words):
         with_own_instruction(mfma.VARIANTS[0], instruction, "gfx942")
 
 
-def test_unpacking_gives_each_lane_its_own_registers(gpu):
+def test_a_plain_load_reads_the_lanes_own_register(gpu):
     load, lane = lookup("mfma_load_16x16x16_f16_a"), ir.Var("lane")
-    shapes = [(32, 48), (32, 48), (2, 3, 4), (64, 2, 3, 4)]
-    source, held, own, result = (
+    shapes = [(32, 48), (32, 48), (64, 2, 3, 4)]
+    source, held, result = (
         ir.Buffer(name, tuple(map(ir.integer, shape)), "float16", scope)
-        for name, shape, scope in zip("AFLR", shapes, ("global", "warp", "local", "global"))
+        for name, shape, scope in zip("AFR", shapes, ("global", "warp", "global"))
     )
     origins = [tuple(map(ir.integer, at)) for at in itertools.product((0, 16), (0, 16, 32))]
-    cells = [tuple(map(ir.integer, at)) for at in np.ndindex(2, 3, 4)]
+
+    def copy(i, j, element):
+        row = ir.index_op("+", ir.digit(lane, 1, 16, 1), i * 16)
+        column = ir.index_op("+", ir.digit(lane, 16, 4, 4), j * 16 + element)
+        at = lane, *map(ir.integer, (i, j, element))
+        return ir.Store(result, at, ir.Load(held, (row, column)))
+
     body = (
         ir.Allocate(held),
-        ir.Allocate(own),
         *(
             ir.IntrinsicCall(load.name, (ir.Tile(source, at, (0, 1)), ir.Tile(held, at, (0, 1))))
             for at in origins
         ),
-        ir.Unpack(own, held, load.name, 1, (0, 1)),
-        *(ir.Store(result, (lane, *at), ir.Load(own, at)) for at in cells),
+        *itertools.starmap(copy, np.ndindex(2, 3, 4)),
     )
     launch = ir.Launch((ir.LaunchAxis(lane, "threadIdx.x", ir.integer(64)),), body, 64)
-    program = ir.Program("unpack", (source, result), (launch,))
-    a, got = np.arange(32 * 48, dtype="float16").reshape(32, 48), np.zeros(shapes[3], "float16")
+    program = ir.Program("own", (source, result), (laid_out(launch),))
+    a, got = np.arange(32 * 48, dtype="float16").reshape(32, 48), np.zeros(shapes[2], "float16")
+    # The call stays, so it fills the registers in the order of its record's table.
     gpu.adopt(compile_placed(program, Target("rocm", "gfx942")))(a, got)
     number, i, j, element = np.indices(got.shape)
     np.testing.assert_array_equal(got, a[i * 16 + number % 16, j * 16 + number // 16 * 4 + element])

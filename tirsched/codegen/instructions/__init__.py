@@ -6,17 +6,16 @@ from typing import TYPE_CHECKING
 
 from tirsched import ir
 from tirsched.codegen.instructions import lanes, source
-from tirsched.codegen.instructions.fragments import allocate_fragment, unpack, unroll_fragment_loops
+from tirsched.codegen.instructions.fragments import allocate_fragment
 from tirsched.codegen.nodes import Node
 from tirsched.errors import ScheduleError
-from tirsched.hardware.expansion import expand
-from tirsched.hardware.record import lane_cells
+from tirsched.hardware.record import lane_share
 from tirsched.hardware.registry import lookup
 
 if TYPE_CHECKING:
     from tirsched.codegen.emitter import Emitter
 
-__all__ = ["allocate_fragment", "emit_call", "unpack", "unroll_fragment_loops"]
+__all__ = ["allocate_fragment", "emit_call"]
 
 
 def emit_call(emitter: Emitter, call: ir.IntrinsicCall) -> Node:
@@ -24,8 +23,6 @@ def emit_call(emitter: Emitter, call: ir.IntrinsicCall) -> Node:
     intrinsic, kind = lookup(call.intrinsic), emitter.target.kind
     if kind in ("cpu", "cuda") and kind in intrinsic.implementation:
         return source.call_function(emitter, intrinsic, call)
-    if intrinsic.lanes == 1:
-        return emitter.body(expand(call))
-    if lane_cells(intrinsic) is not None:
+    if lane_share(intrinsic) is not None:
         return emitter.body(lanes.own_share(emitter, intrinsic, call))
     raise ScheduleError(f"{intrinsic.name} has no implementation for {emitter.target}")

@@ -1,15 +1,15 @@
-"""What one lane does for a collective intrinsic, as IR."""
+"""What one lane does for a collective intrinsic, read from its record's tables."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from tirsched import ir, polyhedra
+from tirsched.codegen.instructions.fragments import register_array
 from tirsched.hardware.expansion import cell
 from tirsched.hardware.layouts import LaneTable, cell_forms
-from tirsched.hardware.record import Intrinsic, lane_cells, nest_of
+from tirsched.hardware.record import Intrinsic, lane_share, nest_of
+from tirsched.ir.fragments import register_of
 
 if TYPE_CHECKING:
     from tirsched.codegen.emitter import Emitter
@@ -24,42 +24,26 @@ def lane_cell(emitter: Emitter, table: LaneTable, element: int) -> tuple[ir.Expr
 
 
 def own_share(emitter: Emitter, intrinsic: Intrinsic, call: ir.IntrinsicCall) -> ir.Body:
-    """The iterations of the meaning whose fragment cells the lane holds.
-
-    Neighbours in memory go in one vectorized loop, which moves them together if they are aligned.
-    """
-    (statement,), tables = nest_of(intrinsic).statements, lane_cells(intrinsic) or {}
+    """A store for each element, for an intrinsic with no source whose tables no loops give."""
+    (statement,), share = nest_of(intrinsic).statements, lane_share(intrinsic)
+    assert share
     tiles = dict(zip(intrinsic.meaning.buffers, call.tiles))
-    elements = tables[statement.target].elements
-    in_memory = [t for access, t in tables.items() if not tiles[access.buffer].buffer.is_fragment]
-    width = min(map(_neighbours, in_memory), default=elements)
+    arrays = {t.buffer: register_array(t.buffer) for t in call.tiles if t.buffer.fragment}
+    emitter.buffers |= {array: emitter.buffer(buffer) for buffer, array in arrays.items()}
 
-    def run_from(first: int) -> ir.Stmt:
-        step = ir.Var("element")
-
+    def store(element: int) -> ir.Store:
         def place(access: ir.Load) -> ir.Load:
             tile = tiles[access.buffer]
-            if tile.buffer.is_fragment:
-                return emitter.fragments[tile.buffer].element(tile, ir.index_op("+", first, step))
-            *outer, last = lane_cell(emitter, tables[access], first)
-            return ir.Load(tile.buffer, cell(tile, (*outer, ir.index_op("+", last, step))))
+            if tile.buffer in arrays:
+                register = ir.index_op("+", register_of(tile.buffer, tile.origin), element)
+                return ir.Load(arrays[tile.buffer], (register,))
+            indices = lane_cell(emitter, share.cells[access], element)
+            return ir.Load(tile.buffer, cell(tile, indices))
 
         target = place(statement.target)
         value = ir.map_expr(
             statement.store.value, lambda e: place(e) if isinstance(e, ir.Load) else e
         )
-        store = ir.Store(target.buffer, target.indices, value, call.location)
-        return ir.For(step, ir.integer(0), ir.integer(width), (store,), "vectorized")
+        return ir.Store(target.buffer, target.indices, value, call.location)
 
-    return tuple(map(run_from, range(0, elements, width)))
-
-
-def _neighbours(table: LaneTable) -> int:
-    """The greatest power of two such that a lane's elements come in runs that long along a row."""
-    cells, width = np.array(table.cells), 1
-    while table.elements % (width * 2) == 0:
-        steps = np.diff(cells.reshape(-1, width * 2, cells.shape[-1]), axis=1)
-        if steps[..., :-1].any() or (steps[..., -1] != 1).any():
-            break
-        width *= 2
-    return width
+    return tuple(map(store, range(share.iterations.elements)))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tirsched import ir
-from tirsched.hardware.registry import lookup
 from tirsched.ir import dtypes, layout
 
 WARPGROUP = 128  # threads; the first of a specialized kernel is its producer's
@@ -42,12 +41,12 @@ def consumers_part(body: ir.Body) -> ir.Body:
 
 def fragment_words(launch: ir.Launch) -> int:
     """About how many registers of each thread hold fragments."""
-    sizes = {}
-    for call in (s for s in ir.walk(*launch.body) if isinstance(s, ir.IntrinsicCall)):
-        for buffer in (tile.buffer for tile in call.tiles if tile.buffer.is_fragment):
+    words = 0
+    for buffer in (s.buffer for s in ir.walk(*launch.body) if isinstance(s, ir.Allocate)):
+        if buffer.fragment:
             cells = layout.constant_cells(replace(buffer, strides=None)) or 0
-            sizes[buffer] = cells * dtypes.itemsize(buffer.dtype) // lookup(call.intrinsic).lanes
-    return sum(sizes.values()) // 4
+            words += cells * dtypes.itemsize(buffer.dtype) // buffer.fragment.lanes // 4
+    return words
 
 
 def wants_every_register(launch: ir.Launch) -> bool:

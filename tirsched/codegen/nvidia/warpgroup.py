@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from tirsched import ir
 from tirsched.codegen import nodes
 from tirsched.codegen.emitter import Emitter
+from tirsched.codegen.instructions.fragments import register_array
 from tirsched.codegen.nvidia import ptx
 from tirsched.hardware.registry import lookup
 from tirsched.ir import layout
@@ -37,12 +38,12 @@ def fragments_of(calls: Iterable[ir.IntrinsicCall]) -> list[ir.Buffer]:
 def pin(emitter: Emitter, fragments: Iterable[ir.Buffer]) -> None:
     """Keeps the compiler from moving a use of their registers past this point."""
     for fragment in fragments:
-        array = emitter.fragments[fragment].array
+        array = register_array(fragment)
         word, constraint = ("float", "f") if array.dtype == "float32" else ("unsigned", "r")
         body = _PIN.format(word=word, constraint=constraint)
         name = ptx.function(emitter, f"pin_{word}", "void* registers, int count", body)
         count = nodes.integer((layout.size_in_bytes(array) or 0) // 4)
-        first = emitter.address(array, (ir.integer(0),) * len(array.shape))
+        first = emitter.address(fragment, (ir.integer(0),) * len(fragment.shape))
         emitter.code.add(emitter.call(name, first, count))
 
 

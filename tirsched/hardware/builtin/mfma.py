@@ -7,9 +7,11 @@ prints for each instruction: https://github.com/ROCm/amd_matrix_instruction_calc
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from functools import partial
 
+from tirsched.errors import ScheduleError
 from tirsched.hardware.builtin import lanewise, matrices
 from tirsched.hardware.builtin.matrices import (
     MEMORY_SCOPES,
@@ -23,18 +25,28 @@ from tirsched.hardware.builtin.matrices import (
 )
 from tirsched.hardware.builtin.naming import Naming, types
 from tirsched.hardware.families import Arrangement, Family, Variant
-from tirsched.hardware.record import Intrinsic
+from tirsched.hardware.operands import shape_of
+from tirsched.hardware.record import Intrinsic, scopes_of
 
-_BOTH = ("gfx90a", "gfx942")
-_INSTRUCTIONS = {
+_CDNA2, _CDNA3 = ("gfx90a",), ("gfx942",)
+_BOTH = _CDNA2 + _CDNA3
+_PREFIX = "llvm.amdgcn.mfma."
+_BUILT_IN = {
     Variant("float16", "float32", (16, 16, 16), _BOTH): "f32.16x16x16f16",
     Variant("float16", "float32", (32, 32, 8), _BOTH): "f32.32x32x8f16",
     Variant("bfloat16", "float32", (16, 16, 16), _BOTH): "f32.16x16x16bf16.1k",
     Variant("float32", "float32", (16, 16, 4), _BOTH): "f32.16x16x4f32",
-    Variant("int8", "int32", (16, 16, 16), ("gfx90a",)): "i32.16x16x16i8",
-    Variant("int8", "int32", (16, 16, 32), ("gfx942",)): "i32.16x16x32.i8",
+    Variant("int8", "int32", (16, 16, 16), _CDNA2): "i32.16x16x16i8",
+    Variant("int8", "int32", (16, 16, 32), _CDNA3): "i32.16x16x32.i8",
 }
-VARIANTS = list(_INSTRUCTIONS)
+# A user's record may also name one of these.
+_INSTRUCTIONS = _BUILT_IN | {
+    Variant("bfloat16", "float32", (32, 32, 8), _BOTH): "f32.32x32x8bf16.1k",
+    Variant("float32", "float32", (32, 32, 2), _BOTH): "f32.32x32x2f32",
+    Variant("int8", "int32", (32, 32, 8), _CDNA2): "i32.32x32x8i8",
+    Variant("int8", "int32", (32, 32, 16), _CDNA3): "i32.32x32x16.i8",
+}
+VARIANTS = list(_BUILT_IN)
 LOAD_SCOPES = MEMORY_SCOPES
 _NAMING = Naming("mfma", "mfma", accumulator_dims=2)
 _LANES = 64
@@ -92,8 +104,40 @@ def _instruction(
         lanes=_LANES,
         targets=variant.targets,
         operands={operand: lanewise.fragment(layout) for operand, layout in layouts.items()},
-        implementation={"rocm": f"llvm.amdgcn.mfma.{_INSTRUCTIONS[variant]}"},
+        implementation={"rocm": _PREFIX + _INSTRUCTIONS[variant]},
     )
+
+
+def operand_order(intrinsic: Intrinsic, arch: str) -> list[int]:
+    """The positions of A, B and C in a record that names an instruction. A and B are the two that
+    its meaning only reads.
+
+    LLVM ends the process on an instruction that the processor lacks, or on the wrong operands, so
+    those are refused here.
+    """
+    name, buffers = intrinsic.implementation["rocm"], intrinsic.meaning.buffers
+    known = {_PREFIX + key: found for found, key in _INSTRUCTIONS.items() if arch in found.targets}
+    if name not in known:
+        raise ScheduleError(
+            f"{intrinsic.name} is implemented by {name!r}, but the choices on {arch} are "
+            f"{', '.join(known)}"
+        )
+    variant, (m, n, k) = known[name], known[name].shape
+    operands = sorted(buffers, key=lambda operand: operand in intrinsic.outputs)
+    given = [
+        (x.dtype, math.prod(shape_of(x)), x in intrinsic.outputs, scopes_of(intrinsic, x))
+        for x in operands
+    ]
+    factor = (variant.dtype, m * k, False, ("warp",))
+    wanted = [factor, factor, (variant.accumulator, m * n, True, ("warp",))]
+    has_tables = not any(isinstance(needs.layout, str) for needs in intrinsic.operands.values())
+    if intrinsic.lanes != _LANES or given != wanted or not has_tables:
+        raise ScheduleError(
+            f"{intrinsic.name} does not fit {name}, which needs {_LANES} lanes and three operands "
+            f"in scope 'warp', each with a layout function: two inputs of {m * k} {variant.dtype} "
+            f"cells, and an output of {m * n} {variant.accumulator} cells"
+        )
+    return [buffers.index(operand) for operand in operands]
 
 
 # TVM's schedules apply the lane layout themselves, with `transform_layout`. So under TVM's names a

@@ -12,10 +12,10 @@ from tirsched.hardware.builtin import matrices
 from tirsched.hardware.builtin.matrices import MEMORY_SCOPES, ORDERS, Maker, matrix
 from tirsched.hardware.builtin.naming import Naming
 from tirsched.hardware.families import Arrangement, Family, Variant
-from tirsched.hardware.layouts import OPAQUE_BYTES
 from tirsched.hardware.operands import Operand
 from tirsched.hardware.record import Intrinsic
 from tirsched.ir import dtypes
+from tirsched.ir.fragments import OPAQUE_BYTES
 
 VARIANTS = [
     Variant(dtype, accumulator, shape, (target,))

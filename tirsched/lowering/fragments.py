@@ -1,0 +1,67 @@
+"""Gives each fragment its layout, and keeps it in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from tirsched import ir
+from tirsched.hardware.contracts import fragment_layouts
+from tirsched.ir.fragments import Fragment, register_count
+from tirsched.primitives import edit
+
+MOST_VECTOR_LANES = 16  # a longer vectorized loop would become a serial one, and index registers
+
+
+def with_layouts(body: ir.Body) -> ir.Body:
+    def visit(stmt: ir.Stmt) -> ir.Stmt:
+        if not isinstance(stmt, ir.Launch) or not (layouts := first_layouts(stmt)):
+            return stmt
+        inner = stmt.body
+        for buffer, layout in layouts.items():
+            inner = ir.replace_buffer(inner, buffer, replace(buffer, fragment=layout))
+        return replace(stmt, body=_unrolled(inner))
+
+    return ir.map_stmts(body, visit)
+
+
+def first_layouts(launch: ir.Launch) -> dict[ir.Buffer, Fragment]:
+    """What the first call on each fragment needs. The last proof holds the others to it."""
+    layouts: dict[ir.Buffer, Fragment] = {}
+    for call in edit.only(ir.IntrinsicCall, ir.walk(launch)):
+        for buffer, layout in fragment_layouts(call):
+            layouts.setdefault(buffer, layout)
+    return layouts
+
+
+def _unrolled(body: ir.Body) -> ir.Body:
+    """Unrolls the loops that choose among registers, which code cannot index.
+
+    A loop that is longer than there are choices, such as one that alternates between two tiles,
+    stays as it is.
+    """
+    choices: dict[ir.Var, int] = {}  # the most that a variable helps to choose among
+
+    def note(exprs: Iterable[ir.Expr], count: int) -> None:
+        for var in ir.variables(*exprs):
+            choices[var] = max(choices.get(var, 0), count)
+
+    for stmt in reversed(list(ir.walk(*body))):
+        accesses = list(ir.loads(*ir.expressions(stmt)))
+        if isinstance(stmt, ir.Store):
+            accesses.append(ir.Load(stmt.buffer, stmt.indices))
+        for access in (access for access in accesses if access.buffer.fragment):
+            note(access.indices, register_count(access.buffer) or 0)
+        if isinstance(stmt, ir.Let):
+            note([stmt.value], choices.get(stmt.var, 0))
+        for tile in stmt.tiles if isinstance(stmt, ir.IntrinsicCall) else ():
+            if layout := tile.buffer.fragment:
+                note(tile.origin, (register_count(tile.buffer) or 0) // layout.elements)
+
+    def mark(stmt: ir.Stmt) -> ir.Stmt:
+        if not isinstance(stmt, ir.For) or stmt.kind != "serial":
+            return stmt
+        is_short = 1 < (ir.constant_value(stmt.extent) or 0) <= choices.get(stmt.var, 0)
+        return replace(stmt, kind="unrolled") if is_short else stmt
+
+    return ir.map_stmts(body, mark)

@@ -1,0 +1,59 @@
+"""Which lane holds each cell of a fragment, found by listing what every lane holds."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+from tirsched.hardware.layouts import Cell, LaneTable
+from tirsched.hardware.operands import shape_of
+from tirsched.hardware.registry import lookup
+from tirsched.ir import IntrinsicCall, Tile
+from tirsched.ir.fragments import Digit, Fragment
+
+
+@functools.lru_cache(maxsize=16)
+def holders(layout: Fragment) -> dict[Cell, tuple[int, int]]:
+    """The lane and the element of each cell of a tile."""
+
+    def parts(count: int, digits: Sequence[Digit]) -> Iterator[tuple[int, list[int]]]:
+        for number in range(count):
+            cell = [0] * len(layout.extents)
+            for digit in digits:
+                cell[digit.dimension] += number // digit.step % digit.radix * digit.weight
+            yield number, cell
+
+    lanes = parts(layout.lanes, layout.lane_digits)
+    elements = parts(layout.elements, layout.element_digits)
+    return {
+        tuple(map(sum, zip(first, step))): (lane, element)
+        for (lane, first), (element, step) in itertools.product(lanes, elements)
+    }
+
+
+def misfit(call: IntrinsicCall) -> str | None:
+    """Says which operand the instruction would look for in other registers than hold it."""
+    intrinsic = lookup(call.intrinsic)
+    for operand, tile in zip(intrinsic.meaning.buffers, call.tiles):
+        layout, needed = tile.buffer.fragment, intrinsic.operands[operand.name].layout
+        if not layout:
+            continue
+        extents = _along_buffer(tile, shape_of(operand), 1)
+        fits = (layout.extents, layout.lanes) == (extents, intrinsic.lanes)
+        if layout.opaque or not isinstance(needed, LaneTable):
+            fits = fits and layout.opaque == (needed, tile.dims)
+        else:
+            fits = fits and holders(layout) == {
+                _along_buffer(tile, cell, 0): (lane, element)
+                for lane, cells in enumerate(needed.cells)
+                for element, cell in enumerate(cells)
+            }
+        if not fits:
+            return f"{call.intrinsic} needs {tile.buffer.name} in another layout"
+    return None
+
+
+def _along_buffer(tile: Tile, numbers: Cell, elsewhere: int) -> Cell:
+    given = dict(zip(tile.dims, numbers))
+    return tuple(given.get(dim, elsewhere) for dim in range(len(tile.origin)))
