@@ -58,10 +58,13 @@ class DeviceEmitter(Emitter):
         for stmt in ir.walk(launch):
             self._ranges.enter(stmt)
 
-    def locate(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> Value:
-        if buffer.fragment:  # the thread's index must cancel, or the array is kept in memory
-            return self.evaluate(self._ranges.index(fragments.register_of(buffer, indices)))
-        return super().locate(buffer, indices)
+    def locate(
+        self, buffer: ir.Buffer, indices: Sequence[ir.Expr], offset: ir.Expr | None = None
+    ) -> Value:
+        if buffer.fragment and offset is None:
+            # The thread's index must cancel, or the array is kept in memory.
+            offset = self._ranges.index(fragments.register_of(buffer, indices))
+        return super().locate(buffer, indices, offset)
 
     def barrier(self, scope: str) -> Node:
         raise NotImplementedError

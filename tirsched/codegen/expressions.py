@@ -63,7 +63,10 @@ class Translator:
         if isinstance(expr, ir.Select) or isinstance(expr, ir.Binary) and expr.op in LOGICAL:
             value, depth = self._choice(expr)
         elif isinstance(expr, ir.Load) and expr.buffer.fragment:
-            value, depth = self.read(expr.buffer, self.locate(expr.buffer, expr.indices)), 0
+            value, depth = (
+                self.read(expr.buffer, self.locate(expr.buffer, expr.indices, expr.offset)),
+                0,
+            )
         elif isinstance(expr, ir.Load) and (whole := self._rejoined(expr.buffer, expr.indices)):
             # Compilers keep an accumulator in a register only if it is read as it is written.
             offset, depth = self._evaluate(whole.indices[0])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from tirsched.ir.expr import TRUE, Buffer, Const, Expr, Var
+from tirsched.ir.expr import TRUE, Buffer, Const, Expr, Var, Width
 
 LoopKind: TypeAlias = Literal["serial", "parallel", "vectorized", "unrolled", "bound"]
 AxisKind: TypeAlias = Literal["spatial", "reduce", "opaque"]
@@ -81,6 +81,7 @@ class For:
     thread: str | None = None  # the axis of a bound loop
     annotations: Attributes = ()
     location: Location | None = None
+    width: Width | None = None  # placed: of its bounds and its variable
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -188,7 +189,7 @@ class Tile:
     buffer: Buffer
     origin: tuple[Expr, ...]
     dims: tuple[int | None, ...]
-    offset: Expr | None = None  # of the origin, as in a `Load`
+    offset: Expr | None = field(default=None, compare=False)  # of the origin, as in a `Load`
 
 
 @dataclass(frozen=True, slots=True, eq=False)

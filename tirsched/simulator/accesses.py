@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
-from tirsched.ir import Buffer, Location
+from tirsched.ir import Buffer, Cast, Expr, Location, Select, Var
+from tirsched.ir.dtypes import is_integer
 from tirsched.simulator import faults, registers
-from tirsched.simulator.expressions import ExpressionTranslator
+from tirsched.simulator.expressions import ExpressionTranslator, Value
 from tirsched.simulator.source import tuple_of
 
 StorageKind: TypeAlias = Literal["parameter", "scratch", "shared", "thread's scratch"]
@@ -104,6 +105,21 @@ class AccessTranslator(ExpressionTranslator):
             self.emit(f"{storage.name}.write({offset}, {value}, {self._moment(buffer)}, {visit})")
         else:
             self.emit(f"{storage.name}[{offset}] = {value}")
+
+    def converted(self, expr: Expr) -> Value:
+        """A value for a store or a name. A variable or an exact operation may exceed its type."""
+        may_exceed = isinstance(expr, Var | Select) or getattr(expr, "exact", False)
+        return self.value(Cast(expr.dtype, expr) if may_exceed and is_integer(expr.dtype) else expr)
+
+    def check_offset(self, buffer: Buffer, cell: Sequence[str], offset: Expr | None) -> None:
+        if offset is None or not buffer.fragment:
+            super().check_offset(buffer, cell, offset)
+            return
+        place = self.source.refer(buffer.fragment), tuple_of(self.storage[buffer].shape)
+        wrong = (
+            f"{self.value(offset).text} != {self.call(registers.number, *place, tuple_of(cell))}"
+        )
+        self.refuse(f"an access to {buffer.name} has the register of another cell", wrong)
 
     def in_bounds(self, buffer: Buffer, cell: Sequence[str]) -> str:
         shape = self.storage[buffer].shape

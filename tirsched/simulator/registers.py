@@ -32,6 +32,15 @@ def holders(layout: Fragment) -> dict[Cell, tuple[int, int]]:
     }
 
 
+def number(layout: Fragment, shape: Cell, cell: Cell) -> int:
+    """Of the register that holds a cell. In an opaque layout, of the first of its tile."""
+    tile = 0
+    for index, size, extent in zip(cell, shape, layout.extents):
+        tile = tile * len(range(0, size, extent)) + index // extent
+    within = tuple(index % extent for index, extent in zip(cell, layout.extents))
+    return tile * layout.elements + (0 if layout.opaque else holders(layout)[within][1])
+
+
 def misfit(call: IntrinsicCall) -> str | None:
     """Says which operand the instruction would look for in other registers than hold it."""
     intrinsic = lookup(call.intrinsic)

@@ -45,7 +45,8 @@ class TransferTranslator(AccessTranslator):
         moment = self.assign(self.call(agents.issue, f"[{self.context.thread}]", "'copy'"))
         cell = [self.index(index) for index in store.indices]
         with self.within(in_flight=dict.fromkeys((store.buffer, *_copied(store.value)), moment)):
-            self.write(store.buffer, cell, self.value(store.value).text)
+            self.write(store.buffer, cell, self.converted(store.value).text)
+        self.check_offset(store.buffer, cell, store.offset)
 
     def queue_step(self, stmt: Commit | Wait) -> None:
         queue, thread = self.source.refer(stmt.queue), self.context.thread

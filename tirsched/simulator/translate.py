@@ -116,10 +116,12 @@ class Translator(TransferTranslator):
             case Store(is_async=True) if outer.thread:
                 self.async_store(stmt)
             case Store():
-                value = self.value(stmt.value).text
-                self.write(stmt.buffer, [self.index(index) for index in stmt.indices], value)
+                value = self.converted(stmt.value).text
+                cell = [self.index(index) for index in stmt.indices]
+                self.write(stmt.buffer, cell, value)
+                self.check_offset(stmt.buffer, cell, stmt.offset)
             case Let():
-                self.bind(stmt.var, self.value(stmt.value))
+                self.bind(stmt.var, self.converted(stmt.value))
             case Allocate():
                 self._allocate(stmt)
             case For():
@@ -291,6 +293,8 @@ class Translator(TransferTranslator):
 
     def _intrinsic(self, call: IntrinsicCall) -> None:
         origins = [[self.index(index) for index in tile.origin] for tile in call.tiles]
+        for tile, origin in zip(call.tiles, origins):
+            self.check_offset(tile.buffer, origin, tile.offset)
         intrinsic, thread = lookup(call.intrinsic), self.context.thread
         if intrinsic.lanes == 1 or not thread:
             in_flight = {}

@@ -34,13 +34,13 @@ def _arguments(
     emitter: Emitter, operand: ir.Buffer, needs: Operand, tile: ir.Tile
 ) -> Iterator[Node]:
     if tile.buffer.is_fragment:
-        yield emitter.address(tile.buffer, tile.origin)
+        yield emitter.address(tile.buffer, tile.origin, tile.offset)
     elif needs.descriptor:
         yield _descriptor(emitter, tile, needs.descriptor)
     elif isinstance(needs.lane_address, LaneTable):
         yield emitter.address(tile.buffer, cell(tile, lane_cell(emitter, needs.lane_address, 0)))
     else:
-        yield emitter.address(tile.buffer, tile.origin)
+        yield emitter.address(tile.buffer, tile.origin, tile.offset)
         for dim in _open_dimensions(operand, tile):
             if dim is None:
                 yield nodes.integer(0, "int64")

@@ -39,6 +39,7 @@ def _elements(tile: ir.Tile) -> int:
 
 def _vector(emitter: Emitter, tile: ir.Tile) -> Node:
     """All of the lane's registers of one tile."""
-    start, count = emitter.locate(tile.buffer, tile.origin).cast_node("int32"), _elements(tile)
+    start = emitter.locate(tile.buffer, tile.origin, tile.offset).cast_node("int32")
+    count = _elements(tile)
     index = tirx.Ramp(start, nodes.integer(1), nodes.integer(count)) if count > 1 else start
     return tirx.BufferLoad(emitter.buffer(tile.buffer), [index])
