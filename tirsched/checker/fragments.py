@@ -57,9 +57,9 @@ def layout_faults(model: Model) -> Iterator[Fault]:
 
 
 def _difference(one: Fragment, other: Fragment) -> str:
-    if one.extents == other.extents:
+    if one.tile_shape == other.tile_shape:
         return "keep its cells in different lanes and registers"
-    shapes = (" × ".join(map(str, layout.extents)) for layout in (one, other))
+    shapes = (" × ".join(map(str, layout.tile_shape)) for layout in (one, other))
     return "cut it into fragments of {} and of {} cells".format(*shapes)
 
 

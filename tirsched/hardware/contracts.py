@@ -10,7 +10,6 @@ from tirsched.hardware import descriptors
 from tirsched.hardware.conditions import (
     Clause,
     aligned,
-    divides,
     equal,
     swizzled_alignment,
     truth,
@@ -23,6 +22,7 @@ from tirsched.hardware.target import Target
 from tirsched.ir import layout
 from tirsched.ir.fragments import Fragment
 from tirsched.ir.printer import print_expr
+from tirsched.polyhedra import divides
 
 _KIND_WITH_LANES = {32: "cuda", 64: "rocm", 128: "cuda"}
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tirsched import ir
-from tirsched.hardware.conditions import Clause, divides, swizzled_shape, truth
+from tirsched.hardware.conditions import Clause, swizzled_shape, truth
 from tirsched.hardware.operands import shape_of
 from tirsched.ir import index_op, layout
 from tirsched.ir.printer import print_expr
+from tirsched.polyhedra import divides
 
 FUNCTION = "tirsched_descriptor"
 # The address takes 14 bits, in units of 16 bytes, and no tile lies beyond them.

@@ -37,13 +37,13 @@ class Opaque(NamedTuple):
 
 @dataclass(frozen=True)
 class Fragment:
-    """The buffer is cut into tiles of these `extents`, each held by `lanes` consecutive threads.
+    """The buffer is cut into tiles of one shape, each held by `lanes` consecutive threads.
 
     Every lane has the same number of *elements* of a tile. Its registers hold those of the first
     tile, then those of the next in row-major order, and so on.
     """
 
-    extents: tuple[int, ...]
+    tile_shape: tuple[int, ...]
     lanes: int
     lane_digits: tuple[Digit, ...] = ()
     element_digits: tuple[Digit, ...] = ()
@@ -58,10 +58,10 @@ class Fragment:
         return (
             _counts_to(self.lanes, ((d.step, d.radix) for d in self.lane_digits))
             and _counts_to(self.elements, ((d.step, d.radix) for d in self.element_digits))
-            and all(d.dimension in range(len(self.extents)) for d in digits)
+            and all(d.dimension in range(len(self.tile_shape)) for d in digits)
             and all(
                 _counts_to(extent, ((d.weight, d.radix) for d in digits if d.dimension == n))
-                for n, extent in enumerate(self.extents)
+                for n, extent in enumerate(self.tile_shape)
             )
         )
 
@@ -71,12 +71,14 @@ class Fragment:
 
     @property
     def elements(self) -> int:
-        return OPAQUE_BYTES // 4 if self.is_unpublished else math.prod(self.extents) // self.lanes
+        return (
+            OPAQUE_BYTES // 4 if self.is_unpublished else math.prod(self.tile_shape) // self.lanes
+        )
 
     def __str__(self) -> str:
         lane, element = (list(map(tuple, x)) for x in (self.lane_digits, self.element_digits))
         layout = self.opaque or f"lane_digits={lane}, element_digits={element}"
-        return f"T.fragment({self.extents}, lanes={self.lanes}, {layout})"
+        return f"T.fragment({self.tile_shape}, lanes={self.lanes}, {layout})"
 
 
 def _counts_to(total: int, places: Iterable[tuple[int, int]]) -> bool:
@@ -105,7 +107,7 @@ def register_of(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
     """Which of its lane's registers holds a cell. In an opaque layout, the first of its tile."""
     layout = _layout(buffer)
     tile: Expr = integer(0)
-    for index, extent, count in zip(indices, layout.extents, _tile_counts(buffer), strict=True):
+    for index, extent, count in zip(indices, layout.tile_shape, _tile_counts(buffer), strict=True):
         if constant_value(count) != 1:
             tile = index_op("+", index_op("*", tile, count), index_op("//", index, extent))
     first = index_op("*", tile, layout.elements)
@@ -125,7 +127,7 @@ def _number(digits: Iterable[Digit], indices: Sequence[Expr]) -> Expr:
 
 
 def _tile_counts(buffer: Buffer) -> list[Expr]:
-    sizes = zip(buffer.shape, _layout(buffer).extents, strict=True)
+    sizes = zip(buffer.shape, _layout(buffer).tile_shape, strict=True)
     return [index_op("//", index_op("+", size, extent - 1), extent) for size, extent in sizes]
 
 

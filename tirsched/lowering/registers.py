@@ -43,7 +43,7 @@ def _by_lane(
     chain = edit.only(ir.For, path[depth:])
     values, elements, within = {}, [], []
     for dim, index in enumerate(access.indices):
-        if layout.extents[dim] == 1:
+        if layout.tile_shape[dim] == 1:
             continue
         steps = [loop for loop in chain if _is_unit_step(known, index, loop)]
         step = steps[-1] if steps else edit.serial(ir.Var("cell"), 1)
@@ -75,7 +75,7 @@ def _own_cells(
     layout: Fragment, dim: int, loop: ir.For, lane: ir.Expr
 ) -> tuple[ir.Expr, list[tuple[int, ir.For]]]:
     """The iterations of a loop that are a lane's, and the loops over them by their weights."""
-    extent, size = ir.constant_value(loop.extent) or 0, layout.extents[dim]
+    extent, size = ir.constant_value(loop.extent) or 0, layout.tile_shape[dim]
     value, loops = loop.start, []
     for _, weight, radix, step in (d for d in layout.lane_digits if d.dimension == dim):
         value = ir.index_op("+", value, ir.digit(lane, step, radix, weight))

@@ -158,7 +158,7 @@ class AccessTranslator(ExpressionTranslator):
         if not layout or layout.opaque:
             self.refuse(f"only a collective intrinsic can access the fragment {buffer.name}")
             return
-        within = tuple_of(f"{index} % {extent}" for index, extent in zip(cell, layout.extents))
+        within = tuple_of(f"{index} % {extent}" for index, extent in zip(cell, layout.tile_shape))
         holder = self.assign(f"{self.source.refer(registers.holders(layout))}[{within}][0]")
         lane = f"{self.context.thread}.number % {layout.lanes}"
         self.emit(f"raise {self.call(faults.foreign_cell, visit, holder)}", f"{holder} != {lane}")

@@ -19,7 +19,7 @@ def holders(layout: Fragment) -> dict[Cell, tuple[int, int]]:
 
     def parts(count: int, digits: Sequence[Digit]) -> Iterator[tuple[int, list[int]]]:
         for number in range(count):
-            cell = [0] * len(layout.extents)
+            cell = [0] * len(layout.tile_shape)
             for digit in digits:
                 cell[digit.dimension] += number // digit.step % digit.radix * digit.weight
             yield number, cell
@@ -35,9 +35,9 @@ def holders(layout: Fragment) -> dict[Cell, tuple[int, int]]:
 def number(layout: Fragment, shape: Cell, cell: Cell) -> int:
     """Of the register that holds a cell. In an opaque layout, of the first of its tile."""
     tile = 0
-    for index, size, extent in zip(cell, shape, layout.extents):
+    for index, size, extent in zip(cell, shape, layout.tile_shape):
         tile = tile * len(range(0, size, extent)) + index // extent
-    within = tuple(index % extent for index, extent in zip(cell, layout.extents))
+    within = tuple(index % extent for index, extent in zip(cell, layout.tile_shape))
     return tile * layout.elements + (0 if layout.opaque else holders(layout)[within][1])
 
 
@@ -49,7 +49,7 @@ def misfit(call: IntrinsicCall) -> str | None:
         if not layout:
             continue
         extents = _along_buffer(tile, shape_of(operand), 1)
-        fits = (layout.extents, layout.lanes) == (extents, intrinsic.lanes)
+        fits = (layout.tile_shape, layout.lanes) == (extents, intrinsic.lanes)
         if layout.opaque or not isinstance(needed, LaneTable):
             fits = fits and layout.opaque == (needed, tile.dims)
         else:
