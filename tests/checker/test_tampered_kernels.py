@@ -67,7 +67,9 @@ def test_a_launch_with_the_wrong_number_of_threads(reversal, threads):
     assert not is_proved(reversal, launch, replace(launch, axes=axes))
 
 
-@pytest.mark.parametrize("change", [{"op": "max"}, {"threads": ()}])
+@pytest.mark.parametrize(
+    "change", [{"op": "max"}, {"threads": ()}, {"segment": 4}, {"segment": 40}, {"segment": None}]
+)
 def test_a_reduction_across_threads_that_combines_otherwise(total, change):
     (reduction,) = nodes(total.program, ir.ThreadReduce)
     assert not is_proved(total, reduction, replace(reduction, **change))

@@ -13,9 +13,9 @@ from support.fragments import (
     loops,
     placed_program,
 )
+from support.launches import compile_placed
 
 from tirsched import ir
-from tirsched.codegen import compile_placed
 from tirsched.errors import ScheduleError
 from tirsched.hardware.builtin import mma, wmma
 from tirsched.hardware.registry import builtins

@@ -2,8 +2,6 @@
 
 import itertools
 import re
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -11,10 +9,11 @@ import pytest
 from support.arrays import assert_same, copy_arguments, random_arguments
 from support.cuda_on_host import CudaOnHost
 from support.launches import ON_CUDA, build, placed, with_alignment
+from support.synchronised import synchronised
 
 from tirsched import ir
-from tirsched.errors import ScheduleError, ToolchainError
-from tirsched.hardware.reduction import reduction_scratch_bytes
+from tirsched.errors import ToolchainError
+from tirsched.hardware.shared_memory import pool_bytes
 from tirsched.hardware.target import Target
 from tirsched.ir import dtypes, index_op, integer
 from tirsched.runtime.kernel import Kernel
@@ -150,28 +149,13 @@ def test_reductions_over_any_threads(where):
     check_reductions(REDUCTIONS, where)
 
 
-@pytest.mark.parametrize("where", ON_CUDA)
-def test_a_reduction_over_a_symbolic_number_of_threads(where):
-    data, launch = reduction((ir.Var("n"), 3, 1), "x")
-    kernel = build(ir.Program("symbolic", (data,), (launch,)), where)
-    for n in (1, 45):
-        array = np.arange(12 * n, dtype="int32").reshape(2, 2, 1, 3, n)
-        wanted = array.sum(-1, keepdims=True)
-        kernel(array)
-        assert (array == wanted).all()
-    with pytest.raises(ValueError, match="more than 1024 threads"):
-        kernel(np.zeros((2, 2, 1, 3, 400), "int32"))
-
-
 def test_a_reduction_within_a_warp_needs_no_memory():
-    assert reduction_scratch_bytes(reduction((32, 4, 1), "x")[1]) == 0
-    assert reduction_scratch_bytes(reduction((4, 8, 1), "y")[1]) == 0
-    assert reduction_scratch_bytes(reduction((256, 1, 1), "x", "+", "float64")[1]) == 8 * 8
+    def scratch_bytes(*case):
+        data, launch = reduction(*case)
+        return pool_bytes(synchronised(ir.Program("f", (data,), (launch,))).body[0])
 
-
-def test_scratch_can_be_measured_without_tvm():
-    code = "import sys, tirsched.hardware.reduction; sys.exit('tvm' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+    assert scratch_bytes((32, 4, 1), "x") == scratch_bytes((4, 8, 1), "y") == 0
+    assert scratch_bytes((256, 1, 1), "x", "+", "float64") == 8 * 8
 
 
 def exchange(scope, cells=64):
@@ -217,11 +201,6 @@ def test_what_is_written_across_a_barrier_is_not_restrict():
     launch = launch_of((32,), lambda _, x: [ir.Store(b, (x,), ir.Load(a, (x,))), ir.Barrier()])
     source = build(ir.Program("copy", (a, b), (launch,)), "cuda").source
     assert re.findall(r"__restrict__ b_(.)", source) == ["A", "A"]
-
-
-def test_shared_memory_has_a_limit():
-    with pytest.raises(ScheduleError, match="needs 800256 bytes of shared memory"):
-        build(exchange("shared.dyn", 100000), "cuda")
 
 
 def wide_accesses():

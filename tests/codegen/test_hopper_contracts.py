@@ -10,7 +10,7 @@ from tirsched import ir, parse
 from tirsched.errors import ParseError, ScheduleError
 from tirsched.hardware import bulk_copies
 from tirsched.hardware.contracts import alignments, clauses
-from tirsched.hardware.shared_memory import added_shared_bytes
+from tirsched.hardware.shared_memory import size, tenants
 from tirsched.hardware.target import Target
 from tirsched.intrinsics import family, lookup
 
@@ -53,7 +53,8 @@ def test_asynchronous_statements_are_printed_and_compared():
 
 
 def test_a_ring_takes_two_barriers_for_each_slot():
-    assert added_shared_bytes(WgmmaMatmul(256, 256, 128, stages=3).program().body[0]) == 3 * 2 * 8
+    ring = tenants(WgmmaMatmul(256, 256, 128, stages=3).program().body[0])[-1]
+    assert size(ring) == 3 * 2 * 8
 
 
 def test_wgmma_alone_is_asynchronous():

@@ -24,10 +24,9 @@ from support.hopper import (
     tile,
     when,
 )
-from support.launches import EVERYWHERE, ON_CUDA, build
+from support.launches import EVERYWHERE, ON_CUDA, build, compile_placed
 
 from tirsched import ir
-from tirsched.codegen import compile_placed
 from tirsched.errors import ScheduleError
 from tirsched.hardware.target import Target
 from tirsched.intrinsics import family

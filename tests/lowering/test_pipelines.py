@@ -144,7 +144,11 @@ def test_too_few_stages_and_too_short_a_wait_are_refused(using, options, cause):
 def _weakenings(program):
     """Each way to drop or loosen one synchronisation."""
     for stmt in ir.walk(*program.body):
-        changes = [()] if isinstance(stmt, ir.Barrier | ir.Wait | ir.Commit | ir.Handoff) else []
+        changes = (
+            [()]
+            if isinstance(stmt, ir.Barrier | ir.Wait | ir.Commit | ir.Fence | ir.Handoff)
+            else []
+        )
         if isinstance(stmt, ir.Wait):
             changes.append(replace(stmt, pending=stmt.pending + 1))
         if isinstance(stmt, ir.Handoff):

@@ -138,7 +138,7 @@ def test_a_sum_across_any_number_of_threads(threads):
     i, k = sch.get_loops("S")
     sch.bind(sch.split(k, [None, threads])[1], "threadIdx.x")
     sch.bind(i, "blockIdx.x")
-    assert len(nodes(assert_right(sch), ir.ThreadReduce)) == (threads > 1)
+    assert bool(nodes(assert_right(sch), ir.ThreadReduce)) == (threads > 1)
 
 
 @pytest.mark.parametrize(

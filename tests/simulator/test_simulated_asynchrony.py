@@ -149,7 +149,7 @@ def test_the_story_of_a_wait_before_its_commit():
         ((FETCH, COMMIT, DRAIN, Barrier(), USE, FETCH), "starts an asynchronous copy that writes"),
         ((FETCH, when(FIRST, COMMIT)), "only some threads"),
         ((FETCH, when(op("==", THREAD, 3), COMMIT)), "only some threads"),
-        ((If(FIRST, (COMMIT,), (DRAIN,)),), "different commits or waits"),
+        ((If(FIRST, (COMMIT,), (DRAIN,)),), "different commits, waits or fences"),
     ],
 )
 def test_misuse_of_the_copy_queue(body, message):
@@ -176,7 +176,7 @@ def test_memory_of_the_pool_is_not_reused_under_a_copy():
     assert "Ys[0]: an asynchronous copy may still be in flight" in str(error)
 
 
-def ringed(order="acquire copy publish | receive use release", slots=2, stages=2, **launch):
+def ringed(order="acquire copy publish | receive use fence release", slots=2, stages=2, **launch):
     """Mirrors each row of X through a ring. An action may be shifted, as in `release+1`."""
     ring, staged = ir.Ring("rows", slots), buffer("Xs", (stages, 1, 4), "shared")
     slot = Var("slot")
@@ -189,6 +189,8 @@ def ringed(order="acquire copy publish | receive use release", slots=2, stages=2
         if action in ("use", "late_use"):
             use = Store(Y, (STEP, THREAD), Load(staged, at(slot, 0, MIRROR)))
             return use if action == "use" else when(op("==", THREAD, 2), use)
+        if action == "fence":
+            return ir.Fence("shared")
         return Barrier() if action == "barrier" else ir.Handoff(ring, action, number)
 
     produce, consume = (tuple(map(statement, part.split())) for part in order.split("|"))
@@ -213,11 +215,13 @@ def test_a_ring(slots, stages, specialized):
     [
         ("acquire copy publish | receive release use", "race", "starts a bulk copy that writes"),
         (
-            "acquire copy publish | receive use release late_use",
+            "acquire copy publish | receive use fence release late_use",
             "race",
             "starts a bulk copy that writes",
         ),
         ("acquire copy publish | use receive release", "race", "starts a bulk copy that writes"),
+        ("acquire copy publish | receive use release", "race", "no proxy fence"),
+        ("acquire copy publish | receive fence use release", "race", "no proxy fence"),
         ("acquire copy publish | receive use", "deadlock", "every thread to release item 0"),
         ("acquire copy | receive use release", "deadlock", "which is not published"),
         ("acquire publish copy | receive use release", "handoff", "between the acquire and"),
@@ -243,7 +247,7 @@ def test_a_ring_with_too_few_stages(specialized):
 
 
 def test_a_barrier_holds_back_only_a_producer_that_is_a_thread():
-    order = "acquire copy publish | receive release use barrier"
+    order = "acquire copy publish | receive release use fence barrier"
     x, y = run(ringed(order))
     assert (y == x[:, ::-1]).all()
     story = str(fault(ringed(order, specialized=True))).splitlines()[-1]
@@ -349,6 +353,7 @@ def gemm(m, n, k, depth=16, pending=0, lag=0, drains=True, is_plain=True, specia
     each = (
         Producer(produce),
         ir.Handoff(ring, "receive", STEP),
+        ir.Fence("mma"),
         loop(TURN, depth // 16, ir.IntrinsicCall(multiply, operands)),
         Commit("mma"),
         Wait("mma", pending),

@@ -7,8 +7,8 @@ from functools import partialmethod
 import numpy as np
 
 from support.fragments import expanded, laid_out
+from support.launches import compile_placed
 from tirsched import ir
-from tirsched.codegen import compile_placed
 from tirsched.hardware.target import Target
 from tirsched.intrinsics import family
 from tirsched.runtime import toolchain

@@ -6,8 +6,8 @@ import pytest
 
 from support.cuda_on_host import compile_for_host
 from support.fragments import expanded
-from tirsched import ir
-from tirsched.codegen import compile_placed
+from support.synchronised import synchronised
+from tirsched import codegen, ir
 from tirsched.hardware.target import Target
 from tirsched.script import parse
 
@@ -15,12 +15,16 @@ ON_CUDA = ["cuda on the host", pytest.param("cuda", marks=pytest.mark.gpu)]
 EVERYWHERE = ["cpu", *ON_CUDA]
 
 
+def compile_placed(program, target, **options):
+    return codegen.compile_placed(synchronised(program, target), target, **options)
+
+
 def build(program, where="cpu", **options):
     """Compiles a placed program, or the text of one."""
     if isinstance(program, str):
         program = placed(program, on_gpu=where != "cpu")
     if where == "cuda on the host":
-        return compile_for_host(program, **options)
+        return compile_for_host(synchronised(program), **options)
     target = Target.resolve(where)
     return compile_placed(expanded(program, target), target, **options)
 

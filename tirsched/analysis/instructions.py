@@ -26,20 +26,23 @@ def meaning(scope: Scope, stmt: ir.ThreadReduce | ir.IntrinsicCall | ir.BulkCopy
 
 
 def _thread_reduce(scope: Scope, stmt: ir.ThreadReduce) -> Parts:
-    """Each thread folds in the others' partial results one by one."""
+    """Each thread folds in the partial results of its segment, one by one."""
     identity = ir.reduction_identity(stmt.op, stmt.result.dtype)
     start = ir.Store(stmt.result, (_FIRST,), identity, stmt.location)
-    inside, others, peers = scope, [], {}
-    for loop in scope.threads:
-        if loop.thread in stmt.threads:
-            others.append(ir.Var("peer"))
-            inside = scopes.enter_loop(inside, others[-1], _FIRST, ir.integer(loop.dim.high + 1))
-            peers[loop.dim] = inside.loops[-1].dim.value
-    owner = tuple(part.substitute(peers) for part in scope.storage[stmt.partial].owner)
+    team = [loop.dim for loop in scope.threads if loop.thread in stmt.threads]
+    member = poly.ZERO
+    for dim in team:
+        member = member * (dim.high + 1) + dim.value
+    segment, peer = stmt.segment or member.bounds[1] + 1, ir.Var("peer")
+    inside = scopes.enter_loop(scope, peer, _FIRST, ir.integer(segment))
+    other, coordinates = member // segment * segment + inside.dims[-1].value, {}
+    for dim in reversed(team):
+        coordinates[dim], other = other % (dim.high + 1), other // (dim.high + 1)
+    owner = tuple(part.substitute(coordinates) for part in scope.storage[stmt.partial].owner)
     value = ir.Binary(stmt.op, ir.Load(stmt.result, (_FIRST,)), ir.Load(stmt.partial, (_FIRST,)))
-    claim = stmt.claim and ir.Claim(stmt.claim.definition, (*stmt.claim.name, *others))
-    update = ir.Store(stmt.result, (_FIRST,), value, stmt.location, claim)
-    return [(scope, (start,)), (_owned_by(inside, stmt.partial, owner), (update,))]
+    update = ir.Store(stmt.result, (_FIRST,), value, stmt.location, stmt.claim)
+    theirs = _owned_by(inside, stmt.partial, owner)
+    return [(scope, (start,)), (theirs, ir.substitute((update,), {ir.PEER: peer}))]
 
 
 def _owned_by(scope: Scope, buffer: ir.Buffer, owner: tuple[poly.Affine, ...]) -> Scope:

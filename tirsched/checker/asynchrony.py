@@ -12,14 +12,18 @@ from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Model, Site, Statement, before
 from tirsched.checker.faults import Example, Fault, details, who
-from tirsched.checker.hazards import synchronisation, timeline
 from tirsched.checker.ordering import (
     Frontier,
+    Syncs,
     Timeline,
     frontiers,
+    is_fence,
     is_handoff,
     number_at,
     number_of,
+    place_of,
+    synchronisation,
+    timeline,
 )
 from tirsched.errors import Witness
 from tirsched.polyhedra import Affine, NotAffine, Region
@@ -36,26 +40,31 @@ _WAITS_FOR = {
 def asynchrony_faults(model: Model, launch: Site) -> Iterator[Fault]:
     inside = set(ir.walk(launch.node))
     written = {s.write.buffer for s in launch.statements if s.write}
-    syncs, rings = synchronisation(launch), []
+    syncs, rings = synchronisation(model, launch), []
     for site in (site for site in model.sites if site.node in inside):
-        node, scope = site.node, site.outside
+        node = site.node
         if problem := _misuse(site, written):
             yield Fault("asynchrony", problem, location=getattr(node, "location", None))
         elif isinstance(node, ir.Handoff):
             rings.append(node.ring)
-            line = timeline(model, syncs, site.statements[0])
+            line = timeline(syncs, site.statements[0], place_of(model, site.statements[0]))
             yield from _handoff_faults(line, node)
         elif isinstance(node, ir.BulkCopy) and node.ring:
-            above = sum(model.is_earlier(sync, site.statements[0]) for sync in syncs)
-            line = Timeline(Statement(node, scope, scope.loops, scope.domain), syncs, above)
+            line = _at_issue(model, syncs, site)
             for action, lag in (("acquire", 0), ("publish", 1)):
                 problem = f"a copy into {node.ring.name} stands outside its item"
                 yield from _expect(line, node.ring, action, -lag, -lag, problem)
+        elif isinstance(node, ir.IntrinsicCall) and site.inside.queue == "mma":
+            line = _at_issue(model, syncs, site)
+            if line.last(line.now, is_fence("mma")).absent:
+                summary = f"the first {node.intrinsic} has no wgmma fence before it"
+                yield Fault("asynchrony", summary, location=node.location)
     end = Statement(None, launch.inside, launch.inside.loops, launch.inside.domain)
-    line = Timeline(end, syncs, len(syncs))
+    final = tuple(s for s in syncs if not isinstance(s.node, ir.Wait) or s.node.writes)
+    line = Timeline(end, final, len(final))
     for store in (s for s in launch.statements if s.scope.queue == "store"):
         if _outlasts(model, store, line):
-            summary = "the kernel may end while a TMA store still reads its shared memory"
+            summary = "the kernel may end while a TMA store is still in flight"
             yield Fault("asynchrony", summary, location=store.location)
     for ring in dict.fromkeys(rings):
         published, received = (_numbers(line, ring, action) for action in ("publish", "receive"))
@@ -70,9 +79,14 @@ def asynchrony_faults(model: Model, launch: Site) -> Iterator[Fault]:
             )
 
 
+def _at_issue(model: Model, syncs: Syncs, site: Site) -> Timeline:
+    issue = Statement(site.node, site.outside, site.outside.loops, site.outside.domain)
+    return timeline(syncs, issue, place_of(model, site.statements[0]))
+
+
 def _outlasts(model: Model, store: Statement, end: Timeline) -> bool:
     open_ = list(store.domain)
-    for moments, _ in frontiers(end, "store", "thread"):
+    for moments, _ in frontiers(end, "store", None, "thread"):
         for where, sync, point in moments:
             first = model.is_earlier(store, sync)
             open_ = poly.subtract(open_, before(where, store, store.point, sync, point, first))

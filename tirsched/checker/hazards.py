@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Literal
 
@@ -19,7 +19,17 @@ from tirsched.analysis import (
 )
 from tirsched.checker.conflicts import Pair, by_buffer, rivals, unequal
 from tirsched.checker.faults import Fault, cell_text, details, doubt, who
-from tirsched.checker.ordering import Frontier, Reach, Timeline, frontiers
+from tirsched.checker.ordering import (
+    Frontier,
+    Reach,
+    Syncs,
+    Timeline,
+    frontiers,
+    needed_fence,
+    place_of,
+    synchronisation,
+    timeline,
+)
 from tirsched.checker.pool import overlapping_buffers
 from tirsched.polyhedra import Region
 from tirsched.polyhedra.caches import CACHES
@@ -31,6 +41,7 @@ class Hazard:
     regions: tuple[Region, ...]
     reach: Reach
     level: int | None  # how many loops the two agree on; None if no barrier could part them
+    fence: ir.FenceKind | None = None  # if that is all that they lack
 
     def fault(self) -> Fault:
         example, witness = self.pair.example(list(self.regions), "race")
@@ -38,6 +49,8 @@ class Hazard:
         cause = "and no barrier can come between them"
         if self.reach == "grid":
             cause = "and thread blocks cannot wait for each other; they need separate kernels"
+        elif self.fence:
+            cause = f"and no {'wgmma' if self.fence == 'mma' else 'proxy'} fence orders the two"
         elif self.reach == "thread" and _queue(self.pair.first):
             cause = f"while that {first.action[:-1]} may still be in flight: no wait covers it"
         elif self.reach == "thread":
@@ -51,7 +64,11 @@ class Hazard:
         accesses = self.pair.first, self.pair.second
         unknown = (a.statement for a in accesses if a.unknowns or a.statement.is_scatter)
         reason = doubt(example, *unknown)
-        actors = "an asynchronous operation races" if self.reach == "thread" else "threads race"
+        actors = (
+            "an asynchronous operation races"
+            if self.reach == "thread" or self.fence
+            else "threads race"
+        )
         summary = reason or f"{actors} on {witness.buffer}"
         severity: Literal["undecided", "error"] = "undecided" if reason else "error"
         return Fault("race", summary, details(witness, *said), witness, first.location, severity)
@@ -83,16 +100,18 @@ def grid_hazards(launch: Site) -> Iterator[Hazard]:
                 yield Hazard(pair, tuple(found), "grid", None)
 
 
-def synchronisation(launch: Site) -> tuple[Statement, ...]:
-    return tuple(statement for statement in launch.statements if not statement.write)
-
-
-def timeline(model: Model, syncs: tuple[Statement, ...], statement: Statement) -> Timeline:
-    return Timeline(statement, syncs, sum(model.is_earlier(sync, statement) for sync in syncs))
-
-
 def block_hazards(model: Model, launch: Site) -> Iterator[Hazard]:
     """Between the threads of one block, and between a thread and what it has in flight."""
+    syncs = synchronisation(model, launch)
+    for pair in block_conflicts(launch):
+        fence = needed_fence(pair.first, pair.second)
+        for hazard in unordered(model, syncs, pair, fence):
+            is_fence_alone = fence and not unordered(model, syncs, pair, None)
+            yield replace(hazard, fence=fence) if is_fence_alone else hazard
+
+
+def block_conflicts(launch: Site) -> list[Pair]:
+    """The pairs of accesses that may need synchronisation, if they come in that order."""
     accesses = _common_accesses(launch)
     pairs = [pair for found in accesses.values() for pair in rivals(found)]
     for a, b in overlapping_buffers(launch):
@@ -100,14 +119,19 @@ def block_hazards(model: Model, launch: Site) -> Iterator[Hazard]:
         pairs += [(first, second) for first, second in both if first.buffer is not second.buffer]
     for buffer, found in by_buffer(launch.statements).items():
         if buffer not in accesses:
-            pairs += [(x, y) for x, y in rivals(found) if _queue(x) and not _take_turns(x, y)]
-    syncs = synchronisation(launch)
-    for first, second in pairs:
-        relevant = tuple(sync for sync in syncs if _may_order(sync.node, first, second))
-        one, other = (timeline(model, relevant, access.statement) for access in (first, second))
-        pair = Pair(first, second, len(launch.inside.loops))
-        is_earlier = model.is_earlier(first.statement, second.statement)
-        yield from _unordered(pair, is_earlier, one.position, other)
+            in_flight = ((x, y) for x, y in rivals(found) if _queue(x) or needed_fence(x, y))
+            pairs += [(x, y) for x, y in in_flight if not _take_turns(x, y)]
+    return [Pair(first, second, len(launch.inside.loops)) for first, second in pairs]
+
+
+def unordered(
+    model: Model, syncs: Syncs, pair: Pair, fence: ir.FenceKind | None
+) -> tuple[Hazard, ...]:
+    """{ (a, b) : cell(a) = cell(b), a precedes b in lockstep, and not (a happens before b) }"""
+    first, second = pair.first.statement, pair.second.statement
+    relevant = {s: place for s, place in syncs.items() if _may_order(s.node, pair, fence)}
+    one, other = (timeline(relevant, s, place_of(model, s)) for s in (first, second))
+    return _unordered(pair, model.is_earlier(first, second), one.position, other, fence)
 
 
 def _take_turns(first: Access, second: Access) -> bool:
@@ -116,8 +140,11 @@ def _take_turns(first: Access, second: Access) -> bool:
     return _queue(first) == _queue(second) and all(w and w.buffer is first.buffer for w in writes)
 
 
-def _may_order(sync: ir.Stmt | None, first: Access, second: Access) -> bool:
+def _may_order(sync: ir.Stmt | None, pair: Pair, fence: ir.FenceKind | None) -> bool:
     """Leaving out the rest changes no answer, and lets answers outlive a new barrier."""
+    first, second = pair.first, pair.second
+    if isinstance(sync, ir.Fence):
+        return fence is not None
     has_producer = first.statement.scope.is_producer or second.statement.scope.is_producer
     if isinstance(sync, ir.Commit | ir.Wait):
         return sync.queue == _queue(first)
@@ -132,7 +159,9 @@ def _queue(access: Access) -> str | ir.Ring | None:
 
 
 @CACHES.memo()
-def _unordered(pair: Pair, is_earlier: bool, above: int, line: Timeline) -> tuple[Hazard, ...]:
+def _unordered(
+    pair: Pair, is_earlier: bool, above: int, line: Timeline, fence: ir.FenceKind | None
+) -> tuple[Hazard, ...]:
     """`above` is the number of points of synchronisation written above the first access."""
     first, second = pair.first.statement, pair.second.statement
     depth, hazards = min(first.common_depth(second), len(first.scope.loops)), []
@@ -140,7 +169,7 @@ def _unordered(pair: Pair, is_earlier: bool, above: int, line: Timeline) -> tupl
     together = first is second  # whether one instruction may make both accesses
     if collective and collective is second.scope.collective:
         depth, together = collective.depth, True
-    reaches: list[Reach] = ["thread"] if queue or second.scope.is_producer else []
+    reaches: list[Reach] = ["thread"] if queue or second.scope.is_producer or fence == "mma" else []
     if not (first.scope.is_producer or second.scope.is_producer or pair.first.storage.owner):
         reaches += ["block", "warp"]
     a, b = (point[:depth] for point in pair.points)
@@ -148,7 +177,7 @@ def _unordered(pair: Pair, is_earlier: bool, above: int, line: Timeline) -> tupl
         is_simultaneous = together and level == depth
         for reach in (reach for reach in reaches if reach != "thread" or not is_simultaneous):
             regions = [order]
-            for frontier in () if is_simultaneous else frontiers(line, queue, reach):
+            for frontier in () if is_simultaneous else frontiers(line, queue, fence, reach):
                 regions = _not_before(pair, regions, frontier, line.syncs[:above])
             regions = poly.intersect(regions, _meetings(pair)) if regions else []
             if regions and (found := _apart(pair, regions, reach, is_simultaneous)):

@@ -12,10 +12,11 @@ from tirsched.checker.asynchrony import asynchrony_faults
 from tirsched.checker.contracts import call_faults, contract_faults, divergence
 from tirsched.checker.faults import Fault
 from tirsched.checker.fragments import fragment_faults
-from tirsched.checker.pool import pool_faults, pool_spans
+from tirsched.checker.pool import pool_faults
 from tirsched.checker.vectors import misaligned
-from tirsched.hardware import bulk_copies
+from tirsched.hardware import bulk_copies, shared_memory, synchronisation
 from tirsched.hardware.target import Target
+from tirsched.hardware.thread_axes import is_shuffle
 from tirsched.ir import layout
 
 _PRODUCER_THREADS = 128
@@ -24,6 +25,7 @@ _BLOCK_WIDE = {
     ir.ThreadReduce: "a cross-thread reduction",
     ir.Commit: "a commit",
     ir.Wait: "a wait",
+    ir.Fence: "a fence",
     ir.Handoff: "a hand-off",
     ir.Producer: "a producer",
 }
@@ -38,8 +40,8 @@ def placement_faults(model: Model, target: Target | None) -> Iterator[Fault]:
                     yield from _limit_faults(site, site.node, target)
                 yield from pool_faults(site)
                 yield from islice(asynchrony_faults(model, site), 1)
-            case node if type(node) in _BLOCK_WIDE:
-                yield from divergence(site, _BLOCK_WIDE[type(node)], None)
+            case node if isinstance(node, ir.Synchronising):
+                yield from _synchronisation_faults(site)
             case ir.BulkCopy():
                 needs = bulk_copies.alignments(site.node), bulk_copies.clauses(site.node, target)
                 yield from contract_faults(site, site.node, "a TMA copy", *needs)
@@ -52,11 +54,25 @@ def placement_faults(model: Model, target: Target | None) -> Iterator[Fault]:
                 for access in misaligned(site):
                     summary = f"a vector access to {access.buffer.name} may be misaligned"
                     yield Fault("alignment", summary, location=access.statement.location)
+    for site in model.sites:  # last, since the operation that needs one says more
+        if target and not synchronisation.exists_on(site.node, target):
+            yield Fault(
+                "contract",
+                f"{target} lacks {_BLOCK_WIDE[type(site.node)]} of the kind that the kernel has",
+            )
+
+
+def _synchronisation_faults(site: Site) -> Iterator[Fault]:
+    stmt, launch, what = site.node, site.outside.launch, _BLOCK_WIDE[type(site.node)]
+    if not launch:
+        yield Fault("contract", f"{what} stands outside a kernel")
+        return
+    if isinstance(stmt, ir.ThreadReduce) and not is_shuffle(launch, stmt):
+        yield Fault("contract", f"{what} would shuffle between warps", location=stmt.location)
+    yield from divergence(site, what, None)
 
 
 def _limit_faults(site: Site, launch: ir.Launch, target: Target) -> Iterator[Fault]:
-    from tirsched.hardware.shared_memory import added_shared_bytes
-
     def exceeds(what: str, amount: int, limit: int, advice: str = "") -> Iterator[Fault]:
         if amount > limit:
             summary = f"{what} is {amount:,}, but {target} allows {limit:,}{advice}"
@@ -68,11 +84,10 @@ def _limit_faults(site: Site, launch: ir.Launch, target: Target) -> Iterator[Fau
     yield from exceeds("the number of threads in a block", threads, target.max_threads_per_block)
     for axis, extent in extents.items() if threads <= target.max_threads_per_block else ():
         yield from exceeds(f"the extent of {axis}", extent, target.max_extents[axis])
-    spans = pool_spans(site)
-    shared = max((span.stop for span in spans.values()), default=0)
-    shared = layout.round_up(shared, 16) + added_shared_bytes(launch)
-    what = f"the shared memory ({', '.join(buffer.name for buffer in spans)}) in bytes"
-    if shared > target.max_shared_bytes or any(b.scope == "shared.dyn" for b in spans):
+    buffers = [t for t in shared_memory.tenants(launch) if isinstance(t, ir.Buffer)]
+    shared = shared_memory.pool_bytes(launch)
+    what = f"the shared memory ({', '.join(buffer.name for buffer in buffers)}) in bytes"
+    if shared > target.max_shared_bytes or any(b.scope == "shared.dyn" for b in buffers):
         yield from exceeds(what, shared, target.max_shared_bytes)
     else:
         advice = f' in scope "shared"; "shared.dyn" allows {target.max_shared_bytes:,}'

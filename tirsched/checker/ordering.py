@@ -1,21 +1,32 @@
 """Happens-before between the threads of a block.
 
-An access happens before another if it is complete at some *frontier* of the other: a moment that
-its thread is known to have passed by the time the other is issued. Barriers and ring hand-offs give
-frontiers. An ordinary access is complete at once; an asynchronous one only when a wait covers it,
-which moves the frontier back to the commit that closed its group.
+An access `a` happens before an access `b` if there is a chain
+
+    a  ->  [commit -> wait]  ->  [fence]  ->  [barrier, or release -> acquire]  ->  b
+
+in which each arrow is program order, but for the one from a release to its acquire. The commit and
+the wait are needed if `a` is asynchronous; for a copy into a ring they are its publish and receive.
+The fence is needed where `needed_fence` says so. The last link is needed between different threads.
+
+The chain is followed backwards from `b`, by exact dataflow on the points of synchronisation, to a
+*frontier*: `a` happens before `b` if it precedes that.
+
+The fences are those that the PTX ISA asks for, under "Async proxy" and "wgmma.fence". It has none
+in the other direction, since an operation's completion implies one.
 """
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from tirsched import ir
-from tirsched.analysis import Candidate, Point, Statement, latest
+from tirsched.analysis import Access, Candidate, Model, Point, Site, Statement, latest
+from tirsched.hardware.synchronisation import QUEUES
 from tirsched.polyhedra import Affine, Region
 from tirsched.polyhedra.caches import CACHES
 
@@ -36,6 +47,27 @@ class Frontier(NamedTuple):
     absent: Sequence[Region]
 
 
+def needed_fence(first: Access, second: Access) -> ir.FenceKind | None:
+    """The fence without which an asynchronous `second` does not follow `first`."""
+    if not _is_async_proxy(second):
+        return None
+    if second.storage.owner:
+        return "mma"
+    if _is_async_proxy(first):
+        return None
+    return "shared" if second.buffer.is_shared else "global"
+
+
+def _is_async_proxy(access: Access) -> bool:
+    queue = access.statement.scope.queue
+    return isinstance(queue, ir.Ring) or queue is not None and QUEUES[queue].is_async_proxy
+
+
+def is_fence(kind: ir.FenceKind) -> Callable[[ir.Stmt | None], bool]:
+    kinds = (kind, "global") if kind == "shared" else (kind,)
+    return lambda node: isinstance(node, ir.Fence) and node.kind in kinds
+
+
 def number_of(statement: Statement) -> Affine:
     """The item of a ring that a hand-off is about."""
     assert isinstance(statement.node, ir.Handoff | ir.BulkCopy)
@@ -49,6 +81,23 @@ def number_at(moment: Moment) -> Affine:
 
 def is_handoff(ring: ir.Ring, action: str) -> Callable[[ir.Stmt | None], bool]:
     return lambda node: isinstance(node, ir.Handoff) and (node.ring, node.action) == (ring, action)
+
+
+# Where a statement is written. A proposed one has a place between those of the model.
+Place: TypeAlias = tuple[float, ...]
+Syncs: TypeAlias = Mapping[Statement, Place]  # a kernel's points of synchronisation, in order
+
+
+def place_of(model: Model, statement: Statement) -> Place:
+    return model.position[statement], math.inf
+
+
+def synchronisation(model: Model, launch: Site) -> dict[Statement, Place]:
+    return {s: place_of(model, s) for s in launch.statements if not s.write}
+
+
+def timeline(syncs: Syncs, statement: Statement, place: Place) -> Timeline:
+    return Timeline(statement, tuple(syncs), sum(other < place for other in syncs.values()))
 
 
 @dataclass(frozen=True)
@@ -121,11 +170,13 @@ class Timeline:
 
 @CACHES.memo()
 def frontiers(
-    timeline: Timeline, queue: str | ir.Ring | None, reach: Reach
+    timeline: Timeline, queue: str | ir.Ring | None, fence: ir.FenceKind | None, reach: Reach
 ) -> tuple[Frontier, ...]:
     """An access in this queue, by a thread within reach, is over if it precedes any of these."""
     # Whoever receives an item knows that its copies are complete, without a barrier.
     passed = timeline.passed_by_threads("thread" if isinstance(queue, ir.Ring) else reach)
+    if fence:
+        passed = (timeline.last(frontier, is_fence(fence)) for frontier in passed)
     if queue is None:
         return tuple(passed)
     return tuple(done for frontier in passed for done in timeline.completed(frontier, queue))

@@ -13,6 +13,7 @@ from tirsched.checker.hazards import race_faults
 from tirsched.checker.launches import placement_faults
 from tirsched.checker.programs import program_faults, unproved_assumption
 from tirsched.checker.reference import require_lineage
+from tirsched.checker.unwritten import unwritten_faults
 from tirsched.hardware.target import Target
 
 
@@ -33,6 +34,7 @@ def placed_faults(
         is_new = fault.severity == "note" and fault.identity not in _assumptions(scheduled)
         yield unproved_assumption(fault) if is_new else fault
     yield from race_faults(model)
+    yield from unwritten_faults(model)
 
 
 def _assumptions(program: ir.Program) -> set[object]:

@@ -15,10 +15,8 @@ from tirsched.codegen.emitter import Emitter
 from tirsched.codegen.integers import from_bool
 from tirsched.codegen.nodes import Node
 from tirsched.codegen.values import Value, constant
-from tirsched.errors import ScheduleError
-from tirsched.hardware import reduction
-from tirsched.hardware.shared_memory import Pool
-from tirsched.hardware.thread_axes import thread_index
+from tirsched.hardware import shared_memory
+from tirsched.hardware.thread_axes import butterfly, thread_index
 from tirsched.ir import dtypes, fragments, layout
 from tirsched.polyhedra import Simplifier
 
@@ -46,13 +44,8 @@ class DeviceEmitter(Emitter):
         self.axes = launch.axes  # those that are launched
         self.parameters: list[Parameter] = []
         self._prologue: list[Node] = []
-        self.shared = Pool(launch)
-        self.pool_bytes = self.shared.bytes
-        if self.pool_bytes > self.target.max_shared_bytes:
-            raise ScheduleError(
-                f"a kernel needs {self.pool_bytes} bytes of shared memory, and {self.target} has "
-                f"{self.target.max_shared_bytes}"
-            )
+        self.spans = shared_memory.spans(launch)
+        self.pool_bytes = shared_memory.pool_bytes(launch)
         self.pool: Node = None
         self._ranges = Simplifier(ir.Program("", (), ()), keep_unit_loops=False)
         for stmt in ir.walk(launch):
@@ -75,7 +68,7 @@ class DeviceEmitter(Emitter):
 
     @property
     def is_pool_dynamic(self) -> bool:
-        asked = any(buffer.scope == "shared.dyn" for buffer in self.shared.buffers)
+        asked = any(isinstance(t, ir.Buffer) and t.scope == "shared.dyn" for t in self.spans)
         return asked or self.pool_bytes > self.target.max_static_shared_bytes
 
     def lane(self, group: int) -> ir.Expr:
@@ -155,7 +148,7 @@ class DeviceEmitter(Emitter):
             case ir.ThreadReduce():
                 self._reduce(stmt)
             case ir.Allocate() if stmt.buffer.is_shared:
-                self.place_in_pool(stmt.buffer, self.shared.buffers[stmt.buffer])
+                self.place_in_pool(stmt.buffer, self.spans[stmt.buffer].start)
             case ir.Allocate() if stmt.buffer.is_fragment:
                 self.code.add(*instructions.allocate_fragment(self, stmt.buffer))
             case ir.Allocate():
@@ -164,7 +157,7 @@ class DeviceEmitter(Emitter):
                 super().placed_statement(stmt)
 
     def _allocate_pool(self) -> None:
-        alignment = self.shared.alignment
+        alignment = max(shared_memory.LEAST_ALIGNMENT, *map(shared_memory.alignment, self.spans))
         scope = "shared.dyn" if self.is_pool_dynamic else "shared"
         if self.is_pool_dynamic:
             alignment = max(alignment, _DYNAMIC_POOL_ALIGNMENT)
@@ -178,18 +171,24 @@ class DeviceEmitter(Emitter):
         self.code.add(nodes.view(node, tirx.address_of(start)))
 
     def _reduce(self, stmt: ir.ThreadReduce) -> None:
-        plan = reduction.Reduction(self.launch, stmt)
-        scratch = ir.Buffer("partials", (ir.integer(plan.slots),), stmt.result.dtype, "shared")
-        if plan.slots:
-            self.place_in_pool(scratch, self.shared.reductions)
-        self.code.add(self.body(plan.expand(scratch)))
+        """In each round, lanes swap their totals with those twice as far away as in the last."""
+        assert stmt.segment, "only a segment within a warp is an instruction"
+        dtype, first = stmt.result.dtype, nodes.integer(0)
+        mine, theirs = ir.Var("mine", dtype), ir.Var("theirs", dtype)
+        total = self.from_memory(tirx.BufferLoad(self.buffer(stmt.partial), [first]), dtype)
+        stride = butterfly(self.launch, stmt.threads).stride
+        for level in range(stmt.segment.bit_length() - 1):
+            lane = self.index(ir.index_op("^", self.lane(self.launch.warp_size), stride << level))
+            self.variables[mine] = total = self.named(mine.name, total)
+            self.variables[theirs] = self.named(theirs.name, self._shuffled(total, lane, dtype))
+            total = self.evaluate(ir.Binary(stmt.op, mine, theirs))
+        self.code.add(
+            tirx.BufferStore(self.buffer(stmt.result), self.to_memory(total, dtype), [first])
+        )
 
-    def function(self, name: str, args: list[Value], dtype: str, exact: bool) -> Value:
-        if name != reduction.SHUFFLE:
-            return super().function(name, args, dtype, exact)
+    def _shuffled(self, value: Value, lane: Node, dtype: str) -> Value:
         stored, bits = self.storage(dtype), f"uint{dtypes.bits(dtype)}"
-        lane = args[1].cast_node("int32")
-        whole = self.code.keep(tirx.reinterpret(bits, self.to_memory(args[0], dtype)))
+        whole = self.code.keep(tirx.reinterpret(bits, self.to_memory(value, dtype)))
         words = []
         for shift in range(0, dtypes.bits(dtype), 32):
             amount = nodes.integer(shift, bits)

@@ -107,13 +107,8 @@ class Emitter(Translator):
                 raise NotVectorizable
             case ir.IntrinsicCall():
                 self.code.add(instructions.emit_call(self, stmt))
-            case ir.Commit() | ir.Wait():
-                self.queue_step(stmt)
             case _:
                 self.placed_statement(stmt)
-
-    def queue_step(self, stmt: ir.Commit | ir.Wait) -> None:
-        """Nothing, where every operation is complete as soon as it is issued."""
 
     def placed_statement(self, stmt: ir.Stmt) -> None:
         """A statement whose meaning depends on where the code runs."""

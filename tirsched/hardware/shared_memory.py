@@ -1,58 +1,44 @@
-"""Where everything lies in a kernel's shared memory: its buffers, and then what we add."""
+"""Where a placed kernel has put everything in its shared memory."""
 
 from __future__ import annotations
 
 from tirsched import ir
-from tirsched.errors import ScheduleError
-from tirsched.hardware.reduction import SCRATCH_ALIGNMENT, reduction_scratch_bytes
-from tirsched.ir import dtypes, layout
+from tirsched.hardware.synchronisation import MBARRIER_BYTES
+from tirsched.ir import layout
 
-BARRIER_BYTES = 8
-
-
-def added_shared_bytes(launch: ir.Launch) -> int:
-    """What the kernel's reductions and rings need, after its own buffers rounded up to 16 bytes."""
-    return reduction_scratch_bytes(launch) + sum(map(_ring_bytes, rings(launch)))
+Tenant = ir.Buffer | ir.Ring
+LEAST_ALIGNMENT = 16
 
 
-def rings(launch: ir.Launch) -> list[ir.Ring]:
-    users = (s for s in ir.walk(*launch.body) if isinstance(s, ir.Handoff | ir.BulkCopy))
-    return list(dict.fromkeys(stmt.ring for stmt in users if stmt.ring))
+def tenants(launch: ir.Launch) -> list[Tenant]:
+    """What needs shared memory: the shared buffers, and the rings for their mbarriers."""
+    stmts = list(ir.walk(launch))
+    buffers = [s.buffer for s in stmts if isinstance(s, ir.Allocate) and s.buffer.is_shared]
+    rings = [s.ring for s in stmts if isinstance(s, ir.Handoff | ir.BulkCopy) and s.ring]
+    return [*buffers, *dict.fromkeys(rings)]
 
 
-def _ring_bytes(ring: ir.Ring) -> int:
-    return 2 * ring.slots * BARRIER_BYTES
+def size(tenant: Tenant) -> int:
+    """In bytes."""
+    if isinstance(tenant, ir.Ring):
+        return 2 * tenant.slots * MBARRIER_BYTES
+    return layout.size_in_bytes(tenant) or 0
 
 
-class Pool:
-    """Offsets are in bytes. A buffer that was given none goes after the others."""
+def alignment(tenant: Tenant) -> int:
+    return MBARRIER_BYTES if isinstance(tenant, ir.Ring) else layout.alignment(tenant)
 
-    def __init__(self, launch: ir.Launch) -> None:
-        allocations = [s for s in ir.walk(*launch.body) if isinstance(s, ir.Allocate)]
-        self.buffers: dict[ir.Buffer, int] = {}
-        self.bytes = 0
-        for stmt in sorted(allocations, key=lambda stmt: stmt.pool_offset is None):
-            if stmt.buffer.is_shared:
-                self._add(stmt.buffer, stmt.pool_offset)
-        self.reductions = layout.round_up(self.bytes, SCRATCH_ALIGNMENT)
-        self.bytes = self.reductions + reduction_scratch_bytes(launch)
-        self.rings: dict[ir.Ring, int] = {}
-        for ring in rings(launch):
-            self.rings[ring] = self.bytes
-            self.bytes += _ring_bytes(ring)
-        self.alignment = max([SCRATCH_ALIGNMENT, *map(layout.alignment, self.buffers)])
 
-    def _add(self, buffer: ir.Buffer, offset: int | None) -> None:
-        cells, alignment = layout.constant_cells(buffer), layout.alignment(buffer)
-        if cells is None:
-            raise ScheduleError(f"{buffer.name} is in shared memory, so needs a fixed size")
-        if buffer.swizzle and not layout.fits_swizzle(buffer):
-            raise ScheduleError(
-                f"{buffer.name} is swizzled, so must be dense, with a multiple of "
-                f"{layout.SWIZZLE_ROWS} rows that are each a multiple of {buffer.swizzle} bytes"
-            )
-        offset = layout.round_up(self.bytes, alignment) if offset is None else offset
-        if offset % alignment:
-            raise ValueError(f"the offset of {buffer.name} is not a multiple of {alignment} bytes")
-        self.buffers[buffer] = offset
-        self.bytes = max(self.bytes, offset + cells * dtypes.itemsize(buffer.dtype))
+def spans(launch: ir.Launch) -> dict[Tenant, range]:
+    """The bytes of each tenant that has been given some."""
+    allocations = (s for s in ir.walk(launch) if isinstance(s, ir.Allocate) and s.buffer.is_shared)
+    offsets: dict[Tenant, int] = {
+        s.buffer: s.pool_offset for s in allocations if s.pool_offset is not None
+    }
+    offsets.update(launch.rings)
+    return {tenant: range(start, start + size(tenant)) for tenant, start in offsets.items()}
+
+
+def pool_bytes(launch: ir.Launch) -> int:
+    end = max((span.stop for span in spans(launch).values()), default=0)
+    return layout.round_up(end, LEAST_ALIGNMENT)

@@ -35,6 +35,7 @@ from tirsched.ir.stmt import (
     BufferRegion,
     BulkCopy,
     Commit,
+    Fence,
     For,
     Handoff,
     If,
@@ -221,20 +222,26 @@ class _Printer:
                             f"T.launch_thread({quoted(axis.thread)}, {exprs.index(axis.extent)})"
                         )
                         self._line(f"{exprs.name(axis.var)} = {launch}")
+                    for ring, offset in stmt.rings:
+                        self._line(f"T.open_ring({quoted(ring.name)}, pool_offset={offset})")
                     self.body(stmt.body)
             case Barrier():
                 self._line(f"T.barrier({quoted(stmt.scope)})")
             case ThreadReduce():
                 result, partial = exprs.name(stmt.result), exprs.name(stmt.partial)
                 how = f"{quoted(stmt.op)}, {partial}[0], threads={attribute_text(stmt.threads)}"
+                how += f", segment={stmt.segment}" if stmt.segment else ""
                 self._line(f"{result}[0] = T.thread_reduce({how})")
             case IntrinsicCall():
                 arguments = [quoted(stmt.intrinsic), *map(self._tile, stmt.tiles)]
                 self._line(f"T.intrinsic({', '.join(arguments)})")
+            case Fence():
+                self._line(f"T.fence({quoted(stmt.kind)})")
             case Commit():
                 self._line(f"T.commit({quoted(stmt.queue)})")
             case Wait():
-                self._line(f"T.wait({quoted(stmt.queue)}, pending={stmt.pending})")
+                writes = ", writes=True" if stmt.writes else ""
+                self._line(f"T.wait({quoted(stmt.queue)}, pending={stmt.pending}{writes})")
             case Handoff():
                 self._line(f"T.{stmt.action}({self._item(stmt.ring, stmt.number)})")
             case Producer():

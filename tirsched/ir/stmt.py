@@ -155,6 +155,8 @@ class Launch:
     body: Body
     warp_size: int = 32
     specialized: bool = False  # whether the `Producer` has a warp of its own, beyond the axes
+    # Where each ring's mbarriers lie in shared memory. They are ready before the body starts.
+    rings: tuple[tuple[Ring, int], ...] = ()
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -167,7 +169,10 @@ class Barrier:
 @dataclass(frozen=True, slots=True, eq=False)
 class ThreadReduce:
     """Gives every thread, in `result[0]`, the combination by `op` of `partial[0]` over the threads
-    that differ from it only along `threads`.
+    that differ from it only along `threads`: its *team*, which is numbered along x first.
+
+    With a `segment`, only so many members combine: those whose numbers have the same quotient by
+    it. Only that form is an instruction, and only if each segment lies within a warp.
 
     The whole thread block must reach it together. It orders no other memory access.
     """
@@ -177,7 +182,11 @@ class ThreadReduce:
     op: str  # a Binary operator: + * min max and or & | ^
     threads: tuple[str, ...]
     location: Location | None = None
-    claim: Claim | None = None  # its name continues with the combined thread's index
+    claim: Claim | None = None  # for the term that the member at `PEER` in the segment gives
+    segment: int | None = None
+
+
+PEER = Var("peer")
 
 
 @dataclass(frozen=True, slots=True)
@@ -227,11 +236,28 @@ class Commit:
 class Wait:
     """Each thread waits until all but its latest `pending` groups are complete.
 
-    The whole thread block must reach it. For "store", only the reads are then complete.
+    The whole thread block must reach it. For "store", only the reads are then complete, unless it
+    waits for the `writes` too, as the end of a kernel must.
     """
 
     queue: Queue
     pending: int
+    writes: bool = False
+
+
+FenceKind: TypeAlias = Literal["shared", "global", "mma"]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Fence:
+    """Orders each thread's finished accesses before later asynchronous ones. All must reach it.
+
+    "shared" and "global" are proxy fences: bulk copies and asynchronous intrinsics reach memory
+    through the asynchronous proxy, and all else through the generic one. "global" covers shared
+    memory too. "mma" does the same for the registers of an asynchronous intrinsic.
+    """
+
+    kind: FenceKind
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -283,6 +309,8 @@ class BulkCopy:
 
 
 Placed: TypeAlias = Launch | Barrier | ThreadReduce | IntrinsicCall
-Asynchronous: TypeAlias = Commit | Wait | Handoff | Producer | BulkCopy
+Asynchronous: TypeAlias = Commit | Wait | Fence | Handoff | Producer | BulkCopy
+# What the whole thread block must reach together.
+Synchronising: TypeAlias = Barrier | ThreadReduce | Commit | Wait | Fence | Handoff | Producer
 Stmt: TypeAlias = Store | Let | Allocate | For | If | Block | Placed | Asynchronous
 Body: TypeAlias = tuple[Stmt, ...]

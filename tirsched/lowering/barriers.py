@@ -1,70 +1,119 @@
-"""Places the barriers that a kernel needs, and no others."""
+"""Places the barriers and proxy fences that a kernel needs, and no others.
+
+The model is built once. Each proposal is a point of synchronisation between its statements, which
+the checker's happens-before is asked about, and only those that are kept go into the program.
+"""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from tirsched import ir
-from tirsched.analysis import Model, Site, Statement, model_of
-from tirsched.checker.hazards import Hazard, block_hazards
+from tirsched.analysis import Model, Statement, model_of
+from tirsched.checker.conflicts import Pair
+from tirsched.checker.hazards import Hazard, block_conflicts, unordered
+from tirsched.checker.ordering import Place, needed_fence, synchronisation
 from tirsched.lowering.guards import with_uniform_syncs
-
-_MOST_BARRIERS = 512
 
 
 def with_barriers(program: ir.Program) -> ir.Body:
-    for launch in [stmt for stmt in ir.walk(*program.body) if isinstance(stmt, ir.Launch)]:
-        body = ir.replace_stmt(program.body, launch, _Placer(program, launch).synchronised())
-        program = replace(program, body=body)
-    return program.body
+    body, model = program.body, model_of(program)
+    for launch in (stmt for stmt in ir.walk(*body) if isinstance(stmt, ir.Launch)):
+        body = ir.replace_stmt(body, launch, _Placer(model, launch).synchronised())
+    return body
+
+
+class _Proposal(NamedTuple):
+    statement: Statement
+    target: ir.Stmt  # which it goes before
+    place: Place
 
 
 class _Placer:
-    def __init__(self, program: ir.Program, launch: ir.Launch) -> None:
-        self.program, self.original = program, launch
-
-    def _survey(self, launch: ir.Launch) -> tuple[Model, Site, list[Hazard]]:
-        body = ir.replace_stmt(self.program.body, self.original, launch)
-        model = model_of(replace(self.program, body=body))
-        site = model.site(launch)
-        return model, site, [h for h in block_hazards(model, site) if h.level is not None]
+    def __init__(self, model: Model, launch: ir.Launch) -> None:
+        self.model, self.launch, self.site = model, launch, model.site(launch)
+        self.written = synchronisation(model, self.site)
+        self.depths = {path[-1]: len(path) for path in ir.walk_paths(launch.body)}
+        self.proposals: list[_Proposal] = []
 
     def synchronised(self) -> ir.Launch:
+        pairs = block_conflicts(self.site)
+        self._add_barriers(pairs)
+        self._add_fences(pairs)
+        body = self._inserted(self.launch.body)
+        return with_uniform_syncs(replace(self.launch, body=ir.map_stmts(body, _unvectored)))
+
+    def _inserted(self, body: ir.Body) -> ir.Body:
+        result: list[ir.Stmt] = []
+        for stmt in body:
+            before = sorted((p for p in self.proposals if p.target is stmt), key=lambda p: p.place)
+            result += [p.statement.node for p in before if p.statement.node]
+            result.append(ir.map_children(stmt, self._inserted))
+        return body if tuple(result) == body else tuple(result)
+
+    def _propose(self, node: ir.Barrier | ir.Fence, target: ir.Stmt) -> _Proposal:
+        """All threads will reach it, since guards on the thread are moved out of its way."""
+        site = self.model.site(target)
+        threads = [loop.dim for loop in site.outside.threads]
+        domain = tuple(dict.fromkeys(r.separate(threads)[1] for r in site.outside.domain))
+        first = self.model.position[site.statements[0]]
+        place = first, self.depths[target], isinstance(node, ir.Barrier), len(self.proposals)
+        return _Proposal(Statement(node, site.outside, site.outside.loops, domain), target, place)
+
+    def _hazards(self, pair: Pair, proposals: list[_Proposal], fenced: bool) -> list[Hazard]:
+        places = {**self.written, **{p.statement: p.place for p in proposals}}
+        syncs = dict(sorted(places.items(), key=lambda item: item[1]))
+        fence = needed_fence(pair.first, pair.second) if fenced else None
+        found = unordered(self.model, syncs, pair, fence)
+        return [hazard for hazard in found if fenced or hazard.level is not None]
+
+    def _add_barriers(self, pairs: list[Pair]) -> None:
         """Inner loops go first, since their barriers may also serve the outer ones."""
-        launch = self.original
-        for _ in range(_MOST_BARRIERS):
-            model, site, hazards = self._survey(launch)
-            if not hazards:
-                return self._pruned(launch)
-            is_one_warp = site.inside.thread_index.bounds[1] < launch.warp_size
-            for hazard in sorted(hazards, key=partial(_urgency, model)):
-                is_local = hazard.reach == "warp" and not is_one_warp
-                barrier = ir.Barrier("warp" if is_local else "block")
-                target = _place(model, launch, hazard)
-                if not _follows(launch, target, barrier):
-                    break
-            else:
-                break  # no barrier has helped, and the final check will say why
-            body = ir.map_stmts(
-                ir.replace_stmt(launch.body, target, (barrier, target)), _unvectored
-            )
-            launch = with_uniform_syncs(replace(launch, body=body))
-        return launch
+        pairs = open_pairs = [pair for pair in pairs if self._hazards(pair, [], False)]
+        while hazards := [h for p in open_pairs for h in self._hazards(p, self.proposals, False)]:
+            open_pairs = list(dict.fromkeys(hazard.pair for hazard in hazards))
+            options = map(self._barrier_for, sorted(hazards, key=partial(_urgency, self.model)))
+            if not (proposal := next(filter(self._is_new, options), None)):
+                return  # no barrier has helped, and the last proof will say why
+            self.proposals.append(proposal)
+        if len(self.proposals) > 1:
+            self._prune(self.proposals[:-1], pairs, False)  # the last one was needed
 
-    def _pruned(self, launch: ir.Launch) -> ir.Launch:
-        barriers = [stmt for stmt in ir.walk(launch) if isinstance(stmt, ir.Barrier)]
-        for barrier in barriers if len(barriers) > 1 else ():
-            without = replace(launch, body=ir.replace_stmt(launch.body, barrier, ()))
-            if not self._survey(without)[2]:
-                launch = without
-        return launch
+    def _barrier_for(self, hazard: Hazard) -> _Proposal:
+        is_one_warp = self.site.inside.thread_index.bounds[1] < self.launch.warp_size
+        barrier = ir.Barrier("warp" if hazard.reach == "warp" and not is_one_warp else "block")
+        return self._propose(barrier, _place(self.model, self.launch, hazard))
+
+    def _is_new(self, proposal: _Proposal) -> bool:
+        scope = getattr(proposal.statement.node, "scope", None)
+        taken = (p.statement.node for p in self.proposals if p.target is proposal.target)
+        return all(getattr(node, "scope", None) != scope for node in taken)
+
+    def _add_fences(self, pairs: list[Pair]) -> None:
+        """A proxy fence may be needed wherever threads tell others what they have done."""
+        kinds = {pair: needed_fence(pair.first, pair.second) for pair in pairs}
+        pairs = [p for p in pairs if kinds[p] in ("shared", "global")]
+        if not (pairs := [pair for pair in pairs if self._hazards(pair, self.proposals, True)]):
+            return
+        kind: ir.FenceKind = "global" if "global" in map(kinds.get, pairs) else "shared"
+        targets = [p.target for p in self.proposals]
+        targets += [s.node for s in self.written if s.node and _tells_others(s.node)]
+        fences = [self._propose(ir.Fence(kind), target) for target in dict.fromkeys(targets)]
+        self.proposals += fences
+        if len(fences) > 1:
+            self._prune(fences, pairs, True)
+
+    def _prune(self, candidates: list[_Proposal], pairs: list[Pair], fenced: bool) -> None:
+        for candidate in sorted(candidates, key=lambda proposal: proposal.place):
+            without = [p for p in self.proposals if p is not candidate]
+            if not any(self._hazards(pair, without, fenced) for pair in pairs):
+                self.proposals = without
 
 
-def _follows(launch: ir.Launch, stmt: ir.Stmt, barrier: ir.Barrier) -> bool:
-    siblings = ir.children(next(s for s in ir.walk(launch) if stmt in ir.children(s)))
-    previous = siblings[: siblings.index(stmt)][-1:]
-    return any(isinstance(s, ir.Barrier) and s.scope == barrier.scope for s in previous)
+def _tells_others(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Barrier) or isinstance(stmt, ir.Handoff) and stmt.action == "release"
 
 
 def _unvectored(stmt: ir.Stmt) -> ir.Stmt:

@@ -7,8 +7,6 @@ from dataclasses import replace
 
 from tirsched import ir
 
-_SYNCS = ir.Barrier | ir.ThreadReduce | ir.Commit | ir.Wait | ir.Handoff | ir.Producer
-
 
 def starts_a_reduction(stmt: ir.Stmt, partials: Collection[ir.Buffer]) -> bool:
     """Every thread must start from the identity, even one that has no term."""
@@ -16,7 +14,7 @@ def starts_a_reduction(stmt: ir.Stmt, partials: Collection[ir.Buffer]) -> bool:
 
 
 def has_sync(*body: ir.Stmt) -> bool:
-    return any(isinstance(stmt, _SYNCS) for stmt in ir.walk(*body))
+    return any(isinstance(stmt, ir.Synchronising) for stmt in ir.walk(*body))
 
 
 def with_uniform_syncs(launch: ir.Launch) -> ir.Launch:
@@ -30,7 +28,7 @@ def with_uniform_syncs(launch: ir.Launch) -> ir.Launch:
         return tuple(guard(condition, stmt) for stmt in body)
 
     def guard(condition: ir.Expr, stmt: ir.Stmt) -> ir.Stmt:
-        if isinstance(stmt, _SYNCS | ir.Allocate) or starts_a_reduction(stmt, partials):
+        if isinstance(stmt, ir.Synchronising | ir.Allocate) or starts_a_reduction(stmt, partials):
             return stmt
         if isinstance(stmt, ir.Let):
             unused = ir.reduction_identity("+", stmt.var.dtype)

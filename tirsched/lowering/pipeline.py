@@ -11,12 +11,14 @@ from tirsched.checker import Fault, program_faults, with_reference
 from tirsched.checker.bounds import requirements
 from tirsched.checker.dataflow import dataflow_fault
 from tirsched.checker.placed import placed_faults
+from tirsched.checker.unwritten import read_unwritten
 from tirsched.diagnostics import decisive
 from tirsched.errors import ScheduleError
 from tirsched.hardware import bulk_copies, contracts
 from tirsched.hardware.target import Target
-from tirsched.lowering import flatten, guards, kernels, marks, vectors
+from tirsched.lowering import flatten, guards, kernels, marks, queues, vectors
 from tirsched.lowering.barriers import with_barriers
+from tirsched.lowering.clearing import cleared
 from tirsched.lowering.copies import with_asynchronous_copies
 from tirsched.lowering.fragments import with_layouts
 from tirsched.lowering.meanings import with_meanings
@@ -27,6 +29,7 @@ from tirsched.lowering.shared_pool import with_shared_pools
 from tirsched.lowering.stages import pipelined
 from tirsched.lowering.thread_reductions import with_thread_reductions
 from tirsched.lowering.virtual_threads import without_virtual_threads
+from tirsched.lowering.warp_reductions import with_warp_reductions
 from tirsched.polyhedra import Simplifier
 
 
@@ -92,7 +95,7 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
         body, private = kernels.with_kernels(
             program, target.warp_size if target else 64 if lanes == 64 else 32
         )
-        program = then(body)
+        program = with_warp_reductions(then(body))
     wide = program
     program = then(narrowed(program, private))
     if any(axes and buffer.scope == "global" for buffer, axes in private.items()):
@@ -109,10 +112,21 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
         body, alignments = vectors.with_aligned_vectors(program, target)
         program = then(body)
     program = _with_storage(program, alignments, is_gpu)
-    if is_gpu:
-        program = then(with_barriers(then(with_shared_pools(program))))
-        program = then(guards.hoisted(program.body))
-    return Placement(scheduled, program, target, wide)
+    placed = _finished(program, target)
+    if unwritten := read_unwritten(model_of(placed)):
+        placed = _finished(then(cleared(program.body, unwritten)), target)
+    return Placement(scheduled, placed, target, wide)
+
+
+def _finished(program: ir.Program, target: Target | None) -> ir.Program:
+    """The passes that must see every access."""
+    if any(isinstance(stmt, ir.Launch) for stmt in ir.walk(*program.body)):
+        program = replace(program, body=queues.without_idle_queues(program.body, target))
+        program = replace(program, body=with_shared_pools(program))
+        program = replace(
+            program, body=guards.hoisted(queues.with_mma_fences(with_barriers(program)))
+        )
+    return program
 
 
 def _require_fit(program: ir.Program, target: Target | None, is_gpu: bool) -> None:

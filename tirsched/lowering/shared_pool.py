@@ -2,48 +2,52 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import replace
 
 from tirsched import ir
-from tirsched.analysis import Site, model_of
+from tirsched.analysis import model_of
 from tirsched.checker.pool import live_span, overlap
+from tirsched.hardware import shared_memory
+from tirsched.hardware.shared_memory import Tenant
 from tirsched.ir import layout
 
 # Reusing memory costs barriers, so it is done only once the pool is large enough to matter.
 _REUSE_ABOVE = 32 * 1024
-_LEAST_ALIGNMENT = 16
+_ALWAYS = range(sys.maxsize)
 
 
 def with_shared_pools(program: ir.Program) -> ir.Body:
-    offsets: dict[ir.Buffer, int] = {}
-    for site in model_of(program).sites:
-        if isinstance(site.node, ir.Launch):
-            offsets |= _offsets(site)
+    body = program.body
+    for launch in (stmt for stmt in ir.walk(*body) if isinstance(stmt, ir.Launch)):
+        body = ir.replace_stmt(body, launch, _laid_out(launch, _offsets(program, launch)))
+    return body
 
+
+def _laid_out(launch: ir.Launch, offsets: dict[Tenant, int]) -> ir.Launch:
     def place(stmt: ir.Stmt) -> ir.Stmt:
         if isinstance(stmt, ir.Allocate) and stmt.buffer in offsets:
             return replace(stmt, pool_offset=offsets[stmt.buffer])
         return stmt
 
-    return ir.map_stmts(program.body, place)
+    rings = tuple((ring, start) for ring, start in offsets.items() if isinstance(ring, ir.Ring))
+    return replace(launch, body=ir.map_stmts(launch.body, place), rings=rings)
 
 
-def _offsets(launch: Site) -> dict[ir.Buffer, int]:
-    buffers = [s.buffer for s in ir.walk(launch.node) if isinstance(s, ir.Allocate)]
-    sizes = {buffer: layout.size_in_bytes(buffer) or 0 for buffer in buffers if buffer.is_shared}
-    reuses = sum(sizes.values()) > _REUSE_ABOVE
-    # The copy engine may be at work on its buffers at any time.
-    copies = (stmt for stmt in ir.walk(launch.node) if isinstance(stmt, ir.BulkCopy))
-    kept = {tile.buffer for copy in copies for tile in copy.tiles} if reuses else set(sizes)
-    always = range(len(launch.statements))
-    lives = {buffer: always if buffer in kept else live_span(launch, buffer) for buffer in sizes}
-    placed: dict[ir.Buffer, range] = {}
-    for buffer in sorted(sizes, key=lambda buffer: -sizes[buffer]):
-        taken = [span for other, span in placed.items() if overlap(lives[other], lives[buffer])]
-        multiple = max(_LEAST_ALIGNMENT, layout.alignment(buffer))
-        starts = sorted(
-            -(-end // multiple) * multiple for end in (0, *(span.stop for span in taken))
-        )
-        spans = (range(start, start + sizes[buffer]) for start in starts)
-        placed[buffer] = next(span for span in spans if not any(overlap(span, t) for t in taken))
-    return {buffer: span.start for buffer, span in placed.items()}
+def _offsets(program: ir.Program, launch: ir.Launch) -> dict[Tenant, int]:
+    """First fit, largest first."""
+    sizes = {tenant: shared_memory.size(tenant) for tenant in shared_memory.tenants(launch)}
+    lives = dict.fromkeys(sizes, _ALWAYS)
+    if sum(sizes.values()) > _REUSE_ABOVE:
+        # The copy engine may be at work on its buffers at any time.
+        kept = ir.touched_buffers(*(s for s in ir.walk(launch) if isinstance(s, ir.BulkCopy)))
+        reusable = [t for t in sizes if isinstance(t, ir.Buffer) and t not in kept]
+        lives.update((t, live_span(model_of(program).site(launch), t)) for t in reusable)
+    placed: dict[Tenant, range] = {}
+    for tenant in sorted(sizes, key=lambda tenant: -sizes[tenant]):
+        taken = [span for other, span in placed.items() if overlap(lives[other], lives[tenant])]
+        multiple = max(shared_memory.LEAST_ALIGNMENT, shared_memory.alignment(tenant))
+        starts = sorted(layout.round_up(end, multiple) for end in (0, *(s.stop for s in taken)))
+        spans = (range(start, start + sizes[tenant]) for start in starts)
+        placed[tenant] = next(span for span in spans if not any(overlap(span, t) for t in taken))
+    return {tenant: span.start for tenant, span in placed.items()}

@@ -37,7 +37,7 @@ def pipelined(body: ir.Body) -> ir.Body:
         kernel = _Stager()
         inner = kernel.body(stmt.body, ())
         if any(queue_of(node) == "store" for node in ir.walk(stmt)):
-            inner = *inner, ir.Wait("store", 0)
+            inner = *inner, ir.Wait("store", 0, writes=True)
         launch = replace(
             stmt, body=(*kernel.allocations, *inner), specialized=kernel.is_specialized
         )

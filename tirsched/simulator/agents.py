@@ -49,13 +49,13 @@ class ThreadBlock:
         return self._fragments.setdefault((lifetime, group), Registers())
 
     def keep_step(self, thread: Thread, step: Hashable, visit: Visit, doing: str) -> None:
-        """All threads pass the same commits and waits, though none waits for another there."""
+        """All threads pass the same commits, waits and fences, though none waits for another."""
         if thread.queue_steps == len(self._queue_steps):
             self._queue_steps.append((step, visit, doing))
         expected, first_visit, first_doing = self._queue_steps[thread.queue_steps]
         if step != expected:
             raise faults.divergence(
-                "the threads of a thread block reach different commits or waits",
+                "the threads of a thread block reach different commits, waits or fences",
                 [(first_visit, first_doing), (visit, f"{doing} instead")],
             )
         thread.queue_steps += 1
@@ -63,7 +63,7 @@ class ThreadBlock:
     def require_all_steps(self, thread: Thread) -> None:
         for _, visit, doing in self._queue_steps[thread.queue_steps :]:
             raise faults.divergence(
-                "only some threads of the thread block reach a commit or a wait",
+                "only some threads of the thread block reach a commit, a wait or a fence",
                 [(visit, doing), (faults.nowhere(thread), "has finished")],
             )
 
@@ -111,6 +111,12 @@ class Thread:
         while len(groups) > pending:
             for moment in groups.popleft():
                 moment.ends[self.number] = self.time
+
+    def fence(self, kind: str, step: Hashable, visit: Visit) -> None:
+        self.block.keep_step(self, step, visit, f'passes a "{kind}" fence')
+        self.advance(self.moment.clock)
+        for covered in (kind, "shared") if kind == "global" else (kind,):
+            self.block.timeline.fences.setdefault((self.number, covered), []).append(self.time)
 
     def bulk_store(self, visit: Visit) -> tuple[Moment, Moment]:
         """The moments of its reads and of its writes."""

@@ -6,6 +6,7 @@ tells others what it has done. A ring's time is the number of its items that hav
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
@@ -21,6 +22,13 @@ class Timeline:
     """Stands for one thread block: clocks of different ones say nothing about each other."""
 
     warp_size: int
+    # By thread and kind, the time just after each of its fences.
+    fences: dict[tuple[int, str], list[int]] = field(default_factory=dict)
+
+    def first_fence(self, thread: int, kind: str, after: int) -> int | None:
+        times = self.fences.get((thread, kind), [])
+        position = bisect_right(times, after)
+        return times[position] if position < len(times) else None
 
 
 @dataclass(eq=False)
@@ -31,6 +39,10 @@ class Flight:
     lacks: str  # why it has not ended, as long as that is so
     awaited_by: int  # how many agents must see it end
     stream: Hashable  # the operations of one issuer and one stream end in order
+
+    @property
+    def is_async_proxy(self) -> bool:
+        return self.stream != "copy"
 
 
 @dataclass(eq=False, slots=True)
@@ -44,7 +56,7 @@ class Moment:
     flight: Flight | None = None
     accumulates: bool = False  # queues up behind its issuer's other such moments
     actor: Hashable = field(init=False)  # each of an actor's moments ends no sooner than the last
-    after: set[Moment] = field(init=False)  # those that it has been found to follow
+    after: set[tuple[Moment, str]] = field(init=False)  # what it is found to follow, and where
 
     def __post_init__(self) -> None:
         stream = self.flight and self.flight.stream
@@ -68,6 +80,19 @@ class Moment:
             return False
         itself = self.lanes.start if len(self.lanes) == 1 else None
         return all(a == itself or self.clock[a] >= time for a, time in earlier.ends.items())
+
+    def is_fenced_from(self, earlier: Moment, memory: str) -> bool:
+        """Whether, if these accesses cross into the asynchronous proxy, a fence lies between."""
+        if not (self.flight and self.flight.is_async_proxy):
+            return True
+        if earlier.flight and earlier.flight.is_async_proxy:
+            return True
+        itself = self.lanes.start if len(self.lanes) == 1 else None
+        for thread, time in earlier.ends.items():
+            fence = self.timeline.first_fence(thread, memory, after=time)
+            if fence is None or thread != itself and self.clock[thread] < fence:
+                return False
+        return True
 
 
 def start_clock(agents: int) -> Clock:

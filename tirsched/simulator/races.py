@@ -23,7 +23,8 @@ class ThreadHistory:
     It keeps each cell's last write, and the last read since then by each actor.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, memory: str = "global") -> None:
+        self._memory = memory
         self._writes: dict[int, _Access] = {}
         self._reads: dict[int, dict[Hashable, _Access]] = {}
 
@@ -41,10 +42,12 @@ class ThreadHistory:
         self._writes[address] = (moment, visit)
 
     def _require_order(self, earlier: _Access, moment: Moment, visit: Visit) -> None:
-        if earlier[0] not in moment.after:
+        if (earlier[0], self._memory) not in moment.after:
             if not moment.follows(earlier[0]):
                 raise _race(earlier, (moment, visit))
-            moment.after.add(earlier[0])
+            if not moment.is_fenced_from(earlier[0], self._memory):
+                raise _race(earlier, (moment, visit), "no proxy fence orders the two")
+            moment.after.add((earlier[0], self._memory))
 
 
 class RegisterHistory(ThreadHistory):
@@ -56,17 +59,21 @@ class RegisterHistory(ThreadHistory):
 
     def _require_order(self, earlier: _Access, moment: Moment, visit: Visit) -> None:
         before = earlier[0]
-        if not before.flight or before is moment or self._settled == (before, moment):
+        if before is moment or self._settled == (before, moment) or moment.queues_behind(before):
             return
-        if not (moment.queues_behind(before) or all(n in before.ends for n in moment.lanes)):
+        if before.flight and not all(n in before.ends for n in moment.lanes):
             raise _race(earlier, (moment, visit))
+        if moment.flight:
+            fences = (moment.timeline.first_fence(n, "mma", t) for n, t in before.ends.items())
+            if None in fences:
+                raise _race(earlier, (moment, visit), "no wgmma fence orders the two")
         self._settled = (before, moment)
 
 
-def _race(earlier: _Access, later: _Access) -> Exception:
+def _race(earlier: _Access, later: _Access, reason: str | None = None) -> Exception:
     first, second = earlier[0], later[0]
     started = [moment.flight.what if moment.flight else None for moment in (first, second)]
-    return faults.race(earlier[1], later[1], _reason(first, second), started)
+    return faults.race(earlier[1], later[1], reason or _reason(first, second), started)
 
 
 def _reason(earlier: Moment, later: Moment) -> str:

@@ -14,7 +14,7 @@ class Pool:
 
     def __init__(self, check_races: bool) -> None:
         self.granules: dict[int, tuple[object, Any]] = {}  # a lifetime and a value
-        self.history = ThreadHistory() if check_races else None
+        self.history = ThreadHistory("shared") if check_races else None
 
 
 class SharedBuffer:

@@ -7,7 +7,7 @@ the last of a group arrives, they all become ready again. At a hand-off it may y
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -70,9 +70,14 @@ class Reduction(Meeting):
 
     combine: Operation
     along: tuple[str, ...]
+    segment: int | None
 
     def hold(self, threads: Sequence[Thread], arrivals: Sequence[Arrival]) -> Sequence[Any]:
-        rows = [tuple(t.axes[axis] for axis in t.axes if axis not in self.along) for t in threads]
+        rows, members = [], Counter[tuple[int, ...]]()
+        for thread in threads:
+            team = tuple(n for axis, n in thread.axes.items() if axis not in self.along)
+            rows.append((team, members[team] // (self.segment or len(threads))))
+            members[team] += 1
         partials = defaultdict(list)
         for row, arrival in zip(rows, arrivals):
             partials[row].append(arrival.offer)

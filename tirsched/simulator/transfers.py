@@ -15,6 +15,7 @@ from tirsched.ir import (
     Commit,
     Const,
     Expr,
+    Fence,
     For,
     Handoff,
     If,
@@ -48,12 +49,15 @@ class TransferTranslator(AccessTranslator):
             self.write(store.buffer, cell, self.converted(store.value).text)
         self.check_offset(store.buffer, cell, store.offset)
 
-    def queue_step(self, stmt: Commit | Wait) -> None:
-        queue, thread = self.source.refer(stmt.queue), self.context.thread
+    def queue_step(self, stmt: Commit | Wait | Fence) -> None:
+        thread = self.context.thread
         place = f"{tuple_of([self.source.refer(stmt), *self.context.trips])}, {self.visit()}"
-        if isinstance(stmt, Commit):
-            self.emit(f"{thread}.commit({queue}, {place})")
+        if isinstance(stmt, Fence):
+            self.emit(f"{thread}.fence({self.source.refer(stmt.kind)}, {place})")
+        elif isinstance(stmt, Commit):
+            self.emit(f"{thread}.commit({self.source.refer(stmt.queue)}, {place})")
         else:
+            queue = self.source.refer(stmt.queue)
             self.emit(f"{thread}.wait({queue}, {max(stmt.pending, 0)}, {place})")
 
     def handoff(self, stmt: Handoff) -> None:

@@ -22,6 +22,7 @@ from tirsched.ir import (
     BulkCopy,
     Commit,
     Const,
+    Fence,
     For,
     Handoff,
     If,
@@ -144,7 +145,7 @@ class Translator(TransferTranslator):
                 self.emit(self._meet(threads.WarpBarrier("a warp barrier", self._warp_size)))
             case ThreadReduce() if outer.thread:
                 self._thread_reduce(stmt)
-            case Commit() | Wait() if outer.thread:
+            case Commit() | Wait() | Fence() if outer.thread:
                 self.queue_step(stmt)
             case Handoff() if outer.thread:
                 self.handoff(stmt)
@@ -276,7 +277,9 @@ class Translator(TransferTranslator):
 
     def _thread_reduce(self, stmt: ThreadReduce) -> None:
         combine = binary_function(stmt.op, stmt.partial.dtype)
-        meeting = threads.Reduction("a cross-thread reduction", None, combine, stmt.threads)
+        meeting = threads.Reduction(
+            "a cross-thread reduction", None, combine, stmt.threads, stmt.segment
+        )
         total = self.assign(self._meet(meeting, self.read(stmt.partial, ["0"])))
         self.write(stmt.result, ["0"], total)
 

@@ -11,9 +11,9 @@ import subprocess
 from pathlib import Path
 
 import tvm
+from support.launches import compile_placed
 
 import tirsched
-from tirsched.codegen import compile_placed
 from tirsched.hardware.target import Target
 from tirsched.runtime import toolchain
 

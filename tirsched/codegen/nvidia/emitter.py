@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,21 +12,15 @@ from tirsched.codegen import nodes
 from tirsched.codegen.device import DeviceEmitter
 from tirsched.codegen.emitter import Emitter
 from tirsched.codegen.nodes import Node
-from tirsched.codegen.nvidia import async_stores, ptx, roles, warpgroup, wide
+from tirsched.codegen.nvidia import async_stores, pins, ptx, roles, wide
 from tirsched.codegen.nvidia.copy_engine import CopyEngine
 from tirsched.codegen.nvidia.numbers import CudaCode, CudaFloats, CudaIntegers
 from tirsched.codegen.nvidia.rings import RingBarriers
 from tirsched.codegen.values import Value, constant
 from tirsched.errors import ScheduleError
+from tirsched.hardware import synchronisation
 from tirsched.hardware.thread_axes import thread_count, thread_index
 from tirsched.ir import index_op, layout
-
-# For each queue, the instructions that close a group and that wait.
-_QUEUES = {
-    "copy": ("cp.async.commit_group", "cp.async.wait_group"),
-    "mma": ("wgmma.commit_group.sync.aligned", "wgmma.wait_group.sync.aligned"),
-    "store": ("cp.async.bulk.commit_group", "cp.async.bulk.wait_group.read"),
-}
 
 
 class CudaEmitter(DeviceEmitter):
@@ -35,14 +28,10 @@ class CudaEmitter(DeviceEmitter):
 
     def __init__(self, host: Emitter, launch: ir.Launch) -> None:
         super().__init__(host, launch)
-        self.rings = {ring: RingBarriers(self, ring) for ring in self.shared.rings}
-        if self.rings and self.target.compute_capability < 90:
-            raise ScheduleError(f"a producer's ring needs sm_90 or later, not {self.target}")
+        self.rings = {ring: RingBarriers(self, ring) for ring, _ in launch.rings}
         self._engine = CopyEngine(self)
-        self._bulk_copies = [s for s in ir.walk(*launch.body) if isinstance(s, ir.BulkCopy)]
-        self._accumulators = warpgroup.fragments_of(warpgroup.asynchronous_calls(launch))
+        self._pinned = pins.pinned_fragments(launch)
         self._in_scope: list[ir.Buffer] = []  # of those
-        self._is_fenced = False
         self._physical = thread_index(launch)
         if launch.specialized:
             self._add_producer()
@@ -62,12 +51,12 @@ class CudaEmitter(DeviceEmitter):
     def whole_body(self, body: ir.Body) -> Node:
         with self.code.scope() as code:
             for ring, barriers in self.rings.items():
-                self.place_in_pool(barriers.buffer, self.shared.rings[ring])
+                self.place_in_pool(barriers.buffer, self.spans[ring].start)
             with self.code.scope() as work:
                 if self.launch.specialized:
                     self._both_roles(body)
                 else:
-                    self._consume(body)
+                    self.code.add(self.body(body))
             if self.rings:
                 self._when(index_op("==", self._physical, 0), self._prepare)
                 self.code.add(nodes.run("__syncthreads"))
@@ -77,8 +66,7 @@ class CudaEmitter(DeviceEmitter):
         self._engine.prefetch()
         for barriers in self.rings.values():
             barriers.initialise()
-        ptx.run(self, "barriers_fence", "fence.mbarrier_init.release.cluster;")
-        self._proxy_fence()
+        ptx.emit(self, synchronisation.OPEN_RINGS)
 
     def _when(
         self, test: ir.Expr, then: Callable[[], None], otherwise: Callable[[], None] | None = None
@@ -105,7 +93,7 @@ class CudaEmitter(DeviceEmitter):
             if shares:
                 self._set_registers("inc", shares[1])
             self._number_consumers()
-            self._consume(roles.consumers_part(body))
+            self.code.add(self.body(roles.consumers_part(body)))
 
         self._when(index_op("<", self._physical, roles.WARPGROUP), produce, consume)
 
@@ -124,38 +112,24 @@ class CudaEmitter(DeviceEmitter):
                 own, rest = (self.integers.apply(op, rest, extent) for op in ("%", "//"))
                 self.variables[axis.var] = self.named(axis.var.name, own)
 
-    def _consume(self, body: ir.Body) -> None:
-        self.code.add(self.body(body))
-        if any(copy.ring is None for copy in self._bulk_copies):
-            instructions = "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"
-            ptx.run(self, "finish_stores", instructions)
-
     def statements(self, body: ir.Body) -> None:
-        """One fence serves a run of asynchronous calls, with the loops around them."""
-        if self._is_fenced or not self._accumulators:
-            super().statements(body)
-            return
         outer = list(self._in_scope)
-        for only_issues, group in itertools.groupby(body, warpgroup.only_issues):
-            run = tuple(group)
-            if only_issues and (calls := warpgroup.asynchronous_calls(*run)):
-                warpgroup.fence(self, warpgroup.fragments_of(calls))
-                self._is_fenced = True
-            super().statements(run)
-            self._is_fenced = False
+        super().statements(body)
         self._in_scope = outer
 
     def placed_statement(self, stmt: ir.Stmt) -> None:
         match stmt:
-            case ir.Barrier() if self._accumulators or self._bulk_copies:
-                self._proxy_fence()
-                super().placed_statement(stmt)
-            case ir.Allocate() if stmt.buffer in self._accumulators:
+            case ir.Allocate() if stmt.buffer in self._pinned:
                 self._in_scope.append(stmt.buffer)
                 super().placed_statement(stmt)
+            case ir.Fence():
+                pins.pin(self, self._in_scope if stmt.kind == "mma" else ())
+                ptx.emit(self, synchronisation.FENCES[stmt.kind])
+            case ir.Commit() | ir.Wait():
+                ptx.emit(self, synchronisation.queue_step(stmt))
+                if isinstance(stmt, ir.Wait) and stmt.queue == "mma":
+                    pins.pin(self, self._in_scope)
             case ir.Handoff():
-                if stmt.action == "release" and self._threads_touch(stmt.ring):
-                    self._proxy_fence()  # their loads must be over before TMA refills the slot
                 self.rings[stmt.ring].hand_off(stmt.action, stmt.number)
             case ir.BulkCopy():
                 self._engine.copy(stmt)
@@ -164,35 +138,6 @@ class CudaEmitter(DeviceEmitter):
                 self.converge()
             case _:
                 super().placed_statement(stmt)
-
-    def _threads_touch(self, ring: ir.Ring) -> bool:
-        slots = {copy.tiles[1].buffer for copy in self._bulk_copies if copy.ring is ring}
-        return not slots.isdisjoint(_touched_by_threads(self.launch))
-
-    def _proxy_fence(self) -> None:
-        """Orders this thread's accesses with those of the copy engine and of wgmma."""
-        tiles = (tile for copy in self._bulk_copies for tile in copy.tiles)
-        by_engine = {tile.buffer for tile in tiles if not tile.buffer.is_shared}
-        if by_engine.isdisjoint(_touched_by_threads(self.launch)):
-            ptx.run(self, "shared_proxy_fence", "fence.proxy.async.shared::cta;")
-        else:
-            ptx.run(self, "proxy_fence", "fence.proxy.async;")
-
-    def queue_step(self, stmt: ir.Commit | ir.Wait) -> None:
-        has_queue = {
-            "copy": self.target.compute_capability >= 80,
-            "mma": self.target.arch == "sm_90a",
-            "store": self.target.compute_capability >= 90,
-        }
-        if not has_queue[stmt.queue]:
-            return
-        commit, wait = _QUEUES[stmt.queue]
-        if isinstance(stmt, ir.Commit):
-            ptx.run(self, f"{stmt.queue}_commit", f"{commit};")
-            return
-        ptx.run(self, f"{stmt.queue}_wait_{stmt.pending}", f"{wait} {stmt.pending};")
-        if stmt.queue == "mma":
-            warpgroup.pin(self, self._in_scope)
 
     def store(self, store: ir.Store) -> None:
         fetch = async_stores.as_fetch(self, store)
@@ -208,7 +153,7 @@ class CudaEmitter(DeviceEmitter):
             return nodes.run("__syncthreads")
         count = layout.round_up(self._consumers, 32)
         with self.code.scope() as code:
-            ptx.run(self, f"barrier_of_{count}", f"bar.sync 1, {count};")
+            ptx.emit(self, synchronisation.consumers_barrier(count))
         return nodes.sequence(code)
 
     def converge(self) -> None:
@@ -246,9 +191,3 @@ class CudaEmitter(DeviceEmitter):
             self.counted_loop(loop, start, constant(count))
         else:
             wide.WideLoop(self, loop, start, count).emit()
-
-
-def _touched_by_threads(launch: ir.Launch) -> set[ir.Buffer]:
-    issued = warpgroup.asynchronous_calls(launch)
-    own = (s for s in ir.walk(launch) if s not in issued and not isinstance(s, ir.BulkCopy))
-    return {buffer for stmt in own for buffer in ir.own_buffers(stmt)}

@@ -14,7 +14,12 @@ from tirsched.codegen.integers import Integers, Make
 from tirsched.codegen.nodes import Node
 from tirsched.codegen.values import NotVectorizable, Value, unknown
 
-_NATIVE = {"+": tirx.Add, "-": tirx.Sub, "*": tirx.Mul}
+
+def _rounded_product(a: Node, b: Node) -> Node:
+    return tirx.call_pure_extern("float16", "__hmul_rn", a, b)  # ptxas would fuse a plain one
+
+
+_NATIVE = {"+": tirx.Add, "-": tirx.Sub, "*": _rounded_product}
 
 
 class CudaCode(Code):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tirsched.codegen.emitter import Emitter
 from tirsched.codegen.nodes import Node
+from tirsched.hardware.synchronisation import Ptx
 
 _DEVICE = "__device__ __forceinline__"
 _SHARED = f"""\
@@ -33,3 +34,7 @@ def run(
     """Adds an instruction that no access to memory is moved across."""
     body = f'asm volatile("{instruction}" :: {inputs}{" " * bool(inputs)}: "memory");'
     emitter.code.add(emitter.call(function(emitter, name, parameters, body), *args))
+
+
+def emit(emitter: Emitter, record: Ptx, *args: Node) -> None:
+    run(emitter, *record, *args)

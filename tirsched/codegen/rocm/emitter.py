@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from tvm import tirx
 
@@ -25,6 +26,14 @@ _NATIVE_IN_FLOAT32 = ("exp", "exp2", "exp10", "log", "log2", "log10")
 
 class RocmFloats(Floats):
     helpers: dict[str, None]
+
+    def apply(self, name: str, *args: Value) -> Value:
+        """LLVM would fuse a float16 product into a sum, without rounding it."""
+        result = super().apply(name, *args)
+        if (name, result.dtype) != ("*", "float16"):
+            return result
+        dtype = nodes.vector_type(result.dtype, result.lanes)
+        return replace(result, node=nodes.llvm_intrinsic("arithmetic.fence", dtype, result.node))
 
     def library_call(self, name: str, dtype: str, lanes: int, *args: Node) -> Node:
         if name not in maths.FUNCTIONS or dtype == "float32" and name in _NATIVE_IN_FLOAT32:

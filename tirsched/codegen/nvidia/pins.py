@@ -1,4 +1,4 @@
-"""The fences around wgmma, which writes its accumulators behind the compiler's back."""
+"""wgmma writes its registers behind the compiler's back, so its fences and waits pin them."""
 
 from __future__ import annotations
 
@@ -17,22 +17,10 @@ _PIN = """#pragma unroll
     asm volatile("" : "+{constraint}"(static_cast<{word}*>(registers)[i]) :: "memory");"""
 
 
-def asynchronous_calls(*stmts: ir.Stmt) -> list[ir.IntrinsicCall]:
-    calls = (stmt for stmt in ir.walk(*stmts) if isinstance(stmt, ir.IntrinsicCall))
-    return [call for call in calls if lookup(call.intrinsic).asynchronous]
-
-
-def only_issues(stmt: ir.Stmt) -> bool:
-    """Whether the statement does nothing between its asynchronous calls that needs a new fence."""
-    return all(
-        isinstance(inner, ir.For | ir.If | ir.Let) or inner in asynchronous_calls(inner)
-        for inner in ir.walk(stmt)
-    )
-
-
-def fragments_of(calls: Iterable[ir.IntrinsicCall]) -> list[ir.Buffer]:
-    buffers = (tile.buffer for call in calls for tile in call.tiles)
-    return list(dict.fromkeys(buffer for buffer in buffers if buffer.is_fragment))
+def pinned_fragments(launch: ir.Launch) -> list[ir.Buffer]:
+    calls = (stmt for stmt in ir.walk(launch) if isinstance(stmt, ir.IntrinsicCall))
+    issued = (call for call in calls if lookup(call.intrinsic).asynchronous)
+    return [buffer for buffer in ir.touched_buffers(*issued) if buffer.is_fragment]
 
 
 def pin(emitter: Emitter, fragments: Iterable[ir.Buffer]) -> None:
@@ -45,8 +33,3 @@ def pin(emitter: Emitter, fragments: Iterable[ir.Buffer]) -> None:
         count = nodes.integer((layout.size_in_bytes(array) or 0) // 4)
         first = emitter.address(fragment, (ir.integer(0),) * len(fragment.shape))
         emitter.code.add(emitter.call(name, first, count))
-
-
-def fence(emitter: Emitter, fragments: Iterable[ir.Buffer]) -> None:
-    pin(emitter, fragments)
-    ptx.run(emitter, "mma_fence", "wgmma.fence.sync.aligned;")

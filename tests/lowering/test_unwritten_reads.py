@@ -1,0 +1,77 @@
+"""A dead read of unwritten scratch is harmless, though compilers take its value as undefined."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.cuda_on_host import compile_for_host
+
+import tirsched
+from tirsched import ir, lowering
+
+TWO_STAGES = """
+@T.prim_func
+def f(a: T.handle, d: T.handle, c: T.handle):
+    n = {n}
+    A = T.match_buffer(a, (n,), "int32")
+    D = T.match_buffer(d, (n,), "int32")
+    C = T.match_buffer(c, (n,), "int32")
+    for thread in range(1):
+        B = T.alloc_buffer((n,), "int32", scope="{scope}")
+        for i in range(n):
+            with T.block("B"):
+                vi = T.axis.remap("S", [i])
+                B[vi] = A[vi] + 1
+        for t, j in T.grid(n, n):
+            with T.block("C"):
+                vt, vj = T.axis.remap("SS", [t, j])
+                C[vj] = {use}
+"""
+USES = {
+    "T.if_then_else(B[vj] == 2, D[vj], 7)": [7, 101, 7],
+    "D[vj] // B[vj]": [100, 50, 34],
+}
+
+
+def merged(use, n=3, scope="global"):
+    """Early iterations use cells of B that later ones write, and are then overwritten."""
+    sch = tirsched.Schedule(tirsched.parse(TWO_STAGES.format(n=n, scope=scope, use=use)))
+    sch.merge(sch.get_loops("B")[-1], sch.get_loops("C")[-2])
+    return sch
+
+
+def result(kernel):
+    c = np.full(3, -1, "int32")
+    kernel(np.array([0, 1, 2], "int32"), np.array([100, 101, 102], "int32"), c)
+    return c.tolist()
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("n", [3, "T.int32()"], ids=["stack", "heap"])
+def test_on_the_cpu(use, n):
+    assert result(tirsched.build(merged(use, n).program)) == USES[use]
+
+
+@pytest.mark.parametrize("where", ["host", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("scope", ["local", "shared"])
+def test_in_a_kernel(scope, where):
+    use = next(iter(USES))
+    sch = merged(use, scope=scope)
+    sch.bind(sch.get_loops("B")[0], "blockIdx.x")
+    kernel = tirsched.build(sch.program, "cuda")
+    assert "B[cell] = 0" in kernel.program.script().replace(", T.offset(cell)", "")
+    assert result(kernel if where == "cuda" else compile_for_host(kernel.program)) == USES[use]
+
+
+def test_the_last_proof_refuses_such_a_read():
+    placement = lowering.lower(merged(next(iter(USES))).program, None)
+    assert not list(placement.faults())
+    body = placement.program.body
+    (fill,) = (s for s in ir.walk(*body) if isinstance(s, ir.For) and s.var.name == "cell")
+    without = replace(placement.program, body=ir.replace_stmt(body, fill, ()))
+    assert [f.kind for f in replace(placement, program=without).faults()] == ["uninitialised"]
+
+
+def test_scratch_that_is_always_written_first_is_not_cleared():
+    program = tirsched.parse(TWO_STAGES.format(n=3, scope="global", use="B[vj] + D[vj]"))
+    assert "cell" not in tirsched.lower(program).script()

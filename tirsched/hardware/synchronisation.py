@@ -1,0 +1,104 @@
+"""The instructions that order a kernel's accesses: where each exists, and its text in PTX.
+
+`ir/stmt.py` says what each statement means, and `checker/ordering.py` what order that makes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tirsched import ir
+from tirsched.hardware.target import Target
+
+
+class Ptx(NamedTuple):
+    """A device function around inline assembly. No access to memory is moved across it."""
+
+    name: str
+    text: str
+    parameters: str = ""
+    inputs: str = ""
+
+
+class Queue(NamedTuple):
+    commit: str
+    wait: str
+    exists_on: Callable[[Target], bool]
+    is_async_proxy: bool  # whether its operations reach memory through the asynchronous proxy
+
+
+QUEUES: dict[ir.Queue, Queue] = {
+    "copy": Queue(
+        "cp.async.commit_group",
+        "cp.async.wait_group",
+        lambda target: target.compute_capability >= 80,
+        is_async_proxy=False,
+    ),
+    "mma": Queue(
+        "wgmma.commit_group.sync.aligned",
+        "wgmma.wait_group.sync.aligned",
+        lambda target: target.arch == "sm_90a",
+        is_async_proxy=True,
+    ),
+    "store": Queue(
+        "cp.async.bulk.commit_group",
+        "cp.async.bulk.wait_group",
+        lambda target: target.compute_capability >= 90,
+        is_async_proxy=True,
+    ),
+}
+FENCES: dict[ir.FenceKind, Ptx] = {
+    "shared": Ptx("shared_fence", "fence.proxy.async.shared::cta;"),
+    "global": Ptx("global_fence", "fence.proxy.async;"),
+    "mma": Ptx("mma_fence", "wgmma.fence.sync.aligned;"),
+}
+
+# A ring is two mbarriers for each slot: one opens when the slot is full, and one when it is empty.
+MBARRIER_BYTES = 8
+_MBARRIER = "void* barrier, unsigned value", '"r"(tirsched_shared(barrier)), "r"(value)'
+_AWAIT_PARITY = (
+    "{ .reg .pred open; RETRY: mbarrier.try_wait.parity.shared::cta.b64 open, [%0], %1; "
+    "@!open bra RETRY; }"
+)
+_ARRIVE_IF = (
+    "{ .reg .pred arrives; setp.ne.u32 arrives, %1, 0; "
+    "@arrives mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+)
+HANDOFFS = {
+    "acquire": Ptx("acquire", _AWAIT_PARITY, *_MBARRIER),
+    "publish": Ptx("publish", _ARRIVE_IF, *_MBARRIER),
+    "receive": Ptx("receive", _AWAIT_PARITY, *_MBARRIER),
+    "release": Ptx("release", _ARRIVE_IF, *_MBARRIER),
+}
+INITIALISE = Ptx("initialise", "mbarrier.init.shared::cta.b64 [%0], %1;", *_MBARRIER)
+EXPECT_BYTES = Ptx(
+    "expect_bytes", "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;", *_MBARRIER
+)
+# Shows new mbarriers to the copy engine. A barrier of all the threads follows it.
+OPEN_RINGS = Ptx("open_rings", "fence.mbarrier_init.release.cluster; " + FENCES["shared"].text)
+
+
+def queue_step(stmt: ir.Commit | ir.Wait) -> Ptx:
+    queue = QUEUES[stmt.queue]
+    if isinstance(stmt, ir.Commit):
+        return Ptx(f"{stmt.queue}_commit", f"{queue.commit};")
+    if stmt.queue == "store" and not stmt.writes:
+        return Ptx(f"store_wait_{stmt.pending}_reads", f"{queue.wait}.read {stmt.pending};")
+    return Ptx(f"{stmt.queue}_wait_{stmt.pending}", f"{queue.wait} {stmt.pending};")
+
+
+def consumers_barrier(threads: int) -> Ptx:
+    """For a specialized launch, whose producer meets no barrier."""
+    return Ptx(f"barrier_of_{threads}", f"bar.sync 1, {threads};")
+
+
+def exists_on(stmt: ir.Stmt, target: Target) -> bool:
+    match stmt:
+        case ir.Commit() | ir.Wait():
+            return QUEUES[stmt.queue].exists_on(target)
+        case ir.Fence(kind="mma"):
+            return QUEUES["mma"].exists_on(target)
+        case ir.Fence() | ir.Handoff():
+            return QUEUES["store"].exists_on(target)
+    return True

@@ -1,0 +1,45 @@
+"""Fills scratch with zeros where it is allocated."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+
+from tirsched import ir
+from tirsched.hardware.thread_axes import thread_count, thread_index
+from tirsched.primitives import edit
+
+
+def cleared(
+    body: ir.Body, buffers: Collection[ir.Buffer], launch: ir.Launch | None = None
+) -> ir.Body:
+    result: list[ir.Stmt] = []
+    for stmt in body:
+        around = stmt if isinstance(stmt, ir.Launch) else launch
+        result.append(ir.map_children(stmt, partial(cleared, buffers=buffers, launch=around)))
+        if isinstance(stmt, ir.Allocate) and stmt.buffer in buffers:
+            result += _fill(stmt.buffer, launch)
+    return tuple(result)
+
+
+def _fill(buffer: ir.Buffer, launch: ir.Launch | None) -> ir.Body:
+    """The threads of a block share out the longest dimension of a shared buffer."""
+    loops = [edit.serial(ir.Var("cell", ir.dtypes.index_type(n.dtype)), n) for n in buffer.shape]
+    cell: list[ir.Expr] = [loop.var for loop in loops]
+    guard: ir.Expr = ir.TRUE
+    if launch and buffer.is_shared:
+        thread, threads = thread_index(launch), thread_count(launch)
+        guard = ir.index_op("==", thread, 0)
+        if loops:
+            n = max(range(len(loops)), key=lambda n: ir.constant_value(buffer.shape[n]) or 0)
+            turns = ir.index_op(
+                "//", ir.index_op("+", buffer.shape[n], ir.index_op("-", threads, 1)), threads
+            )
+            cell[n] = ir.index_op("+", ir.index_op("*", cell[n], threads), thread)
+            loops[n], guard = (
+                replace(loops[n], extent=turns),
+                ir.index_op("<", cell[n], buffer.shape[n]),
+            )
+    store = ir.Store(buffer, tuple(cell), ir.reduction_identity("+", buffer.dtype))
+    return edit.nest(loops, store if guard == ir.TRUE else ir.If(guard, (store,)))

@@ -1,0 +1,136 @@
+"""Splits each reduction across threads into shuffles within warps, and shared memory between.
+
+Shuffles combine each *segment* of a team. One thread stores each segment's result, and then every
+thread folds them all. Those are ordinary accesses, which get their barriers like any others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.checker.reference import Reduction, Reference, factor
+from tirsched.hardware.thread_axes import butterfly, count_along, index_along, thread_axes
+from tirsched.polyhedra import Affine, Dim
+
+_FEW_SEGMENTS = 8  # which a thread reads and combines sooner than it could shuffle them
+_CELL = (ir.integer(0),)
+
+
+def with_warp_reductions(program: ir.Program) -> ir.Program:
+    body, reference = program.body, program.reference
+    for launch in (stmt for stmt in ir.walk(*body) if isinstance(stmt, ir.Launch)):
+        for stmt in (stmt for stmt in ir.walk(launch) if isinstance(stmt, ir.ThreadReduce)):
+            team = _Team(launch, stmt, reference)
+            body, reference = ir.replace_stmt(body, stmt, team.reduced()), team.reference
+    return replace(program, body=body, reference=reference)
+
+
+class _Team:
+    """The reduction's claim names its key so far. Each term is a thread, by its coordinates."""
+
+    def __init__(self, launch: ir.Launch, stmt: ir.ThreadReduce, reference: Reference) -> None:
+        self.stmt, self.reference = stmt, reference
+        by_name = {axis.thread: axis for axis in launch.axes}
+        self.axes = [by_name[thread] for thread in sorted(stmt.threads)]
+        self.others = [axis for axis in thread_axes(launch) if axis not in self.axes]
+        self.member, self.width = index_along(self.axes), butterfly(launch, stmt.threads).width
+        self.segments = count_along(self.axes) // self.width
+
+    def reduced(self) -> ir.Body:
+        stmt, segment = self.stmt, ir.index_op("//", self.member, self.width)
+        peer = self._coordinates(ir.index_op("+", ir.index_op("*", segment, self.width), ir.PEER))
+        if self.segments == 1:
+            return (replace(stmt, claim=_continued(stmt.claim, *peer), segment=self.width),)
+        own, whole = self._grouped(stmt.claim, self.segments, self._segment_of)
+        part = replace(stmt.result, name=f"{stmt.result.name}_segment")
+        shuffles = replace(
+            stmt, result=part, claim=_continued(own, segment, *peer), segment=self.width
+        )
+
+        # The other axes go last, so that neighbouring threads use neighbouring banks.
+        shape = ir.integer(self.segments), ir.integer(count_along(self.others))
+        scratch = ir.Buffer(f"{stmt.result.name}_segments", shape, part.dtype, "shared")
+        cell = segment, index_along(self.others)
+        is_first = ir.index_op("==", ir.index_op("%", self.member, self.width), 0)
+        publish = ir.If(is_first, (ir.Store(scratch, cell, ir.Load(part, _CELL), stmt.location),))
+        return (
+            ir.Allocate(part),
+            ir.Allocate(scratch),
+            shuffles,
+            publish,
+            *self._gathered(scratch, whole),
+        )
+
+    def _gathered(self, scratch: ir.Buffer, claim: ir.Claim | None) -> ir.Body:
+        """Many segments are dealt out to neighbouring lanes, whose sums are shuffled again."""
+        stmt, lanes = self.stmt, min(self.width, 1 << self.segments.bit_length() - 1)
+        if self.segments <= _FEW_SEGMENTS or lanes == 1:
+            return self._folded(stmt.result, scratch, ir.integer(0), 1, claim)
+        own, whole = self._grouped(claim, lanes, lambda term: term[0] % lanes)
+        lane = ir.index_op("%", self.member, lanes)
+        share = replace(stmt.result, name=f"{stmt.result.name}_share")
+        shuffles = replace(stmt, partial=share, claim=_continued(whole, ir.PEER), segment=lanes)
+        return (
+            ir.Allocate(share),
+            *self._folded(share, scratch, lane, lanes, _continued(own, lane)),
+            shuffles,
+        )
+
+    def _folded(
+        self,
+        total: ir.Buffer,
+        scratch: ir.Buffer,
+        first: ir.Expr,
+        step: int,
+        claim: ir.Claim | None,
+    ) -> ir.Body:
+        """`total` gets the combination of the segments `first`, `first + step`, and so on."""
+        op, location, turn = self.stmt.op, self.stmt.location, ir.Var("segment")
+        segment = ir.index_op("+", ir.index_op("*", turn, step), first)
+        value = ir.Binary(
+            op, ir.Load(total, _CELL), ir.Load(scratch, (segment, index_along(self.others)))
+        )
+        update = ir.Store(total, _CELL, value, location, _continued(claim, segment))
+        guarded = ir.If(ir.index_op("<", segment, self.segments), (update,))
+        turns = -(-self.segments // step)
+        kind: ir.LoopKind = "unrolled" if turns <= _FEW_SEGMENTS else "serial"
+        start = ir.Store(total, _CELL, ir.reduction_identity(op, total.dtype), location)
+        return start, ir.For(turn, ir.integer(0), ir.integer(turns), (guarded,), kind)
+
+    def _coordinates(self, member: ir.Expr) -> list[ir.Expr]:
+        """z first, as a term is named."""
+        counts = [count_along(self.axes[:n]) for n in range(len(self.axes) + 1)]
+        return [ir.digit(member, low, high // low, 1) for low, high in zip(counts, counts[1:])][
+            ::-1
+        ]
+
+    def _segment_of(self, term: list[Affine]) -> Affine:
+        member = poly.ZERO
+        for coordinate, axis in zip(term, reversed(self.axes), strict=True):
+            member = member * count_along([axis]) + coordinate
+        return member // self.width
+
+    def _grouped(
+        self, claim: ir.Claim | None, count: int, group_of: Callable[[list[Affine]], Affine]
+    ) -> tuple[ir.Claim | None, ir.Claim | None]:
+        """Claims to the results of some groups of terms, and to the combination of those."""
+        if claim is None:
+            return None, None
+        whole = self.reference.definitions[claim.definition]
+        assert isinstance(whole, Reduction)
+        group = group_of([dim.value for dim in whole.term_dims])
+        self.reference, partial, final = factor(
+            self.reference,
+            claim.definition,
+            (Dim("group", 0, count - 1),),
+            [poly.EVERYWHERE],
+            ((poly.EVERYWHERE, (group,)),),
+        )
+        return replace(claim, definition=partial), replace(claim, definition=final)
+
+
+def _continued(claim: ir.Claim | None, *name: ir.Expr) -> ir.Claim | None:
+    return claim and replace(claim, name=(*claim.name, *name))
