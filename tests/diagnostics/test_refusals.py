@@ -203,7 +203,7 @@ def rows(P: T.Buffer((5,), "int32"), V: T.Buffer((9,)), Y: T.Buffer((4,))):
     [
         (lambda sch, k: sch.split(k, [None, 3]), "bounds depend on data"),
         (lambda sch, k: sch.loop_partition(k, [2, None]), "bounds depend on data"),
-        (lambda sch, k: sch.cache_read("Y", "V", "local"), "data must keep an access in bounds"),
+        (lambda sch, k: sch.cache_read("Y", "V", "local"), "bounds depend on data"),
     ],
 )
 def test_a_right_step_on_a_loop_bounded_by_data_is_not_called_wrong(step, reason):

@@ -42,7 +42,7 @@ class Model:
     def __init__(
         self, params: tuple[ir.Buffer | ir.Var, ...], body: ir.Body, may_merge: bool
     ) -> None:
-        self.params = params
+        self.params, self.body = params, body
         self.root = (
             root_scope(params) if may_merge else replace(root_scope(params), may_merge=False)
         )

@@ -6,8 +6,11 @@ from collections.abc import Iterator
 
 from tirsched import ir
 from tirsched import polyhedra as poly
-from tirsched.analysis import Access, Model, Statement
+from tirsched.analysis import Access, Model, Point, Statement
 from tirsched.checker.faults import Example, Fault, Severity, cell_text, details, who
+from tirsched.checker.nonaffine import discharge
+from tirsched.checker.obligations import obligations
+from tirsched.polyhedra import Region
 from tirsched.polyhedra.caches import CACHES
 
 
@@ -16,27 +19,34 @@ def bounds_faults(model: Model) -> Iterator[Fault]:
         yield from _faults(statement)
 
 
-def requirements(original: Model) -> tuple[ir.Requirement, ...]:
-    """What a call must satisfy for the original's accesses to stay in bounds."""
-    return tuple(dict.fromkeys(f.requirement for f in bounds_faults(original) if f.requirement))
+@CACHES.memo(64)
+def original_faults(original: Model) -> tuple[Fault, ...]:
+    """The verdicts on what the original's model assumes: errors, and notes on what is left open."""
+    accesses = (access for statement in original.statements for access in statement.accesses)
+    assumed = dict.fromkeys((a.buffer, a.is_write) for a in accesses if is_assumed(a))
+    return tuple(fault for kind in assumed for fault in direct_faults(original, *kind))
+
+
+@CACHES.memo(64)
+def direct_faults(model: Model, buffer: ir.Buffer, is_write: bool) -> tuple[Fault, ...]:
+    """The verdicts on a buffer's reads or writes, from their own indices, guards and loops."""
+    due = (o for o in obligations(model.body) if o.buffer is buffer and o.is_write == is_write)
+    return tuple(
+        fault for obligation in dict.fromkeys(due) for fault in discharge(model, obligation)
+    )
 
 
 def is_assumed(access: Access) -> bool:
-    """Whether only the data keeps an access in bounds."""
+    """Whether the model takes an access to be in bounds, for a reason that is not affine."""
     is_indirect = bool(access.unknowns) or access.is_write and access.statement.is_scatter
-    return is_indirect or access.conditional and _fault(access) is not None
+    return is_indirect or access.conditional and bool(strays(access))
 
 
 @CACHES.memo()
-def _faults(statement: Statement) -> tuple[Fault, ...]:
-    return tuple(filter(None, map(_fault, statement.accesses)))
-
-
-@CACHES.memo()
-def _fault(access: Access) -> Fault | None:
-    statement, buffer = access.statement, access.buffer
-    shapes = poly.combine(statement.scope.cases(extent) for extent in buffer.shape)
-    outside = [
+def strays(access: Access) -> list[tuple[Region, Point, Point]]:
+    """{ instance : an affine index < 0 or >= its extent }, with the indices and the shape."""
+    shapes = poly.combine(access.statement.scope.cases(extent) for extent in access.buffer.shape)
+    return [
         (part, indices, shape)
         for region, indices in access.indices
         for where, shape in shapes
@@ -44,6 +54,16 @@ def _fault(access: Access) -> Fault | None:
         for side in (region.where(index, high=-1), region.where(index - extent, low=0))
         for part in poly.inhabited([side & where])
     ]
+
+
+@CACHES.memo()
+def _faults(statement: Statement) -> tuple[Fault, ...]:
+    """A guard that is not affine is for `original_faults` and `assumption_faults` to judge."""
+    return tuple(filter(None, (_fault(a) for a in statement.accesses if not a.conditional)))
+
+
+def _fault(access: Access) -> Fault | None:
+    statement, buffer, outside = access.statement, access.buffer, strays(access)
     if not outside:
         return None
     example = Example([part for part, _, _ in outside], statement)
@@ -54,9 +74,7 @@ def _fault(access: Access) -> Fault | None:
     lines = details(witness, f"{said}, but its shape is {example.at(shape)}")
     summary = f"an access to {buffer.name} is out of bounds"
     severity: Severity = "error"
-    if access.conditional:
-        severity, summary = "note", f"data is assumed to keep an access to {buffer.name} in bounds"
-    elif not example.is_exact:
+    if not example.is_exact:
         severity, summary = "undecided", f"the bounds of {buffer.name} involve a product of sizes"
     identity = "bounds", access.is_write, severity, statement.location, buffer.name
     effect = f"would access {buffer.name} out of bounds"

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from tirsched import ir
 from tirsched.analysis import model_of
-from tirsched.checker.assumptions import assumption_faults
-from tirsched.checker.bounds import bounds_faults, requirements
+from tirsched.checker.assumptions import assumption_faults, requirements
+from tirsched.checker.bounds import bounds_faults
 from tirsched.checker.faults import Fault
 from tirsched.checker.hazards import race_faults
 from tirsched.checker.launches import placement_faults
@@ -22,7 +22,7 @@ def placed_faults(
 ) -> Iterator[Fault]:
     """Whatever could make `placed` differ from the reference of `scheduled`, on the machine."""
     require_lineage(scheduled, placed)
-    for needed in requirements(placed.reference.model):
+    for needed in requirements(model_of(placed), placed.reference):
         if needed not in placed.requirements:
             yield Fault("bounds", f"no call would be checked for this: {needed.message}")
     model = model_of(placed)

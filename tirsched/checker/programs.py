@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tirsched import ir
 from tirsched.analysis import model_of
 from tirsched.checker.assumptions import assumption_faults
-from tirsched.checker.bounds import bounds_faults
+from tirsched.checker.bounds import bounds_faults, original_faults
 from tirsched.checker.dataflow import dataflow_fault
 from tirsched.checker.faults import Fault
 from tirsched.checker.independence import independence_faults
@@ -21,6 +21,7 @@ def program_faults(program: ir.Program, *, placed: bool = False) -> Iterator[Fau
     require_signature(program.params, program.reference.model.params)
     require_allocations(program.params, program.body)
     yield from bounds_faults(model)
+    yield from (fault for fault in original_faults(program.reference.model) if fault.is_fatal)
     if fault := dataflow_fault(model, program.reference):
         yield fault
     yield from assumption_faults(model, program.reference)

@@ -17,6 +17,7 @@ from tirsched.codegen.values import Value, constant, unknown
 from tirsched.ir import dtypes, layout
 from tirsched.ir.expr_printer import tuple_text
 from tirsched.ir.printer import print_expr
+from tirsched.ir.program import Iterate
 from tirsched.runtime import dlpack
 from tirsched.runtime.signature import inferences, label, printable
 
@@ -69,7 +70,7 @@ class Arguments:
             self._check_shape(tensor)
         self._settle_zero_sizes()
         for needed in program.requirements:
-            self._require(needed.condition, ValueError, printable(needed.message))
+            self._check_requirement(needed)
         for tensor in self.tensors:
             self._check_layout(tensor)
         self.device = self._common_device()
@@ -250,6 +251,25 @@ class Arguments:
             )
             self._require(ir.index_op(">", size, 0), ValueError, message)
             emitter.variables[size] = replace(emitter.variable(size), low=1)
+
+    def _check_requirement(self, needed: ir.Requirement) -> None:
+        holds = needed.condition
+        if needed.dry_run:
+            flag, first = ir.Buffer("is_met", (ir.integer(1),), "bool", "local"), (ir.integer(0),)
+            holds = ir.Load(flag, first)
+            # A loop's body is skipped once the answer is known.
+            steps = [
+                x
+                for step in needed.dry_run
+                for x in ((step, holds) if isinstance(step, Iterate) else (step,))
+            ]
+            search = replace(needed, dry_run=(ir.negate(needed.condition), *steps))
+            self._code.add(*self._emitter.declare(flag))
+            self._emitter.statement(ir.Store(flag, first, ir.TRUE))
+            self._emitter.statements(
+                ir.fresh_copy(search.dry_run_around(ir.Store(flag, first, ir.FALSE)))
+            )
+        self._require(holds, ValueError, printable(needed.message))
 
     def _check_layout(self, tensor: Tensor) -> None:
         buffer = tensor.buffer

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Access, Model, Site, Statement
+from tirsched.checker.bounds import original_faults
 from tirsched.checker.conflicts import Pair, by_buffer, rivals, unequal
 from tirsched.checker.faults import Example, Fault, cell_text, details, who
 from tirsched.checker.independence import conflicts
@@ -25,6 +26,7 @@ def label_faults(model: Model, reference: Reference) -> Iterator[Fault]:
             yield from _declaration_faults(site, block)
     for statement in model.statements:
         yield from _read_faults(model, statement)
+    yield from (fault for fault in original_faults(reference.model) if not fault.is_fatal)
 
 
 def _warning(kind: str, summary: str, pair: Pair, regions: list[Region]) -> Fault:
@@ -179,12 +181,6 @@ def _undeclared(
 
 
 def _read_faults(model: Model, statement: Statement) -> Iterator[Fault]:
-    unknown = [read.buffer for read in statement.reads if read.unknowns]
-    if statement.is_scatter and statement.write:
-        unknown.append(statement.write.buffer)
-    for buffer in dict.fromkeys(unknown):
-        summary = f"an index into {buffer.name} depends on data, and is assumed to be in bounds"
-        yield Fault("assumption", summary, location=statement.location, severity="note")
     for read in statement.reads:
         if read.buffer in model.params or read.implicit or read.unknowns:
             continue

@@ -3,19 +3,57 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from tirsched.ir.expr import Buffer, Expr, Var
-from tirsched.ir.stmt import Attributes, Body
+from tirsched.ir.stmt import Attributes, Body, For, If, Let, Stmt
 from tirsched.ir.traverse import variables
 
 
 @dataclass(frozen=True)
+class Iterate:
+    """The head of a `For`. Unlike a statement, it compares by structure."""
+
+    var: Var
+    start: Expr
+    extent: Expr
+
+
+@dataclass(frozen=True)
+class Define:
+    """A `Let`, likewise."""
+
+    var: Var
+    value: Expr
+
+
+# One step on the way to a point of a program. An expression is a guard, which must hold.
+Step: TypeAlias = Iterate | Define | Expr
+
+
+@dataclass(frozen=True)
 class Requirement:
-    """A condition on sizes and scalars. A call that breaks it stores nothing, and raises."""
+    """A condition on sizes and scalars. A call that breaks it stores nothing, and raises.
+
+    With a `dry_run`, the condition is only a quick way to accept a call. One that fails it is still
+    accepted, unless some iteration passes every step of the dry run.
+    """
 
     condition: Expr
     message: str
+    dry_run: tuple[Step, ...] = ()
+
+    def dry_run_around(self, *innermost: Stmt) -> Body:
+        """Statements that reach `innermost` if the dry run refuses the call."""
+        body = innermost
+        for step in reversed(self.dry_run):
+            if isinstance(step, Iterate):
+                body = (For(step.var, step.start, step.extent, body),)
+            elif isinstance(step, Define):
+                body = (Let(step.var, step.value), *body)
+            else:
+                body = (If(step, body),)
+        return body
 
 
 @dataclass(frozen=True, eq=False, repr=False)

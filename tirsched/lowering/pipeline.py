@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tirsched import ir
 from tirsched.analysis import model_of
 from tirsched.checker import Fault, program_faults, with_reference
-from tirsched.checker.bounds import requirements
+from tirsched.checker.assumptions import requirements
 from tirsched.checker.dataflow import dataflow_fault
 from tirsched.checker.placed import placed_faults
 from tirsched.checker.unwritten import read_unwritten
@@ -70,8 +70,7 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
     is_gpu = is_for_gpu(program)
     _require_fit(program, target, is_gpu)
     is_gpu = target.is_gpu if target else is_gpu
-    scheduled = with_reference(program)
-    program = replace(scheduled, requirements=requirements(scheduled.reference.model))
+    program = scheduled = with_reference(program)
 
     def then(body: ir.Body) -> ir.Program:
         return replace(program, body=body)
@@ -115,6 +114,7 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
     placed = _finished(program, target)
     if unwritten := read_unwritten(model_of(placed)):
         placed = _finished(then(cleared(program.body, unwritten)), target)
+    placed = replace(placed, requirements=requirements(model_of(placed), placed.reference))
     return Placement(scheduled, placed, target, wide)
 
 

@@ -12,10 +12,10 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
-from weakref import WeakValueDictionary
 
 from tirsched import ir
 from tirsched.polyhedra.affine import INFINITY, Affine, Atom, Bound, Dim, Quotient
+from tirsched.polyhedra.caches import CACHES
 from tirsched.polyhedra.translate import NotAffine
 
 Monomial: TypeAlias = tuple[Atom, ...]  # oldest atom first, each as often as its power
@@ -49,15 +49,10 @@ class _Product(Opaque):
     __slots__ = ()
 
 
-_interned: WeakValueDictionary[tuple[Any, ...], Opaque] = WeakValueDictionary()
-
-
+@CACHES.interned
 def _intern(kind: type[Opaque], key: Hashable, low: Bound, high: Bound) -> Opaque:
-    atom = _interned.get((kind, key, low, high))
-    if atom is None:
-        atom = kind(getattr(key, "name", kind.__name__.lower()), low, high)
-        atom.key = key
-        atom = _interned.setdefault((kind, key, low, high), atom)
+    atom = kind(getattr(key, "name", kind.__name__.lower()), low, high)
+    atom.key = key
     return atom
 
 

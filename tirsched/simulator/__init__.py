@@ -8,10 +8,12 @@ memory (`shared_memory`).
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from tirsched.errors import SimulationError
-from tirsched.ir import Buffer, Program
+from tirsched.ir import FALSE, Buffer, If, Program, Store, Var, negate
 from tirsched.ir.recursion import deep_recursion
 from tirsched.simulator.arguments import bind_arguments
 from tirsched.simulator.arithmetic import numpy_type
@@ -36,6 +38,7 @@ def execute(program: Program, *args: object, check_races: bool = True) -> None:
     written = translator.written(program.body)
     with np.errstate(all="ignore"):
         arrays, scalars = bind_arguments(program, args, written)
+        _check_requirements(program, scalars)
         cells = {buffer: _scalars(array) for buffer, array in arrays.items()}
         try:
             translator.translate(program, scalars, cells)()
@@ -46,6 +49,17 @@ def execute(program: Program, *args: object, check_races: bool = True) -> None:
             raise error.with_traceback(None) from None  # generated frames explain nothing
     for buffer, result in results.items():
         arrays[buffer][...] = result
+
+
+def _check_requirements(program: Program, scalars: dict[Var, Any]) -> None:
+    """As a kernel does. They are worked out for sizes of at least 1."""
+    for needed in program.requirements if all(scalars[size] for size in program.sizes) else ():
+        flag = Buffer("is_met", (), "bool")
+        refusal = If(negate(needed.condition), needed.dry_run_around(Store(flag, (), FALSE)))
+        cells: dict[Buffer, list[object]] = {flag: [True]}
+        Translator(False).translate(Program("", (flag, *scalars), (refusal,)), scalars, cells)()
+        if not cells[flag][0]:
+            raise ValueError(needed.message)
 
 
 def _array(buffer: Buffer, cells: list[object], shape: tuple[int, ...]) -> np.ndarray:

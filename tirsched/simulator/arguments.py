@@ -32,9 +32,6 @@ def bind_arguments(
             raise ValueError(f"{buffer.name} must have shape {shape}, not {array.shape}")
         if buffer in written:
             _check_output(buffer, arrays)
-    for needed in program.requirements:
-        if not evaluate_index(needed.condition, scalars):
-            raise ValueError(needed.message)
     return arrays, scalars
 
 
