@@ -8,6 +8,8 @@ from support.cuda_on_host import compile_for_host
 
 import tirsched
 from tirsched import ir, lowering
+from tirsched.hardware.target import Target
+from tirsched.intrinsics import family
 
 TWO_STAGES = """
 @T.prim_func
@@ -64,7 +66,7 @@ def test_in_a_kernel(scope, where):
 
 
 def test_the_last_proof_refuses_such_a_read():
-    placement = lowering.lower(merged(next(iter(USES))).program, None)
+    placement = lowering.lower(merged(next(iter(USES))).program, Target.resolve("cpu"))
     assert not list(placement.faults())
     body = placement.program.body
     (fill,) = (s for s in ir.walk(*body) if isinstance(s, ir.For) and s.var.name == "cell")
@@ -75,3 +77,41 @@ def test_the_last_proof_refuses_such_a_read():
 def test_scratch_that_is_always_written_first_is_not_cleared():
     program = tirsched.parse(TWO_STAGES.format(n=3, scope="global", use="B[vj] + D[vj]"))
     assert "cell" not in tirsched.lower(program).script()
+
+
+HALF_FILLED = """
+@T.prim_func
+def f(Y: T.Buffer(({m}, {n}))):
+    for block in T.thread_binding(1, thread="blockIdx.x"):
+        G = T.alloc_buffer((2, {m}, {n}), scope="warp")
+        for t in range(2):
+            if t == 1:
+                for i, j in T.grid({m}, {n}):
+                    with T.block("G"):
+                        vi, vj = T.axis.remap("SS", [i, j])
+                        G[1, vi, vj] = T.float32(0)
+            for i, j in T.grid({m}, {n}):
+                with T.block("Y"):
+                    vi, vj = T.axis.remap("SS", [i, j])
+                    Y[vi, vj] = T.if_then_else(G[t, vi, vj] == 0, T.float32(3), T.float32(4))
+"""
+
+
+def test_in_a_fragment():
+    cores = family("mma")
+    m, n, _ = cores.shape
+    sch = tirsched.Schedule(tirsched.parse(HALF_FILLED.format(m=m, n=n)))
+    sch.tensorize(sch.get_loops("G")[-2], cores.fill)
+    placed = tirsched.lower(sch.program, "cuda")
+    assert any(isinstance(s, ir.For) and s.var.name == "cell" for s in ir.walk(*placed.body))
+    y = np.zeros((m, n), "float32")
+    tirsched.simulate(placed, y)
+    assert (y == 3).all()
+
+
+def test_simulating_a_schedule_still_finds_a_read_that_matters():
+    text = TWO_STAGES.format(n=3, scope="local", use="B[vj] + D[vj]")
+    sch = tirsched.Schedule(tirsched.parse(text.replace("i in range(n)", "i in range(n - 1)")))
+    sch.bind(sch.get_loops("B")[0], "blockIdx.x")
+    with pytest.raises(tirsched.SimulationError, match="uninitialised"):
+        result(lambda *arrays: tirsched.simulate(sch.program, *arrays))

@@ -34,7 +34,8 @@ def placed_faults(
         is_new = fault.severity == "note" and fault.identity not in _assumptions(scheduled)
         yield unproved_assumption(fault) if is_new else fault
     yield from race_faults(model)
-    yield from unwritten_faults(model)
+    if target:
+        yield from unwritten_faults(model)
 
 
 def _assumptions(program: ir.Program) -> set[object]:

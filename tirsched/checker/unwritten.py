@@ -23,19 +23,24 @@ def unwritten_faults(model: Model) -> Iterator[Fault]:
 def read_unwritten(model: Model) -> list[ir.Buffer]:
     """The buffers in a compiler's sight, some read of which has no source."""
     nodes = [site.node for site in model.sites]
-    # The address of whatever an instruction in assembly is given has escaped.
-    assembly = (
-        s
-        for s in nodes
-        if isinstance(s, ir.BulkCopy | ir.IntrinsicCall) or getattr(s, "is_async", False)
-    )
-    escaped = {buffer for stmt in assembly for buffer in ir.own_buffers(stmt) if buffer.is_shared}
+    loaded = {load.buffer for stmt in nodes for load in ir.loads(*ir.expressions(stmt))}
+    # A compiler knows nothing of memory that assembly can reach, or that the host allocated.
+    hidden = {
+        b for stmt in filter(_is_assembly, nodes) for b in ir.own_buffers(stmt) if b.is_shared
+    }
     is_gpu = any(isinstance(node, ir.Launch) for node in nodes)
     return [
         buffer
         for buffer in (node.buffer for node in nodes if isinstance(node, ir.Allocate))
-        if not (buffer in escaped or is_gpu and (buffer.scope == "global" or buffer.is_fragment))
+        if buffer not in hidden and not (is_gpu and buffer.scope == "global")
+        if buffer in loaded or not buffer.is_fragment  # tensor cores branch on nothing
         if any(
-            not source.answer for read in model.readers[buffer] for source in model.sources(read)
+            not source.answer
+            for access in model.readers[buffer]
+            for source in model.sources(access)
         )
     ]
+
+
+def _is_assembly(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.BulkCopy) or isinstance(stmt, ir.Store) and stmt.is_async

@@ -8,6 +8,7 @@ from functools import partial
 
 from tirsched import ir
 from tirsched.hardware.thread_axes import thread_count, thread_index
+from tirsched.ir.fragments import Fragment
 from tirsched.primitives import edit
 
 
@@ -25,6 +26,8 @@ def cleared(
 
 def _fill(buffer: ir.Buffer, launch: ir.Launch | None) -> ir.Body:
     """The threads of a block share out the longest dimension of a shared buffer."""
+    if launch and buffer.fragment:
+        return _fill_registers(buffer, buffer.fragment, thread_index(launch))
     loops = [edit.serial(ir.Var("cell", ir.dtypes.index_type(n.dtype)), n) for n in buffer.shape]
     cell: list[ir.Expr] = [loop.var for loop in loops]
     guard: ir.Expr = ir.TRUE
@@ -43,3 +46,19 @@ def _fill(buffer: ir.Buffer, launch: ir.Launch | None) -> ir.Body:
             )
     store = ir.Store(buffer, tuple(cell), ir.reduction_identity("+", buffer.dtype))
     return edit.nest(loops, store if guard == ir.TRUE else ir.If(guard, (store,)))
+
+
+def _fill_registers(buffer: ir.Buffer, layout: Fragment, thread: ir.Expr) -> ir.Body:
+    """Each lane clears its own elements of each tile."""
+    sizes = zip(buffer.shape, layout.tile_shape)
+    counts = [*(ir.index_op("//", extent, size) for extent, size in sizes), layout.elements]
+    *tiles, element = loops = [
+        replace(edit.serial(ir.Var("cell"), n), kind="unrolled") for n in counts
+    ]
+    cell = [ir.index_op("*", tile.var, size) for tile, size in zip(tiles, layout.tile_shape)]
+    for number, digits in (thread, layout.lane_digits), (element.var, layout.element_digits):
+        for dimension, weight, radix, step in digits:
+            cell[dimension] = ir.index_op(
+                "+", cell[dimension], ir.digit(number, step, radix, weight)
+            )
+    return edit.nest(loops, ir.Store(buffer, tuple(cell), ir.reduction_identity("+", buffer.dtype)))

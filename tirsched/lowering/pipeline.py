@@ -112,7 +112,8 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
         program = then(body)
     program = _with_storage(program, alignments, is_gpu)
     placed = _finished(program, target)
-    if unwritten := read_unwritten(model_of(placed)):
+    # With no target there is no compiler to fear, and `simulate` should see such a read.
+    if target and (unwritten := read_unwritten(model_of(placed))):
         placed = _finished(then(cleared(program.body, unwritten)), target)
     placed = replace(placed, requirements=requirements(model_of(placed), placed.reference))
     return Placement(scheduled, placed, target, wide)
