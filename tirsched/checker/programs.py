@@ -10,8 +10,9 @@ from tirsched.checker.assumptions import assumption_faults
 from tirsched.checker.bounds import bounds_faults, original_faults
 from tirsched.checker.dataflow import dataflow_fault
 from tirsched.checker.faults import Fault
-from tirsched.checker.independence import independence_faults
+from tirsched.checker.independence import CONCURRENT, independence_faults
 from tirsched.checker.reference import require_lineage
+from tirsched.checker.renumbering import renumbered_loops
 from tirsched.checker.structure import require_allocations, require_signature
 
 
@@ -32,13 +33,21 @@ def introduced_faults(before: ir.Program, after: ir.Program) -> Iterator[Fault]:
     """The faults of `after` that `before` lacks. A step is proved if there are none."""
     require_lineage(before, after)
     inherited = None
-    for fault in program_faults(after):
+    for fault in _possibly_new_faults(before, after):
         if fault.identity is not None:
             if inherited is None:
                 inherited = {old.identity for old in program_faults(before)}
             if fault.identity in inherited:
                 continue
         yield fault if fault.is_fatal else unproved_assumption(fault)
+
+
+def _possibly_new_faults(before: ir.Program, after: ir.Program) -> Iterator[Fault]:
+    changed = renumbered_loops(before, after)
+    if changed is None:
+        yield from program_faults(after)
+    elif any(loop.kind in CONCURRENT for loop in changed):
+        yield from independence_faults(model_of(after), after.reference, placed=False)
 
 
 def unproved_assumption(note: Fault) -> Fault:

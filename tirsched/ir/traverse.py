@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tirsched.ir.expr import Binary, Call, Cast, Expr, Load, Select, Var
+from tirsched.ir.expr import Binary, Call, Cast, Const, Expr, Load, Select, Var
 from tirsched.ir.stmt import (
     Block,
     Body,
@@ -21,19 +21,19 @@ from tirsched.ir.stmt import (
 )
 
 
+# Here and in `children`, which every walk calls for every node, `match` would take twice as long.
 def operands(expr: Expr) -> tuple[Expr, ...]:
-    match expr:
-        case Binary():
-            return expr.a, expr.b
-        case Load():
-            return expr.indices
-        case Call():
-            return expr.args
-        case Cast():
-            return (expr.value,)
-        case Select():
-            return expr.condition, expr.then, expr.otherwise
-    return ()
+    if isinstance(expr, Binary):
+        return expr.a, expr.b
+    if isinstance(expr, (Var, Const)):
+        return ()
+    if isinstance(expr, Load):
+        return expr.indices
+    if isinstance(expr, Call):
+        return expr.args
+    if isinstance(expr, Cast):
+        return (expr.value,)
+    return (expr.condition, expr.then, expr.otherwise) if isinstance(expr, Select) else ()
 
 
 def subexpressions(*exprs: Expr) -> Iterator[Expr]:
@@ -42,7 +42,7 @@ def subexpressions(*exprs: Expr) -> Iterator[Expr]:
     while pending:
         expr = pending.pop()
         yield expr
-        pending.extend(reversed(operands(expr)))
+        pending += operands(expr)[::-1]
 
 
 def variables(*exprs: Expr) -> list[Var]:
@@ -56,14 +56,11 @@ def loads(*exprs: Expr) -> list[Load]:
 
 def children(stmt: Stmt) -> Body:
     """The statements directly inside one, in the order written."""
-    match stmt:
-        case For() | Launch() | Producer():
-            return stmt.body
-        case Block():
-            return stmt.init + stmt.body
-        case If():
-            return stmt.body + stmt.otherwise
-    return ()
+    if isinstance(stmt, (For, Launch, Producer)):
+        return stmt.body
+    if isinstance(stmt, Block):
+        return stmt.init + stmt.body
+    return stmt.body + stmt.otherwise if isinstance(stmt, If) else ()
 
 
 def walk(*stmts: Stmt) -> Iterator[Stmt]:
@@ -72,7 +69,7 @@ def walk(*stmts: Stmt) -> Iterator[Stmt]:
     while pending:
         stmt = pending.pop()
         yield stmt
-        pending.extend(reversed(children(stmt)))
+        pending += children(stmt)[::-1]
 
 
 def walk_paths(body: Body, above: Body = ()) -> Iterator[Body]:

@@ -25,7 +25,16 @@ Proposals: TypeAlias = Iterator[Proposal]  # best first; the checker takes the f
 
 
 def path_to(program: ir.Program, stmt: ir.Stmt) -> Path:
-    return next(path for path in ir.walk_paths(program.body) if path[-1] is stmt)
+    return next(path for nest in program.body if (path := _path_in(nest, stmt)))
+
+
+def _path_in(root: ir.Stmt, stmt: ir.Stmt) -> Path:
+    if root is stmt:
+        return (root,)
+    for child in ir.children(root):
+        if path := _path_in(child, stmt):
+            return root, *path
+    return ()
 
 
 def only(kind: type[Node], stmts: Iterable[object]) -> list[Node]:
