@@ -1,14 +1,21 @@
-"""What checking costs: each step's time beside TVM's unchecked one, and how it grows.
+"""What checking costs: beside TVM's unchecked steps, and beside an earlier release.
 
-Times are of the processor. Every schedule starts from a freshly parsed program, with the checker's
-caches empty. Exo is measured too if it is installed.
+    python benchmarks/step_speed.py [--release FOLDER] [--repeats N] [--only TEXT]
+
+FOLDER holds a release's `tirsched` package. Times are of the processor, and the least of several
+runs, in which the rivals take turns. Every schedule starts from a freshly parsed program, with the
+checker's caches empty. Exo is measured too if it is installed.
 """
 
 from __future__ import annotations
 
+import argparse
 import functools
+import gc
 import importlib.util
+import os
 import statistics
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -16,12 +23,21 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from support import workloads
-from tvm import s_tir
 
 import tirsched
-from tirsched.polyhedra.caches import CACHES
+from tirsched import library
 
-REPEATS = 3
+PROVING = ("polyhedra", "analysis", "checker", "schedule", "primitives")
+
+
+def forget():
+    """Empties the caches of any release."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(tuple(f"tirsched.{package}" for package in PROVING)):
+            for table in list(vars(module).values()):
+                if hasattr(table, "cache_clear") and not isinstance(table, type):
+                    table.cache_clear()
+    gc.collect()
 
 
 class Timed:
@@ -106,26 +122,104 @@ def chain_of(stages):
     return functools.partial(workloads.program, buffers, *blocks), schedule
 
 
-def best_steps(make_schedule, schedule, repeats=REPEATS):
-    runs = []
-    for _ in range(repeats):
-        CACHES.clear()
-        timed = Timed(make_schedule())
-        schedule(timed)
-        runs.append(timed.steps)
-    return [min(step) for step in zip(*runs)]
+def timed_steps(sch, schedule):
+    forget()
+    timed = Timed(sch)
+    schedule(timed)
+    return timed.steps
 
 
-def report(label, make_program, schedule, repeats=REPEATS):
-    ours = best_steps(lambda: tirsched.Schedule(make_program()), schedule, repeats)
-    theirs = best_steps(lambda: s_tir.Schedule(tirsched.to_tvm(make_program())), schedule, repeats)
+def report(label, make_program, schedule, repeats):
+    from tvm import s_tir
+
+    runs = [
+        (
+            timed_steps(tirsched.Schedule(make_program()), schedule),
+            timed_steps(s_tir.Schedule(tirsched.to_tvm(make_program())), schedule),
+        )
+        for _ in range(repeats)
+    ]
+    ours, theirs = ([min(step) for step in zip(*side)] for side in zip(*runs))
     total, unchecked = (sum(ms for ms, _ in steps) for steps in (ours, theirs))
     median, (longest, name) = statistics.median(ms for ms, _ in ours), max(ours)
+    renumbering = statistics.mean(ms for ms, name in ours if name in ("split", "fuse"))
     print(
-        f"{label:26}{len(ours):6}{median:8.1f}{total:9.0f}{unchecked:8.1f}"
+        f"{label:26}{len(ours):6}{median:8.1f}{renumbering:12.1f}{total:8.0f}{unchecked:8.1f}"
         f"{total / unchecked:7.1f}x   {name}, {longest:.0f}",
         flush=True,
     )
+
+
+def scheduled_gemm():
+    sch = tirsched.Schedule(workloads.matmul(4096, 4096, 4096, "float32"))
+    gemm(sch)
+    return sch
+
+
+def replay(make):
+    """What is timed is the function that is returned."""
+    made = make()
+    trace, start = tirsched.Trace.from_json(made.trace.to_json()), workloads.original(made).script()
+    return functools.partial(trace.apply_to_schedule, tirsched.Schedule(tirsched.parse(start)))
+
+
+def trial(function):
+    """What tuning does with a candidate before it compiles it."""
+    from tirsched.tuning.attempt import Attempt
+
+    return functools.partial(Attempt(function, "cuda", None, None, None, None, []).schedule, {})
+
+
+def product(using, dtype="float16", arch=None):
+    return functools.partial(library.matmul, 4096, 4096, 4096, dtype, using, arch=arch)
+
+
+WHOLE = {
+    "library.matmul, cpu": lambda: product("cpu", "float32"),
+    "library.matmul, wmma": lambda: product("wmma"),
+    "library.matmul, mma": lambda: product("mma"),
+    "library.matmul, wgmma": lambda: product("wgmma"),
+    "library.matmul, mfma": lambda: product("mfma", arch="gfx942"),
+    "library.conv2d": lambda: functools.partial(library.conv2d, (32, 56, 56, 64), 64, padding=1),
+    "library.softmax": lambda: functools.partial(library.softmax, 4096, 4096),
+    "library.layernorm": lambda: functools.partial(library.layernorm, 4096, 4096),
+    "replay, GEMM": lambda: replay(scheduled_gemm),
+    "replay, mma matmul": lambda: replay(product("mma")),
+    "tuning trial, GEMM": lambda: trial(scheduled_gemm),
+    "step by step, GEMM": lambda: scheduled_gemm,
+}
+
+
+def serve():
+    """Times whatever it is asked to, in whichever release this process has imported."""
+    for label in sys.stdin:
+        function = WHOLE[label.strip()]()
+        forget()
+        start = time.process_time()
+        function()
+        print((time.process_time() - start) * 1e3, flush=True)
+
+
+def compare(release, labels, repeats):
+    def server(folder):
+        return subprocess.Popen(
+            [sys.executable, __file__, "--serve"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"PYTHONPATH": str(folder)},
+        )
+
+    def ask(process, label):
+        print(label, file=process.stdin, flush=True)
+        return float(process.stdout.readline())
+
+    print(f"{'milliseconds':26}{'now':>8}{'release':>9}{'faster':>8}")
+    with server(Path(tirsched.__file__).parents[1]) as now, server(release) as then:
+        for label in labels:
+            runs = [(ask(now, label), ask(then, label)) for _ in range(1 + repeats)]
+            ours, theirs = map(min, zip(*runs[1:]))  # the first run loads modules
+            print(f"{label:26}{ours:8.0f}{theirs:9.0f}{theirs / ours:7.1f}x", flush=True)
 
 
 def exo_steps():
@@ -157,24 +251,43 @@ def exo_steps():
     return [ms for ms, _ in exo.steps]
 
 
-def main():
-    print(
-        f"{'milliseconds':26}{'steps':>6}{'median':>8}{'whole':>9}{'TVM':>8}{'ratio':>8}   longest"
-    )
+def interactive():
     for size in (256, 4096, 32768):
-        report(
-            f"GEMM {size}^3", functools.partial(workloads.matmul, size, size, size, "float32"), gemm
-        )
+        make = functools.partial(workloads.matmul, size, size, size, "float32")
+        yield f"GEMM {size}^3", make, gemm
     for size, channels in ((64, 512), (256, 4096)):
         make = functools.partial(workloads.convolution, size, channels, channels)
-        report(f"convolution {size}^2 x {channels}", make, convolution)
+        yield f"convolution {size}^2 x {channels}", make, convolution
     for stages in (10, 30, 100):
-        report(f"{stages} stages", *chain_of(stages), repeats=1)
-    if importlib.util.find_spec("exo"):
+        yield f"{stages} stages", *chain_of(stages)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--release", type=Path, help="a folder that holds an earlier tirsched")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--only", default="", help="measure the rows whose labels hold this")
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.serve:
+        serve()
+        return
+    if args.release and not (args.release / "tirsched" / "__init__.py").is_file():
+        parser.error(f"{args.release} holds no tirsched package")
+    print(
+        f"{'milliseconds':26}{'steps':>6}{'median':>8}{'split, fuse':>12}{'whole':>8}{'TVM':>8}"
+        f"{'ratio':>8}   longest"
+    )
+    for label, make, schedule in interactive():
+        if args.only in label:
+            report(label, make, schedule, args.repeats)
+    if not args.only and importlib.util.find_spec("exo"):
         steps = exo_steps()
-        print(
-            f"{'Exo, GEMM 4096^3':26}{len(steps):6}{statistics.median(steps):8.1f}{sum(steps):9.0f}"
-        )
+        label, median = "Exo, GEMM 4096^3", statistics.median(steps)
+        print(f"{label:26}{len(steps):6}{median:8.1f}{'':12}{sum(steps):8.0f}")
+    if args.release:
+        print()
+        compare(args.release.resolve(), [x for x in WHOLE if args.only in x], args.repeats)
 
 
 if __name__ == "__main__":

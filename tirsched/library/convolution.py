@@ -7,8 +7,10 @@ from collections.abc import Sequence, Sized
 from tirsched.library import programs, tensor_cores, tilings
 from tirsched.library.tilings import Problem, Tiling
 from tirsched.schedule import Schedule
+from tirsched.schedule.obligations import proved_once
 
 
+@proved_once
 def conv2d(
     shape: Sequence[int],
     filters: int,

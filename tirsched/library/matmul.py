@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from tirsched.library import cpu, programs, tensor_cores, tilings
 from tirsched.schedule import Schedule
+from tirsched.schedule.obligations import proved_once
 
 
+@proved_once
 def matmul(
     m: int,
     n: int,

@@ -5,18 +5,21 @@ from __future__ import annotations
 from tirsched.ir import dtypes
 from tirsched.library import programs
 from tirsched.schedule import Schedule
+from tirsched.schedule.obligations import proved_once
 
 _VECTOR_BYTES = 16
 _CELLS_IN_A_THREAD = 32
 _MOST_CELLS_IN_REGISTERS = 32 * 1024
 
 
+@proved_once
 def softmax(rows: int, columns: int, dtype: str = "float16") -> Schedule:
     """A GPU schedule for `Y = softmax(X)` along each row, computed in float32."""
     rows, columns = programs.sizes(rows=rows, columns=columns)
     return schedule_rows(Schedule(programs.softmax(rows, columns, dtype)), columns, dtype)
 
 
+@proved_once
 def layernorm(
     rows: int, columns: int, dtype: str = "float16", *, epsilon: float = 1e-5
 ) -> Schedule:

@@ -11,7 +11,7 @@ from tirsched.checker import Fault
 from tirsched.errors import ScheduleError
 from tirsched.primitives import edit, loops, reductions
 from tirsched.primitives.edit import Proposals
-from tirsched.schedule.history import judge
+from tirsched.schedule.obligations import judge
 
 _MAX_TRIED = 10
 _MAX_SHOWN = 4

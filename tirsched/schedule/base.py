@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from tirsched import ir
-from tirsched.checker import Fault, with_reference
+from tirsched.checker import with_reference
 from tirsched.errors import ScheduleError
 from tirsched.primitives import edit
 from tirsched.primitives.edit import Proposals
 from tirsched.schedule.cells import running_cell
 from tirsched.schedule.handles import AT_ROOT, INLINED, ROOT, BlockHandle, Handle, LoopHandle
-from tirsched.schedule.history import State, advance, undone
+from tirsched.schedule.history import Advice, State, advance, undone
 from tirsched.schedule.origins import with_origins
 from tirsched.schedule.steps import Step
-from tirsched.schedule.trace import Trace
 
 
 class ScheduleBase:
@@ -27,12 +26,13 @@ class ScheduleBase:
     @property
     def program(self) -> ir.Program:
         """The program as scheduled so far."""
-        return self._referenced_state().program
+        self._state.prove()
+        return self._program
 
     @property
-    def trace(self) -> Trace:
-        """The steps so far."""
-        return Trace(self._state.steps)
+    def _program(self) -> ir.Program:
+        """For a step to rewrite. Its proof may have been put off."""
+        return self._referenced_state().program
 
     def undo(self) -> None:
         """Takes back the last step that rewrote the program, and revives its handles."""
@@ -57,7 +57,7 @@ class ScheduleBase:
         self,
         step: Step,
         rewrite: Callable[[], Proposals],
-        advice: Callable[[Fault], Iterable[str]] = lambda fault: (),
+        advice: Advice = lambda fault: (),
     ) -> Any:
         cell = running_cell(lambda: self._state.steps)
         step = replace(step, unchecked=self._is_unchecked, cell=cell)
@@ -69,8 +69,8 @@ class ScheduleBase:
     def _look_up(self, step: Step, result: Any) -> Any:
         running_cell(lambda: self._state.steps)
         step = replace(step, result=result, rewrites=False, unchecked=self._is_unchecked)
-        state, step = with_origins(self._state, step)
-        self._state = State(self.program, step, state)
+        state, step = with_origins(self._referenced_state(), step)
+        self._state = state.after_look_up(step)
         return _copied(result)
 
     @contextmanager
@@ -120,7 +120,7 @@ class ScheduleBase:
             return block
         if not isinstance(block, str):
             raise ScheduleError(f"expected a block or its name, not {block!r}")
-        blocks = edit.only(ir.Block, ir.walk(*self.program.body))
+        blocks = edit.only(ir.Block, ir.walk(*self._program.body))
         named = [candidate for candidate in blocks if candidate.name == block]
         if not named and block == ROOT.name:
             return replace(ROOT)  # a trace tells its variables apart by identity

@@ -50,50 +50,50 @@ class BlockSteps(ScheduleBase):
         keep: bool,
         index: int,
     ) -> None:
-        name, moved = move.__name__, self._block(block)
+        program, name, moved = self._program, move.__name__, self._block(block)
         keep, index = flag(keep, "preserve_unit_loops"), integer(index, "index")
         call = step(name, block, loop, preserve_unit_loops=(keep, False), index=(index, -1))
 
         def rewrite(at: ir.For) -> Proposals:
-            return move(self.program, moved, at, keep, index)
+            return move(program, moved, at, keep, index)
 
         if isinstance(loop, LoopHandle) and loop == AT_ROOT:  # as in TVM, the block stays put
-            self._rewrite(call, lambda: iter([Proposal(self.program)]))
+            self._rewrite(call, lambda: iter([Proposal(program)]))
         elif isinstance(loop, LoopHandle) and loop == INLINED:
-            self._rewrite(call, partial(inline, self.program, moved))
+            self._rewrite(call, partial(inline, program, moved))
         else:
             target = self._loop(loop)
             self._rewrite(
                 call,
                 partial(rewrite, target),
-                lambda _: advice.for_place(self.program, name, moved, target, rewrite),
+                lambda _: advice.for_place(program, name, moved, target, rewrite),
             )
 
     def compute_inline(self, block: Block) -> None:
         """Replaces the reads of a block's result by its expression."""
-        rewrite = partial(inlining.compute_inline, self.program, self._block(block))
+        rewrite = partial(inlining.compute_inline, self._program, self._block(block))
         self._rewrite(step("compute_inline", block), rewrite)
 
     def reverse_compute_inline(self, block: Block) -> None:
         """Folds a block into its producer."""
-        rewrite = partial(inlining.reverse_compute_inline, self.program, self._block(block))
+        rewrite = partial(inlining.reverse_compute_inline, self._program, self._block(block))
         self._rewrite(step("reverse_compute_inline", block), rewrite)
 
     def decompose_reduction(self, block: Block, loop: LoopHandle) -> BlockHandle:
         """Makes a block's init a block of its own, just before a loop. Returns the new block."""
         node, target = self._block(block), self._loop(loop)
-        name = "decompose_reduction"
-        rewrite = partial(reductions.decompose_reduction, self.program, node)
+        program, name = self._program, "decompose_reduction"
+        rewrite = partial(reductions.decompose_reduction, program, node)
         return self._rewrite(
             step(name, block, loop),
             partial(rewrite, target),
-            lambda _: advice.for_place(self.program, name, node, target, rewrite),
+            lambda _: advice.for_place(program, name, node, target, rewrite),
         )
 
     def rfactor(self, loop: LoopHandle, factor_axis: int) -> BlockHandle:
         """Gives each iteration of a reduce loop its own partial result. Returns their block."""
         axis = integer(factor_axis, "factor_axis")
-        rewrite = partial(reductions.rfactor, self.program, self._loop(loop), axis)
+        rewrite = partial(reductions.rfactor, self._program, self._loop(loop), axis)
         return self._rewrite(step("rfactor", loop, axis), rewrite)
 
     def blockize(
@@ -101,12 +101,12 @@ class BlockSteps(ScheduleBase):
     ) -> BlockHandle:
         """Wraps a loop, or some neighbouring blocks, in a new block."""
         if isinstance(target, LoopHandle):
-            rewrite = partial(blocks.blockize, self.program, self._loop(target))
+            rewrite = partial(blocks.blockize, self._program, self._loop(target))
             return self._rewrite(step("blockize", target), rewrite)
         if isinstance(target, BlockHandle | str) or not isinstance(target, Iterable):
             raise ScheduleError(f"blockize takes a loop or a list of blocks, not {target!r}")
         wrapped = listed(target, "the blocks to wrap")
-        rewrite = partial(blocks.blockize_blocks, self.program, list(map(self._block, wrapped)))
+        rewrite = partial(blocks.blockize_blocks, self._program, list(map(self._block, wrapped)))
         return self._rewrite(step("blockize", wrapped), rewrite)
 
     def tensorize(
@@ -117,34 +117,34 @@ class BlockSteps(ScheduleBase):
     ) -> None:
         """Has a registered intrinsic do the work of a loop, or of the loops in a block."""
         tensor_intrin = string(tensor_intrin, "an intrinsic's name")
-        rewrite = partial(blocks.tensorize, self.program, self._stmt(block_or_loop), tensor_intrin)
+        rewrite = partial(blocks.tensorize, self._program, self._stmt(block_or_loop), tensor_intrin)
         self._rewrite(step("tensorize", block_or_loop, tensor_intrin), rewrite)
 
     def pad_einsum(self, block: Block, padding: Sequence[int]) -> None:
         """Rounds the extent of each of a block's iterators up to a multiple."""
         multiples = [integer(multiple, "padding") for multiple in listed(padding, "padding")]
-        rewrite = partial(pad_einsum, self.program, self._block(block), multiples)
+        rewrite = partial(pad_einsum, self._program, self._block(block), multiples)
         self._rewrite(step("pad_einsum", block, multiples), rewrite)
 
     def transform_block_layout(self, block: Block, index_map: Callable[..., Any]) -> None:
         """Gives a block the iterators that `index_map` makes of its own, with a loop for each."""
         node = self._block(block)
         mapped = IndexMap.of(index_map, len(node.axes))
-        rewrite = partial(block_layout.transform_block_layout, self.program, node, mapped)
+        rewrite = partial(block_layout.transform_block_layout, self._program, node, mapped)
         self._rewrite(step("transform_block_layout", block, mapped), rewrite)
 
     def annotate(self, block_or_loop: Block | LoopHandle, ann_key: str, ann_val: Any) -> None:
         """Attaches a value to a block or a loop."""
         key, given = string(ann_key, "ann_key"), arguments.literal(ann_val)
         holder, value = self._holder(block_or_loop), arguments.attribute(given)
-        rewrite = partial(annotating.annotate, self.program, holder, key, value)
+        rewrite = partial(annotating.annotate, self._program, holder, key, value)
         self._rewrite(step("annotate", block_or_loop, key, given), rewrite)
 
     def unannotate(self, block_or_loop: Block | LoopHandle, ann_key: str) -> None:
         """Removes an annotation."""
         ann_key = string(ann_key, "ann_key")
         rewrite = partial(
-            annotating.annotate, self.program, self._holder(block_or_loop), ann_key, None
+            annotating.annotate, self._program, self._holder(block_or_loop), ann_key, None
         )
         self._rewrite(step("unannotate", block_or_loop, ann_key), rewrite)
 

@@ -52,14 +52,14 @@ class BufferSteps(ScheduleBase):
         readers = list(map(self._block, consumers))
         return self._rewrite(
             step(f"cache_{kind}", block, which, scope, consumer_blocks=(consumers, [])),
-            partial(cache, self.program, node, buffer, scope, readers),
+            partial(cache, self._program, node, buffer, scope, readers),
         )
 
     def reindex(self, block: Block, buffer: EitherBuffer) -> BlockHandle:
         """Has a block use a copy of a buffer that plain iterators index. Returns the copying."""
         node, buffer = self._block(block), arguments.kind_and_position(buffer)
         rewrite = partial(
-            reindexing.reindex, self.program, node, *arguments.either_buffer_of(node, buffer)
+            reindexing.reindex, self._program, node, *arguments.either_buffer_of(node, buffer)
         )
         return self._rewrite(step("reindex", block, buffer), rewrite)
 
@@ -67,7 +67,7 @@ class BufferSteps(ScheduleBase):
         """Keeps the overlap of a block's tiles in a circular buffer, to compute it only once."""
         node, which = self._block(block), arguments.name_or_position(write_buffer_index)
         buffer = arguments.buffer_of(node, "write", which)
-        rewrite = partial(rolling.rolling_buffer, self.program, node, buffer)
+        rewrite = partial(rolling.rolling_buffer, self._program, node, buffer)
         self._rewrite(step("rolling_buffer", block, which), rewrite)
 
     def set_scope(self, block: Block, buffer_index: WhichBuffer, storage_scope: str) -> None:
@@ -75,7 +75,7 @@ class BufferSteps(ScheduleBase):
         buffer_index = arguments.name_or_position(buffer_index)
         storage_scope = string(storage_scope, "storage_scope")
         buffer = arguments.buffer_of(self._block(block), "write", buffer_index)
-        rewrite = partial(storage.set_scope, self.program, buffer, storage_scope)
+        rewrite = partial(storage.set_scope, self._program, buffer, storage_scope)
         self._rewrite(step("set_scope", block, buffer_index, storage_scope), rewrite)
 
     def storage_align(
@@ -85,7 +85,7 @@ class BufferSteps(ScheduleBase):
         which = arguments.name_or_position(buffer_index)
         buffer = arguments.buffer_of(self._block(block), "write", which)
         numbers = [integer(n, "an axis, a factor or an offset") for n in (axis, factor, offset)]
-        rewrite = partial(storage.storage_align, self.program, buffer, *numbers)
+        rewrite = partial(storage.storage_align, self._program, buffer, *numbers)
         self._rewrite(step("storage_align", block, which, *numbers), rewrite)
 
     def transform_layout(
@@ -105,5 +105,5 @@ class BufferSteps(ScheduleBase):
             pad_value = arguments.filler(pad_value, len(mapped.results), found.dtype)
         self._rewrite(
             step("transform_layout", block, buffer, mapped, pad_value=(pad_value, None)),
-            partial(storage.transform_layout, self.program, found, mapped, pad_value),
+            partial(storage.transform_layout, self._program, found, mapped, pad_value),
         )

@@ -26,11 +26,12 @@ class GpuSteps(ScheduleBase):
         node, stages = self._loop(loop), integer(stages, "stages")
         ahead = None if ahead is None else integer(ahead, "ahead")
         pending = None if pending is None else integer(pending, "pending")
+        program, is_checked = self._program, not self._is_unchecked
 
         def rewrite() -> Proposals:
-            for proposal in overlap.pipeline(self.program, node, stages, ahead, pending):
-                if (ahead, pending) != (None, None) and not self._is_unchecked:
-                    _require_no_worse(self.program, proposal.program)
+            for proposal in overlap.pipeline(program, node, stages, ahead, pending):
+                if (ahead, pending) != (None, None) and is_checked:
+                    _require_no_worse(program, proposal.program)
                 yield proposal
 
         options = {"ahead": (ahead, None), "pending": (pending, None)}
@@ -39,31 +40,31 @@ class GpuSteps(ScheduleBase):
     def async_copy(self, block: Block, using: str = "cp.async") -> None:
         """Runs a copy to or from shared memory in the background, by "cp.async" or "tma"."""
         using = string(using, "using")
-        rewrite = partial(overlap.async_copy, self.program, self._block(block), using)
+        rewrite = partial(overlap.async_copy, self._program, self._block(block), using)
         self._rewrite(step("async_copy", block, using), rewrite)
 
     def specialize(self, loop: LoopHandle) -> None:
         """Gives the TMA copies of a pipelined loop to a producer warp of their own."""
-        rewrite = partial(overlap.specialize, self.program, self._loop(loop))
+        rewrite = partial(overlap.specialize, self._program, self._loop(loop))
         self._rewrite(step("specialize", loop), rewrite)
 
     def swizzle(self, block: Block, buffer_index: WhichBuffer, width: int = 128) -> None:
         """Permutes a written shared buffer, in rows of `width` bytes, to avoid bank conflicts."""
         which, width = name_or_position(buffer_index), integer(width, "width")
         buffer = buffer_of(self._block(block), "write", which)
-        rewrite = partial(overlap.swizzle, self.program, buffer, width)
+        rewrite = partial(overlap.swizzle, self._program, buffer, width)
         self._rewrite(step("swizzle", block, which, width), rewrite)
 
     def group(self, rows: LoopHandle, columns: LoopHandle, size: int) -> LoopHandle:
         """Fuses two loops over tiles so that bands of `size` rows go column by column."""
         size = integer(size, "size")
-        rewrite = partial(grids.group, self.program, self._loop(rows), self._loop(columns), size)
+        rewrite = partial(grids.group, self._program, self._loop(rows), self._loop(columns), size)
         return self._rewrite(step("group", rows, columns, size), rewrite)
 
     def persist(self, loop: LoopHandle, blocks: int) -> list[LoopHandle]:
         """Deals a loop out to a fixed grid. Returns the bound loop and the loop over turns."""
         blocks = integer(blocks, "blocks")
-        rewrite = partial(grids.persist, self.program, self._loop(loop), blocks)
+        rewrite = partial(grids.persist, self._program, self._loop(loop), blocks)
         return self._rewrite(step("persist", loop, blocks), rewrite)
 
 
@@ -72,7 +73,10 @@ def _require_no_worse(before: ir.Program, after: ir.Program) -> None:
     from tirsched import lowering  # slow to load
 
     try:
-        lowering.place(before, None)
-    except ScheduleError:
-        return
-    lowering.place(after, None)
+        lowering.place(after, None)
+    except ScheduleError as error:
+        try:
+            lowering.place(before, None)
+        except ScheduleError:
+            return
+        raise error

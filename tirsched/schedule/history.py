@@ -6,23 +6,24 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from inspect import currentframe
-from itertools import takewhile
+from itertools import islice, takewhile
 from traceback import walk_stack
-from typing import Any
+from typing import Any, TypeAlias
 
 from tirsched import ir
 from tirsched.checker import Fault, with_reference
-from tirsched.diagnostics import step_fault
 from tirsched.errors import ScheduleError
 from tirsched.ir.recursion import deep_recursion
+from tirsched.polyhedra.caches import CACHES
 from tirsched.primitives.annotating import dropped
 from tirsched.primitives.edit import Proposal, Proposals
-from tirsched.primitives.matching.tensorized import require_intrinsics
 from tirsched.schedule.handles import Handle, find, handle_for
+from tirsched.schedule.obligations import Obligation, deferring_run, is_news, judge
 from tirsched.schedule.steps import Step
 
 # These leave fewer annotations because they are asked to, or by putting two alike on one loop.
 _SHEDDING = ("unannotate", "pipeline", "fuse", "merge")
+Advice: TypeAlias = Callable[[Fault], Iterable[str]]
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,14 @@ class State:
     program: ir.Program
     step: Step | None = None
     previous: State | None = None
+    obligation: Obligation | None = None  # if the program's proof was put off
+
+    def prove(self) -> None:
+        if self.obligation:
+            self.obligation.discharge()
+
+    def after_look_up(self, step: Step) -> State:
+        return replace(self, step=step, previous=self)
 
     def lineage(self) -> list[State]:
         """From the first state to this one."""
@@ -69,20 +78,38 @@ def undone(state: State) -> State:
         state = state.previous
     if not state.previous:
         raise ScheduleError("there is no step to undo")
+    try:
+        state.previous.prove()
+    except ScheduleError as error:
+        error.args = (f"{error.args[0]}\n  undo() would take back a step that made up for this",)
+        raise
     return state.previous
 
 
 @deep_recursion
 def advance(
-    state: State,
-    step: Step,
-    rewrite: Callable[[], Proposals],
-    advice: Callable[[Fault], Iterable[str]] = lambda fault: (),
+    state: State, step: Step, rewrite: Callable[[], Proposals], advice: Advice = lambda fault: ()
 ) -> State:
     """The state after the first of a rewrite's proposals that is proved right."""
+
+    def proposals() -> Proposals:
+        return map(_as_printed, rewrite())
+
+    def alternatives() -> Iterable[ir.Program]:
+        return (proposal.program for proposal in islice(proposals(), 1, None))
+
+    def refusal(fault: Fault) -> ScheduleError:
+        return fault.error(str(step), advice(fault))
+
+    run = None if step.unchecked else deferring_run()
+    if run and (guess := _guess(state, step, proposals)):
+        due = Obligation(state.program, guess.program, alternatives, refusal, state.obligation)
+        run.obligations.append(due)
+        return State(guess.program, _with_result(step, guess), state, due)
+    state.prove()
     refused: tuple[Proposal, Fault] | None = None
     try:
-        for proposal in map(_as_printed, rewrite()):
+        for proposal in proposals():
             fault = judge(state.program, proposal.program)
             if not fault:
                 return _committed(state, step, proposal)
@@ -95,29 +122,50 @@ def advance(
     assert refused, "a primitive proposes something or says why not"
     if step.unchecked:
         return _committed(state, step, refused[0])
-    raise refused[1].error(str(step), advice(refused[1]))
+    raise refusal(refused[1])
+
+
+def _guess(state: State, step: Step, proposals: Callable[[], Proposals]) -> Proposal | None:
+    """The first proposal, unless the step has something to say, which it must be sure of."""
+    try:
+        first = next(proposals())
+    except ScheduleError:  # the primitive may have been given a wrong program
+        return None
+    return None if _dropped(state, step, first.program) else first
 
 
 def _as_printed(proposal: Proposal) -> Proposal:
     """A scheduled program means just what its text does, wherever a step has moved an index."""
     program = proposal.program
-    return proposal._replace(program=ir.updated(program, body=ir.decide_integers(program.body)))
+    return proposal._replace(program=ir.updated(program, body=_decided(program.body)))
 
 
-def judge(before: ir.Program, after: ir.Program) -> Fault | None:
-    """Why `after` may not follow `before`."""
-    try:
-        require_intrinsics(before, after)
-        return step_fault(before, after)
-    except ScheduleError as error:
-        return Fault("undecided", str(error), severity="undecided")
+def _decided(body: ir.Body) -> ir.Body:
+    """`decide_integers`, with what a step left alone remembered."""
+    if ir.Let in map(type, body):  # its siblings depend on it
+        return ir.decide_integers(body)
+    decided = tuple(map(_decided_statement, body))
+    return body if decided == body else decided
+
+
+@CACHES.memo()
+def _decided_statement(stmt: ir.Stmt) -> ir.Stmt:
+    match stmt:
+        case ir.For(start=ir.Const(), extent=ir.Const()):
+            return ir.updated(stmt, body=_decided(stmt.body))
+    return ir.decide_integers((stmt,))[0]
+
+
+def _dropped(state: State, step: Step, program: ir.Program) -> list[str]:
+    return [] if step.name in _SHEDDING else dropped(state.program, program)
 
 
 def _warn(message: str) -> None:
     """Points at the caller's line, since Python shows a warning once for each place."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe()))
     ours = takewhile(lambda module: module.startswith("tirsched."), modules)
-    warnings.warn(message, stacklevel=len(list(ours)) + 1)
+    if is_news(message):
+        warnings.warn(message, stacklevel=len(list(ours)) + 1)
 
 
 def _committed(state: State, step: Step, proposal: Proposal) -> State:
@@ -126,10 +174,14 @@ def _committed(state: State, step: Step, proposal: Proposal) -> State:
         _warn(f"{step} is not checked, so the result is unverified")
         # Later steps are held to what this one made.
         program = with_reference(replace(program, reference=None, unchecked=True))
-    for key in dropped(state.program, program) if step.name not in _SHEDDING else ():
+    for key in _dropped(state, step, program):
         _warn(f"{step} drops the annotation {key!r} with what held it")
+    return State(program, _with_result(step, proposal), state)
+
+
+def _with_result(step: Step, proposal: Proposal) -> Step:
     result: Any = proposal.result
     if result is not None:
         is_node = isinstance(result, ir.For | ir.Block)
         result = handle_for(result) if is_node else [handle_for(node) for node in result]
-    return State(program, replace(step, result=result), state)
+    return replace(step, result=result)

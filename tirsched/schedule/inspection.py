@@ -10,6 +10,7 @@ from tirsched.ir.recursion import deep_recursion
 from tirsched.primitives import edit
 from tirsched.schedule.base import ScheduleBase
 from tirsched.schedule.handles import Block, LoopHandle
+from tirsched.schedule.options import options
 
 if TYPE_CHECKING:
     from tirsched.display.markup import View
@@ -47,8 +48,6 @@ class Inspection(ScheduleBase):
     @deep_recursion
     def options(self, block_or_loop: Block | LoopHandle) -> View:
         """Which steps are legal on a loop, or on each loop of a block, and why the rest are not."""
-        from tirsched.schedule.options import options
-
         node = self._stmt(block_or_loop)
         if isinstance(node, ir.For):
             return options(self.program, [node])

@@ -29,27 +29,27 @@ class LoopSteps(ScheduleBase):
         unguarded = flag(disable_predication, "disable_predication")
         return self._rewrite(
             step("split", loop, factors=(given, REQUIRED), disable_predication=(unguarded, False)),
-            partial(nests.split, self.program, self._loop(loop), sizes, unguarded),
+            partial(nests.split, self._program, self._loop(loop), sizes, unguarded),
         )
 
     def fuse(self, *loops: LoopHandle, preserve_unit_iters: bool = True) -> LoopHandle:
         """Replaces adjacent loops by one."""
         nodes = self._loops(loops)
-        return self._rewrite(step("fuse", *loops), partial(nests.fuse, self.program, nodes))
+        return self._rewrite(step("fuse", *loops), partial(nests.fuse, self._program, nodes))
 
     def reorder(self, *ordered_loops: LoopHandle) -> None:
         """Nests these loops in this order. Those between them stay where they are."""
-        nodes = self._loops(ordered_loops)
+        program, nodes = self._program, self._loops(ordered_loops)
         self._rewrite(
             step("reorder", *ordered_loops),
-            partial(nests.reorder, self.program, nodes),
-            lambda fault: advice.for_loop(self.program, nodes[-1], None, fault),
+            partial(nests.reorder, program, nodes),
+            lambda fault: advice.for_loop(program, nodes[-1], None, fault),
         )
 
     def merge(self, *loops: LoopHandle) -> LoopHandle:
         """Replaces loops of one extent, in nests that stand side by side, by a single loop."""
         nodes = self._loops(loops)
-        return self._rewrite(step("merge", *loops), partial(fission.merge, self.program, nodes))
+        return self._rewrite(step("merge", *loops), partial(fission.merge, self._program, nodes))
 
     def _loops(self, loops: Sequence[LoopHandle]) -> list[ir.For]:
         if any(isinstance(loop, list | tuple) for loop in loops):
@@ -63,12 +63,12 @@ class LoopSteps(ScheduleBase):
         given, sizes = arguments.factors(factors)
         return self._rewrite(
             step("loop_partition", loop, factors=(given, REQUIRED)),
-            partial(fission.loop_partition, self.program, self._loop(loop), sizes),
+            partial(fission.loop_partition, self._program, self._loop(loop), sizes),
         )
 
     def add_unit_loop(self, block_or_loop: Block | LoopHandle) -> LoopHandle:
         """Puts a loop of one iteration around a block or a loop."""
-        rewrite = partial(nests.add_unit_loop, self.program, self._stmt(block_or_loop))
+        rewrite = partial(nests.add_unit_loop, self._program, self._stmt(block_or_loop))
         return self._rewrite(step("add_unit_loop", block_or_loop), rewrite)
 
     def parallel(self, loop: LoopHandle) -> None:
@@ -87,8 +87,8 @@ class LoopSteps(ScheduleBase):
         node = self._loop(loop)
         self._rewrite(
             step(name, loop),
-            partial(nests.mark, self.program, node, kind),
-            partial(advice.for_loop, self.program, node, None),
+            partial(nests.mark, self._program, node, kind),
+            partial(advice.for_loop, self._program, node, None),
         )
 
     def bind(self, loop: LoopHandle, thread_axis: str) -> None:
@@ -96,6 +96,6 @@ class LoopSteps(ScheduleBase):
         node, thread_axis = self._loop(loop), string(thread_axis, "thread_axis")
         self._rewrite(
             step("bind", loop, thread_axis),
-            partial(nests.bind, self.program, node, thread_axis),
-            partial(advice.for_loop, self.program, node, thread_axis),
+            partial(nests.bind, self._program, node, thread_axis),
+            partial(advice.for_loop, self._program, node, thread_axis),
         )

@@ -68,5 +68,5 @@ class _Origins:
 
     def _look_up(self, name: str, of: Handle | str, nodes: list[Any], wanted: ir.Stmt) -> Handle:
         step = Step(name, (of,), result=handles(nodes), rewrites=False, unchecked=self.unchecked)
-        self.state = State(self.state.program, step, self.state)
+        self.state = self.state.after_look_up(step)
         return step.result[nodes.index(wanted)]

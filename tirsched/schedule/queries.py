@@ -52,7 +52,7 @@ class Queries(ScheduleBase):
     def _relatives(
         self, name: str, block: Block, find: Callable[[ir.Program, ir.Block], list[ir.Block]]
     ) -> list[BlockHandle]:
-        found = [] if self._block_handle(block) == ROOT else find(self.program, self._block(block))
+        found = [] if self._block_handle(block) == ROOT else find(self._program, self._block(block))
         return self._look_up(step(name, block), handles(found))
 
     def get_output_blocks(
@@ -73,21 +73,21 @@ class Queries(ScheduleBase):
             return None if target is None else int(target)
         handle = self._handle(target)
         if handle == ROOT:
-            return views.root_view(self.program)
+            return views.root_view(self._program)
         node = self._locate(handle)[-1]
         assert isinstance(node, ir.For | ir.Block)
         return views.loop_view(node) if isinstance(node, ir.For) else views.block_view(node)
 
     def work_on(self, func_name: str) -> None:
         """Checks a function's name. A schedule holds one function, which "main" always names."""
-        if string(func_name, "func_name") not in ("main", self.program.name):
+        if string(func_name, "func_name") not in ("main", self._program.name):
             raise ScheduleError(
-                f"this schedule holds {self.program.name!r}, not {func_name!r}; "
+                f"this schedule holds {self._program.name!r}, not {func_name!r}; "
                 "make a Schedule for each function"
             )
 
     def _body(self, handle: BlockHandle | LoopHandle) -> ir.Body:
-        return self.program.body if handle == ROOT else ir.children(self._locate(handle)[-1])
+        return self._program.body if handle == ROOT else ir.children(self._locate(handle)[-1])
 
     def tiles(self, loop: LoopHandle) -> Tiles:
         """The tile of each buffer that one iteration of a loop uses."""

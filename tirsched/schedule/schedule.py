@@ -21,6 +21,7 @@ from tirsched.schedule.loop_steps import LoopSteps
 from tirsched.schedule.queries import Queries
 from tirsched.schedule.sampling import Sampling
 from tirsched.schedule.steps import INSTEAD_OF_TVM, step
+from tirsched.schedule.trace import Trace
 
 
 class Schedule(Queries, LoopSteps, BlockSteps, BufferSteps, GpuSteps, Sampling, Inspection):
@@ -43,6 +44,11 @@ class Schedule(Queries, LoopSteps, BlockSteps, BufferSteps, GpuSteps, Sampling, 
     ) -> None:
         self.seed(seed)
         self._state = State(with_reference(_program(mod)))
+
+    @property
+    def trace(self) -> Trace:
+        """The steps so far."""
+        return Trace(self._state.steps)
 
     def copy(self) -> Schedule:
         """An independent schedule at the same point. The handles made so far work on both."""

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from tirsched.errors import ParseError, ScheduleError
+from tirsched.errors import ParseError
 from tirsched.primitives.index_maps import IndexMap
 from tirsched.schedule import trace_json
+from tirsched.schedule.base import ScheduleBase
+from tirsched.schedule.replay import replay
 from tirsched.schedule.saving import write_whole
 from tirsched.schedule.steps import Step, variable_names
-
-if TYPE_CHECKING:
-    from tirsched.schedule.schedule import Schedule
 
 # What TVM's trace has and ours lacks.
 INSTEAD_OF_TVM = {
@@ -77,21 +74,11 @@ class Trace:
             was_unchecked = step.unchecked
         return lines
 
-    def apply_to_schedule(self, sch: Schedule, remove_postproc: bool = False) -> None:
-        """Takes the steps on `sch`, with every check. If one is refused, none is kept."""
-        from tirsched.schedule.schedule import Schedule  # which imports this module
-
-        if not isinstance(sch, Schedule):
+    def apply_to_schedule(self, sch: ScheduleBase, remove_postproc: bool = False) -> None:
+        """Takes the steps on `sch`, and proves the result. If one is refused, none is kept."""
+        if not isinstance(sch, ScheduleBase):
             raise TypeError(f"a trace is applied to a Schedule, not to a {type(sch).__name__}")
-        values: dict[int, Any] = {}
-        with sch._all_or_nothing():
-            for number, step in enumerate(self._steps(remove_postproc), 1):
-                try:
-                    results = _replay(sch, step.substituted(lambda old: values.get(id(old), old)))
-                except ScheduleError as error:
-                    error.args = (f"{error.args[0]}\n  in step {number} of the trace",)
-                    raise
-                values.update(zip(map(id, step.results), results))
+        replay(sch, self._steps(remove_postproc))
 
     def to_json(self) -> str:
         """Versioned JSON text, with a step on each line."""
@@ -131,19 +118,3 @@ class Trace:
         if remove_postproc and "enter_postproc" in names:
             return self.steps[: names.index("enter_postproc")]
         return self.steps
-
-
-def _replay(sch: Schedule, step: Step) -> list[Any]:
-    method = getattr(sch, step.name)
-    try:
-        inspect.signature(method).bind(*step.args, **step.options)
-    except TypeError as error:
-        raise ScheduleError(f"{step}: {error}") from None
-    with sch.unchecked() if step.unchecked else nullcontext():
-        result = method(*step.args, **step.options)
-    results = Step(step.name, result=result).results
-    if step.results and len(results) != len(step.results):
-        raise ScheduleError(
-            f"{step} gives {len(results)} results here, but {len(step.results)} in the trace"
-        )
-    return results

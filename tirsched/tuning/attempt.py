@@ -6,7 +6,6 @@ import hashlib
 import importlib
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +13,10 @@ import numpy as np
 
 from tirsched import ir, lowering
 from tirsched.api import build
-from tirsched.errors import ScheduleError
 from tirsched.hardware.record import Intrinsic
 from tirsched.runtime.kernel import preload
 from tirsched.schedule import Schedule
+from tirsched.schedule.obligations import proved_once
 from tirsched.simulator.arguments import bind_arguments
 from tirsched.tuning import checking
 from tirsched.tuning.cuda import Cuda
@@ -43,7 +42,7 @@ class Attempt:
 
     def schedule(self, parameters: dict[str, Any]) -> str:
         """Gives the trace."""
-        self._schedule = self.function(**parameters)
+        self._schedule = proved_once(self.function)(**parameters)
         if not isinstance(self._schedule, Schedule):
             kind = type(self._schedule).__name__
             raise TypeError(f"the schedule function must return a Schedule, not {kind}")
@@ -106,8 +105,4 @@ class Attempt:
 
 def unscheduled(schedule: Schedule) -> ir.Program:
     """The program that a schedule started from."""
-    earlier = schedule.copy()
-    with suppress(ScheduleError):  # there is no step left to undo
-        while True:
-            earlier.undo()
-    return earlier.program
+    return schedule._state.lineage()[0].program

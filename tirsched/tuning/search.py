@@ -20,6 +20,7 @@ from tirsched.errors import ScheduleError
 from tirsched.hardware import registry
 from tirsched.hardware.target import Target
 from tirsched.schedule import Schedule, Trace
+from tirsched.schedule.obligations import proved_once
 from tirsched.tuning.attempt import Attempt, unscheduled
 from tirsched.tuning.evaluation import Job, Obstacle, abandon, evaluate
 from tirsched.tuning.progress import Progress
@@ -199,7 +200,7 @@ def _result(function: Callable[..., Schedule], ranked: Sequence[Outcome]) -> Tun
     machines = sorted({outcome.machine for outcome in ranked if outcome.trial.seconds})
     if len(machines) > 1:
         warnings.warn(f"the times come from unlike machines: {machines}", stacklevel=3)
-    schedule, timed = function(**best.trial.parameters), Trace.from_json(best.trace)
+    schedule, timed = proved_once(function)(**best.trial.parameters), Trace.from_json(best.trace)
     if Trace.from_json(schedule.trace.to_json()) != timed:  # it draws samples without a seed
         schedule = Schedule(unscheduled(schedule))
         timed.apply_to_schedule(schedule)

@@ -1,0 +1,191 @@
+"""Proofs that are put off, so that a run of steps is proved once, at its end.
+
+A program is held to its reference and not to its predecessor, so one proof of the last program
+stands for the whole run. Meanwhile each step takes its primitive's first proposal. The steps are
+proved one by one only to explain a failure. A program on the way keeps its obligation, which must
+be discharged before anyone is given that program.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from inspect import currentframe
+from traceback import walk_stack
+from types import FrameType
+from typing import ParamSpec, TypeVar
+
+from tirsched import ir
+from tirsched.checker import Fault, introduced_faults
+from tirsched.diagnostics import step_fault
+from tirsched.errors import ScheduleError
+from tirsched.ir.recursion import deep_recursion
+from tirsched.primitives.matching.tensorized import require_intrinsics
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def judge(before: ir.Program, after: ir.Program) -> Fault | None:
+    """Why `after` may not follow `before`."""
+    try:
+        return None if _follows(before, after) else step_fault(before, after)
+    except ScheduleError as error:
+        return Fault("undecided", str(error), severity="undecided")
+
+
+def _follows(before: ir.Program, after: ir.Program) -> bool:
+    require_intrinsics(before, after)
+    return not any(introduced_faults(before, after))
+
+
+@dataclass(eq=False)
+class Obligation:
+    """That a step from `before` to `after` is right. `earlier` is the obligation of `before`."""
+
+    before: ir.Program
+    after: ir.Program
+    alternatives: Callable[[], Iterable[ir.Program]]  # the primitive's other proposals
+    refusal: Callable[[Fault], ScheduleError]
+    earlier: Obligation | None
+    context: str = ""  # ends the refusal's message
+    is_discharged: bool = False
+
+    def discharge(self) -> None:
+        """Proves `after`, or raises the refusal of the first step that is wrong."""
+        if not self.try_discharge():
+            for obligation in self._outstanding():
+                obligation.discharge_alone()
+
+    @deep_recursion
+    def try_discharge(self) -> bool:
+        """By one proof, from the last program that was proved."""
+        if not self.is_discharged:
+            try:
+                self.is_discharged = _follows(self._outstanding()[0].before, self.after)
+            except Exception:  # an earlier step may have made nonsense, which its own proof tells
+                return False
+        return self.is_discharged
+
+    @deep_recursion
+    def discharge_alone(self) -> None:
+        """Proves this step, once `before` is proved."""
+        if not self.is_discharged and (fault := judge(self.before, self.after)):
+            if (run := _run.get()) and self in run.obligations and self._has_right_alternative():
+                raise _WrongGuess
+            error = self.refusal(fault)
+            error.args = (error.args[0] + self.context,)
+            raise error from None
+        self.is_discharged = True
+
+    def _has_right_alternative(self) -> bool:
+        with suppress(ScheduleError):
+            return any(not judge(self.before, other) for other in self.alternatives())
+        return False
+
+    def _outstanding(self) -> list[Obligation]:
+        """Those since the last program that was proved, in order."""
+        found: list[Obligation] = []
+        obligation: Obligation | None = self
+        while obligation and not obligation.is_discharged:
+            found.append(obligation)
+            obligation = obligation.earlier
+        return found[::-1]
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A program that is unpickled becomes its own reference, so it must be right by then."""
+        self.discharge()
+        return type(None), ()
+
+    def __deepcopy__(self, memo: object) -> Obligation:
+        return self
+
+
+class _WrongGuess(BaseException):
+    """A step should have taken another proposal. It must pass through the user's handlers."""
+
+
+@dataclass
+class Run:
+    """One call of a function that is proved once."""
+
+    defers: bool = True
+    obligations: list[Obligation] = field(default_factory=list)  # in the order of their steps
+    warned: list[str] = field(default_factory=list)
+    muted: list[str] = field(default_factory=list)  # what an abandoned call has warned of
+
+    def call(self, function: Callable[[], R]) -> R:
+        token = _run.set(self)
+        try:
+            try:
+                result = function()
+            except Exception:
+                self._explain()  # a wrong step would have stopped the function before this did
+                raise
+            continued = {obligation.earlier for obligation in self.obligations}
+            if not all(last.try_discharge() for last in self.obligations if last not in continued):
+                self._explain()
+            return result
+        finally:
+            _run.reset(token)
+
+    def _explain(self) -> None:
+        for obligation in self.obligations:
+            if obligation.earlier:
+                obligation.earlier.discharge()
+            obligation.discharge_alone()
+
+
+_run: ContextVar[Run | None] = ContextVar("run", default=None)
+
+
+def proved_once(function: Callable[P, R]) -> Callable[P, R]:
+    """Puts off the proofs of a function's steps until it ends.
+
+    It is called again, with a proof at each step, only if a primitive's first proposal was wrong
+    and a later one right.
+    """
+
+    @functools.wraps(function)
+    def deferring(*args: P.args, **kwargs: P.kwargs) -> R:
+        run, call = Run(), functools.partial(function, *args, **kwargs)
+        with suppress(_WrongGuess):
+            return run.call(call)
+        return Run(defers=False, muted=run.warned).call(call)
+
+    return deferring
+
+
+def is_news(warning: str) -> bool:
+    """False if a function that is being called again has given this warning already."""
+    if run := _run.get():
+        if warning in run.muted:
+            run.muted.remove(warning)
+            return False
+        run.warned.append(warning)
+    return True
+
+
+def deferring_run() -> Run | None:
+    """The run that a step's obligation goes to. None if the step must be proved at once."""
+    run = _run.get()
+    if not run or not run.defers:
+        return None
+    for frame, _ in walk_stack(currentframe()):
+        if frame.f_code is Run.call.__code__:
+            return run
+        if _may_catch(frame):
+            break
+    return None
+
+
+def _may_catch(frame: FrameType) -> bool:
+    """Whether the user's code is in a `try` or a `with`, and so might act on a refusal."""
+    if frame.f_globals.get("__name__", "").startswith("tirsched."):
+        return False
+    handlers = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
+    return any(handler.start <= frame.f_lasti < handler.end for handler in handlers)
