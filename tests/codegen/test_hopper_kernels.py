@@ -160,30 +160,32 @@ def padded_copy(dtype, lanes, limit, filler=0.0):
     return ir.Program("f", (x, y), (one_block(32, [inner], body, back),))
 
 
+# The sizes of the copies. Only the vector that straddles the limit is taken cell by cell.
 PADDED_COPIES = {
-    ("float16", 8, 200): 16,
-    ("float16", 4, 100): 8,
-    ("float32", 8, 200): 16,
-    ("float32", 1, 20): 4,
-    ("float32", 4, 101): 4,
-    ("float16", 8, 203): None,
-    ("float32", 4, 100, -0.0): None,
-    ("float32", 4, 100, 1.0): None,
+    ("float16", 8, 200): ["16"],
+    ("float16", 4, 100): ["8"],
+    ("float32", 8, 200): ["16"],
+    ("float32", 1, 20): ["4"],
+    ("float32", 4, 101): ["16", "4"],
+    ("float16", 8, 203): ["16"],
+    ("float16", 1, 20): [],
+    ("float32", 4, 100, -0.0): [],
+    ("float32", 4, 100, 1.0): [],
 }
 
 
-@pytest.mark.parametrize(("case", "size"), PADDED_COPIES.items())
-def test_a_store_is_asynchronous_where_it_can_be(case, size):
-    source = compile_placed(padded_copy(*case), Target("cuda", "sm_80")).source
-    assert re.findall(r"cp\.async\.c\S+ \S+ \S+ (\d+)", source) == [str(size)] * bool(size)
-    assert "cp.async" not in compile_placed(padded_copy(*case), Target("cuda", "sm_75")).source
+@pytest.mark.parametrize(("case", "sizes"), PADDED_COPIES.items())
+def test_a_store_is_asynchronous_where_it_can_be(case, sizes):
+    source = build(padded_copy(*case), "cuda on the host", arch="sm_80").source
+    assert re.findall(r"cp\.async\.c\S+ \S+ \S+ (\d+)", source) == sizes
+    assert "cp.async" not in build(padded_copy(*case), "cuda on the host", arch="sm_75").source
 
 
-@pytest.mark.gpu
-def test_asynchronous_stores_fill_with_zeros():
+@pytest.mark.parametrize("where", ON_CUDA)
+def test_asynchronous_stores_fill_with_zeros(where):
     program = together(*(padded_copy(*case) for case in PADDED_COPIES))
     arrays = random_arrays(program.params)
-    build(program, "cuda")(*arrays)
+    build(program, where)(*arrays)
     for case, x, y in zip(PADDED_COPIES, arrays[::2], arrays[1::2]):
         expected = np.full_like(y, (*case, 0.0)[3])
         expected[: len(x)] = x

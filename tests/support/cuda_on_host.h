@@ -104,6 +104,23 @@ inline uint32_t __shfl_sync(uint32_t mask, uint32_t word, int lane) {
   return word;
 }
 
+// A cp.async is complete as soon as it is issued, which is one of the ways that it may go.
+#define FETCH(size, Word) \
+  inline void tirsched_fetch_##size##_or_zero(void *to, const void *from, bool is_there) { \
+    *(Word *)to = is_there ? *(const Word *)from : Word{}; \
+  } \
+  inline void tirsched_fetch_##size(void *to, const void *from) { \
+    tirsched_fetch_##size##_or_zero(to, from, true); \
+  }
+FETCH(4, uint32_t) FETCH(8, uint2) FETCH(16, uint4)
+
+#define ROUND(pair, Half) \
+  inline void tirsched_round_##pair(void *to, const float *from) { \
+    struct alignas(4) Pair { Half low, high; }; \
+    *(Pair *)to = {Half(from[0]), Half(from[1])}; \
+  }
+ROUND(f16x2, half) ROUND(bf16x2, nv_bfloat16)
+
 #define HANDLER(name) \
   void on_##name() asm("__ubsan_handle_" #name); \
   void on_##name() { on_host::fault = #name; }

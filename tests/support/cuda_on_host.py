@@ -1,6 +1,6 @@
 """Runs a CUDA kernel without a GPU: its real host code, and its source compiled by g++.
 
-Inline PTX and tensor cores are out of reach.
+Tensor cores are out of reach, and so is inline PTX, but for what the header stands in for.
 """
 
 import ctypes
@@ -16,6 +16,7 @@ from tirsched.runtime.kernel import Kernel
 
 _HEADER = Path(__file__).with_suffix(".h")
 _CHECKS = "-fsanitize=alignment,signed-integer-overflow,shift-exponent,integer-divide-by-zero"
+_IN_THE_HEADER = re.compile(r"void tirsched_(fetch_|round_b?f16x2|copy_commit|copy_wait)")
 
 
 class CudaOnHost(CudaBinary):
@@ -35,7 +36,9 @@ class CudaOnHost(CudaBinary):
             for name in self.kernels
         )
         finder = f'extern "C" void* find_kernel(const char* name) {{\n{table}return 0;\n}}'
-        source = "\n".join([f'#include "{_HEADER}"', *self.helpers, kernels, finder])
+        kernels = re.sub(r"tirsched_copy_(commit|wait_\d+)\(\)", "", kernels)
+        helpers = (text for text in self.helpers if not _IN_THE_HEADER.search(text))
+        source = "\n".join([f'#include "{_HEADER}"', *helpers, kernels, finder])
         driver = folder / "driver.so"
         for command in (["-c", "-fPIC", "-w", _CHECKS, "-xc++", "-"], ["-shared", "driver.o"]):
             output = "driver.o" if "-c" in command else driver

@@ -9,6 +9,7 @@ from support.fragments import expanded
 from support.synchronised import synchronised
 from tirsched import codegen, ir
 from tirsched.hardware.target import Target
+from tirsched.lowering import flatten, vectors
 from tirsched.script import parse
 
 ON_CUDA = ["cuda on the host", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -16,7 +17,8 @@ EVERYWHERE = ["cpu", *ON_CUDA]
 
 
 def compile_placed(program, target, **options):
-    return codegen.compile_placed(synchronised(program, target), target, **options)
+    program = synchronised(with_instructions(program, target), target)
+    return codegen.compile_placed(program, target, **options)
 
 
 def build(program, where="cpu", **options):
@@ -24,9 +26,24 @@ def build(program, where="cpu", **options):
     if isinstance(program, str):
         program = placed(program, on_gpu=where != "cpu")
     if where == "cuda on the host":
-        return compile_for_host(synchronised(program), **options)
+        target = Target("cuda", options.get("arch", "sm_80"))
+        return compile_for_host(synchronised(with_instructions(program, target)), **options)
     target = Target.resolve(where)
     return compile_placed(expanded(program, target), target, **options)
+
+
+def with_instructions(program, target):
+    """On CUDA, lowering alone makes instructions of vectorized loops and asynchronous stores."""
+    marks = (
+        (getattr(s, "kind", None), getattr(s, "is_async", False)) for s in ir.walk(*program.body)
+    )
+    is_marked = any(kind == "vectorized" or is_async for kind, is_async in marks)
+    if target.kind != "cuda" or program.reference or not is_marked:
+        return program
+    program = replace(program, body=flatten.from_zero(program.body))
+    program = replace(program, body=vectors.with_vectors(program, is_gpu=True))
+    body, alignments = vectors.with_aligned_vectors(program, target)
+    return _aligned(replace(program, body=body), alignments)
 
 
 def placed(text, on_gpu=False):
@@ -61,9 +78,14 @@ def _launch(stmt):
 
 def with_alignment(program, alignment):
     """Every parameter demands that alignment."""
-    params, body = list(program.params), program.body
-    for position, param in enumerate(params):
-        if isinstance(param, ir.Buffer):
-            params[position] = replace(param, alignment=alignment)
-            body = ir.replace_buffer(body, param, params[position])
-    return replace(program, params=tuple(params), body=body)
+    return _aligned(program, dict.fromkeys(program.buffers, alignment))
+
+
+def _aligned(program, alignments):
+    params, body = program.params, program.body
+    for old, alignment in alignments.items():
+        if old.alignment < alignment:
+            new = replace(old, alignment=alignment)
+            params = tuple(new if param is old else param for param in params)
+            body = ir.replace_buffer(body, old, new)
+    return replace(program, params=params, body=body)

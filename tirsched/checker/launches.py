@@ -13,7 +13,7 @@ from tirsched.checker.contracts import call_faults, contract_faults, divergence
 from tirsched.checker.faults import Fault
 from tirsched.checker.fragments import fragment_faults
 from tirsched.checker.pool import pool_faults
-from tirsched.checker.vectors import misaligned
+from tirsched.checker.vectors import vector_faults
 from tirsched.hardware import bulk_copies, shared_memory, synchronisation
 from tirsched.hardware.target import Target
 from tirsched.hardware.thread_axes import is_shuffle
@@ -39,6 +39,7 @@ def placement_faults(model: Model, target: Target | None) -> Iterator[Fault]:
                 if target:
                     yield from _limit_faults(site, site.node, target)
                 yield from pool_faults(site)
+                yield from vector_faults(model, site.node, target)
                 yield from islice(asynchrony_faults(model, site), 1)
             case node if isinstance(node, ir.Synchronising):
                 yield from _synchronisation_faults(site)
@@ -51,9 +52,6 @@ def placement_faults(model: Model, target: Target | None) -> Iterator[Fault]:
                 if any(type(stmt) in _BLOCK_WIDE for stmt in ir.walk(site.node)):
                     summary = "threads cannot wait for each other between the lanes of a vector"
                     yield Fault("divergence", summary, location=site.node.location)
-                for access in misaligned(site):
-                    summary = f"a vector access to {access.buffer.name} may be misaligned"
-                    yield Fault("alignment", summary, location=access.statement.location)
     for site in model.sites:  # last, since the operation that needs one says more
         if target and not synchronisation.exists_on(site.node, target):
             yield Fault(

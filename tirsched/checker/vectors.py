@@ -1,4 +1,4 @@
-"""On a GPU, lanes that touch consecutive cells make one wide access, which must be aligned."""
+"""A kernel's vectors and asynchronous stores are ones that the target has, and are aligned."""
 
 from __future__ import annotations
 
@@ -6,10 +6,87 @@ from collections.abc import Iterator
 
 from tirsched import ir
 from tirsched import polyhedra as poly
-from tirsched.analysis import Access, Site
+from tirsched.analysis import Access, Model, Scope, Site
+from tirsched.checker.faults import Fault
+from tirsched.hardware import vectors
+from tirsched.hardware.target import Target
 from tirsched.ir import layout
+from tirsched.polyhedra import Affine, NotAffine
 
-_WIDEST_ACCESS = 16  # bytes
+
+def vector_faults(model: Model, launch: ir.Launch, target: Target | None) -> Iterator[Fault]:
+    own = {stmt.buffer for stmt in ir.walk(launch) if isinstance(stmt, ir.Allocate)}
+    lanes: set[ir.Stmt] = set()
+    for stmt in ir.walk(launch):
+        if isinstance(stmt, ir.For) and stmt.kind == "vectorized":
+            if vectors.applies_to(target):
+                lanes.update(stmt.body)
+                yield from _instruction_faults(model.site(stmt), stmt, target)
+            else:
+                yield from _llvm_vector_faults(model.site(stmt))
+        elif isinstance(stmt, ir.Store) and stmt.is_async:
+            # A kernel's own "global" buffer is a thread's array. And a store that the model has
+            # merged with another branch's has no statement, so is not known to be in flight.
+            sources = (buffer for buffer in ir.own_reads(stmt) if buffer.scope == "global")
+            is_known = own.isdisjoint(sources) and model.inside(stmt)
+            if not is_known or not (stmt in lanes or vectors.instruction_of(stmt, target)):
+                summary = f"{target or 'CUDA'} has no such asynchronous store to {stmt.buffer.name}"
+                yield Fault("asynchrony", summary, location=stmt.location)
+
+
+def _instruction_faults(site: Site, loop: ir.For, target: Target | None) -> Iterator[Fault]:
+    location = next((s.location for s in site.statements if s.location), loop.location)
+    instruction = vectors.instruction_of(loop, target)
+    if instruction is None:
+        summary = f"the vectorized loop {loop.var.name} is no instruction of {target or 'CUDA'}"
+        yield Fault("contract", summary, location=location)
+        return
+    for end in (instruction.target, instruction.source):
+        is_whole = is_in_vectors(site.inside, end, loop.var, instruction.lanes)
+        if not is_whole or layout.alignment(end.buffer) % instruction.size(end):
+            summary = f"a vector access to {end.buffer.name} may be misaligned, or have gaps"
+            yield Fault("alignment", summary, location=location)
+
+
+def is_in_vectors(scope: Scope, access: ir.Load, lane: ir.Var, width: int) -> bool:
+    """Whether the lanes take the cells of an access in aligned runs of `width`.
+
+    With first(v) = v - v % width, for every lane v:
+        offset(v) = offset(first(v)) + v % width,  and  offset(first(v)) % width = 0.
+
+    Nothing in `scope` may guard on the lane. A swizzle moves whole chunks of 16 bytes, so it keeps
+    such a run together.
+    """
+    if scope.merged:
+        return False
+    try:
+        pieces = poly.combine(map(scope.cases, access.indices))
+    except NotAffine:
+        return False
+    offsets = []
+    for where, indices in pieces:
+        offset, unknown = _offset(access.buffer, indices)
+        if unknown:
+            return False
+        offsets.append((where, offset))
+    dim = next(loop.dim for loop in scope.loops if loop.var is lane)
+    position = dim.value % width
+    first = {dim: dim.value - position}
+    for where, offset in offsets:
+        for there, other in offsets:
+            start = other.substitute(first)
+            found, wanted = (offset, start % width), (start + position, poly.ZERO)
+            regions = (region & where & there.substitute(first) for region in scope.domain)
+            if any(poly.differing(region, found, wanted) for region in regions):
+                return False
+    return True
+
+
+def _offset(buffer: ir.Buffer, indices: tuple[Affine, ...]) -> tuple[Affine, list[Affine]]:
+    """What the constant strides give of a cell's offset, and the indices that have other ones."""
+    strides = [ir.constant_value(stride) for stride in layout.strides(buffer)]
+    offset = sum((i * s for i, s in zip(indices, strides) if s is not None), poly.ZERO)
+    return offset, [i for i, s in zip(indices, strides) if s is None and i != poly.ZERO]
 
 
 def wide_accesses(loop: Site) -> Iterator[tuple[Access, int, bool]]:
@@ -20,14 +97,12 @@ def wide_accesses(loop: Site) -> Iterator[tuple[Access, int, bool]]:
         if access.buffer in temporaries:
             continue
         size = ir.dtypes.itemsize(access.buffer.dtype)
-        width = int(min(_WIDEST_ACCESS, (lane.high - lane.low + 1) * size))
+        width = int(min(vectors.WIDEST, (lane.high - lane.low + 1) * size))
         if access.unknowns or access.statement.is_scatter or loop.inside.merged:
             yield access, width, False
             continue
-        strides = [ir.constant_value(stride) for stride in layout.strides(access.buffer)]
         for region, indices in access.indices:
-            offset = sum((i * s for i, s in zip(indices, strides) if s is not None), poly.ZERO)
-            unknown = [i for i, s in zip(indices, strides) if s is None and i != poly.ZERO]
+            offset, unknown = _offset(access.buffer, indices)
             first, second = (offset.substitute({lane: poly.constant(lane.low + n)}) for n in (0, 1))
             is_strided = not (second - first).terms and (second - first).constant != 1
             if not is_strided or any(lane in index.dims for index in unknown):
@@ -35,7 +110,9 @@ def wide_accesses(loop: Site) -> Iterator[tuple[Access, int, bool]]:
                 yield access, width, not stray
 
 
-def misaligned(loop: Site) -> Iterator[Access]:
+def _llvm_vector_faults(loop: Site) -> Iterator[Fault]:
+    """On ROCm any lanes that touch consecutive cells make one wide access."""
     for access, width, is_multiple in wide_accesses(loop):
         if not is_multiple or layout.alignment(access.buffer) % width:
-            yield access
+            summary = f"a vector access to {access.buffer.name} may be misaligned"
+            yield Fault("alignment", summary, location=access.statement.location)

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import model_of
+from tirsched.checker.dataflow import dataflow_fault
+from tirsched.checker.reference import Reduction
 from tirsched.checker.vectors import wide_accesses
+from tirsched.errors import Undecided
+from tirsched.hardware import vectors as hardware
 from tirsched.hardware.target import Target
 from tirsched.lowering.narrow import expanded
+from tirsched.lowering.vector_instructions import Selector
 from tirsched.polyhedra import NotAffine, Simplifier
+from tirsched.primitives import edit
 
 _GPU_WIDTHS = (2, 4, 8, 16)
 _MOST_UNROLLED = 16
@@ -114,18 +121,78 @@ class _Lanes:
 def with_aligned_vectors(
     program: ir.Program, target: Target | None
 ) -> tuple[ir.Body, dict[ir.Buffer, int]]:
-    """Keeps a GPU vector only if it is aligned, and says how its buffers must be for that."""
-    alignments: dict[ir.Buffer, int] = {}
-    scalar = set()
-    for var, site in model_of(program).loops.items():
+    """Makes a GPU's vectors and asynchronous stores ones that it has, and the rest plain.
+
+    Also says how the buffers must be aligned for that.
+    """
+    model = model_of(program)
+    changes: dict[ir.Stmt, ir.Body] = {}
+    aligned: dict[ir.For, list[tuple[ir.Buffer, int]]] = {}
+    for site in model.loops.values():
         if isinstance(site.node, ir.For) and site.node.kind == "vectorized":
-            accesses = list(wide_accesses(site))
-            if not all(is_multiple for _, _, is_multiple in accesses):
-                scalar.add(var)
-                continue
-            for access, width, _ in accesses:
-                alignments[access.buffer] = max(width, alignments.get(access.buffer, 0))
-    body = ir.map_stmts(
-        program.body, lambda s: _scalar(s) if isinstance(s, ir.For) and s.var in scalar else s
+            accesses = [found for found in wide_accesses(site) if not found[0].buffer.is_fragment]
+            if all(is_multiple for _, _, is_multiple in accesses):
+                aligned[site.node] = [(access.buffer, width) for access, width, _ in accesses]
+            else:
+                changes[site.node] = (_scalar(site.node),)
+    if not hardware.applies_to(target):
+        needs = (need for found in aligned.values() for need in found)
+        return _changed(program.body, changes, target), _greatest(needs)
+    updates = _updates(program, aligned)
+
+    def selected(moves_accumulators: bool) -> ir.Body:
+        for loop in aligned:
+            selector = Selector(model, loop, target, updates, moves_accumulators)
+            changes[loop] = selector.instructions()
+        return _changed(program.body, changes, target)
+
+    # The proof follows a sum through registers only if no two threads work it out at once.
+    body = selected(True)
+    if updates and not _is_proved(replace(program, body=body)):
+        body = selected(False)
+    instructions = filter(None, (hardware.instruction_of(s, target) for s in ir.walk(*body)))
+    return body, _greatest(
+        (x.buffer, i.size(x)) for i in instructions for x in (i.target, i.source)
     )
-    return body, alignments
+
+
+def _greatest(needs: Iterable[tuple[ir.Buffer, int]]) -> dict[ir.Buffer, int]:
+    alignments: dict[ir.Buffer, int] = {}
+    for buffer, size in needs:
+        alignments[buffer] = max(size, alignments.get(buffer, 0))
+    return alignments
+
+
+def _updates(program: ir.Program, loops: Iterable[ir.For]) -> set[ir.Store]:
+    """The stores in these loops that add a term to a reduction in memory."""
+    return {
+        store
+        for store in edit.only(ir.Store, ir.walk(*loops))
+        if store.claim
+        and hardware.space_of(store.buffer) in hardware.MEMORY
+        and isinstance(program.reference.definitions.get(store.claim.definition), Reduction)
+    }
+
+
+def _is_proved(program: ir.Program) -> bool:
+    try:
+        return not dataflow_fault(model_of(program), program.reference)
+    except Undecided:
+        return False
+
+
+def _changed(body: ir.Body, changes: Mapping[ir.Stmt, ir.Body], target: Target | None) -> ir.Body:
+    """With the loops replaced, and with ordinary stores where no asynchronous one will do."""
+
+    def replaced(body: ir.Body) -> ir.Body:
+        news = (changes.get(stmt) or (ir.map_children(stmt, replaced),) for stmt in body)
+        return tuple(stmt for new in news for stmt in new)
+
+    def settled(stmt: ir.Stmt) -> ir.Stmt:
+        if hardware.instruction_of(stmt, target):
+            return stmt
+        if isinstance(stmt, ir.Store):
+            return ir.updated(stmt, is_async=False)
+        return ir.map_children(stmt, lambda inner: tuple(map(settled, inner)))
+
+    return tuple(map(settled, replaced(body)))

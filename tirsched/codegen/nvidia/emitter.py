@@ -12,7 +12,7 @@ from tirsched.codegen import nodes
 from tirsched.codegen.device import DeviceEmitter
 from tirsched.codegen.emitter import Emitter
 from tirsched.codegen.nodes import Node
-from tirsched.codegen.nvidia import async_stores, pins, ptx, roles, wide
+from tirsched.codegen.nvidia import pins, ptx, roles, vectors
 from tirsched.codegen.nvidia.copy_engine import CopyEngine
 from tirsched.codegen.nvidia.numbers import CudaCode, CudaFloats, CudaIntegers
 from tirsched.codegen.nvidia.rings import RingBarriers
@@ -104,13 +104,16 @@ class CudaEmitter(DeviceEmitter):
     def _number_consumers(self) -> None:
         # The mask changes nothing, but tells nvcc that the number is not negative.
         number = index_op("&", index_op("-", self._physical, roles.WARPGROUP), 1023)
-        rest = replace(self.evaluate(number), high=self._consumers - 1)
-        for axis in sorted(self.launch.axes, key=lambda axis: axis.thread):
-            if axis.thread in ir.THREAD_AXES:
-                extent = self.evaluate(axis.extent)
-                self.note_bounds(axis.var, axis.extent)
-                own, rest = (self.integers.apply(op, rest, extent) for op in ("%", "//"))
-                self.variables[axis.var] = self.named(axis.var.name, own)
+        consumer = ir.Var("consumer")
+        value = self.named(consumer.name, self.evaluate(number))
+        self.variables[consumer] = replace(value, high=self._consumers - 1)
+        axes = [axis for axis in self.launch.axes if axis.thread in ir.THREAD_AXES]
+        axes.sort(key=lambda axis: axis.thread)
+        rest: ir.Expr = consumer
+        for axis in axes:
+            own = rest if axis is axes[-1] else index_op("%", rest, axis.extent)
+            self.statement(ir.Let(axis.var, ir.as_type(own, axis.var.dtype)))
+            rest = index_op("//", rest, axis.extent)
 
     def statements(self, body: ir.Body) -> None:
         outer = list(self._in_scope)
@@ -140,9 +143,8 @@ class CudaEmitter(DeviceEmitter):
                 super().placed_statement(stmt)
 
     def store(self, store: ir.Store) -> None:
-        fetch = async_stores.as_fetch(self, store)
-        if fetch and fetch.can_move(1) and self.integers.width == 1:
-            fetch.emit(self, 1)
+        if store.is_async:
+            vectors.emit(self, store)
         else:
             super().store(store)
 
@@ -187,7 +189,4 @@ class CudaEmitter(DeviceEmitter):
         self.counted_loop(loop, start, constant(count), tirx.ForKind.UNROLLED)
 
     def vector_loop(self, loop: ir.For, start: Value, count: int) -> None:
-        if count > wide.MOST_LANES:
-            self.counted_loop(loop, start, constant(count))
-        else:
-            wide.WideLoop(self, loop, start, count).emit()
+        vectors.emit(self, loop)

@@ -1,0 +1,213 @@
+"""CUDA's vector instructions and asynchronous copies: what each may do, and its text.
+
+In a placed CUDA kernel a vectorized loop is one instruction, and so is an asynchronous store
+outside such a loop. Its body is one store, which means what it says. The lanes' cells must be
+consecutive, and aligned to their total size, on both sides.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from tirsched import ir
+from tirsched.hardware.target import Target
+from tirsched.ir import dtypes
+
+WIDEST = 16  # bytes
+Space: TypeAlias = Literal["global", "shared", "registers", "fragment"]
+MEMORY: tuple[Space, ...] = ("global", "shared")
+
+_WORDS = {2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
+_FLOAT_WORDS = {8: "float2", 16: "float4"}
+_PAIRS = {"float16": "f16x2", "bfloat16": "bf16x2"}
+
+
+@dataclass(frozen=True)
+class Form:
+    """The function `name` takes the addresses of the target and the source, and then `operands`."""
+
+    name: str
+    sizes: tuple[int, ...]  # of what it writes, in bytes
+    sources: tuple[Space, ...]
+    targets: tuple[Space, ...]
+    text: str
+    since: int = 0  # the first compute capability that has it
+    operands: int = 0  # the condition, and then the padding
+
+
+COPY = Form(
+    "tirsched_copy<{word}>",
+    sizes=(2, 4, 8, 16),
+    sources=(*MEMORY, "registers"),
+    targets=(*MEMORY, "registers"),
+    text="""\
+template <typename Word>
+__device__ __forceinline__ void tirsched_copy(void* to, const void* from) {{
+  *static_cast<Word*>(to) = *static_cast<const Word*>(from);
+}}
+""",
+)
+
+# A test that nvcc cannot see through becomes a predicate, not a second copy of what follows.
+PADDED_LOAD = Form(
+    "tirsched_load_or_pad<{word}>",
+    sizes=(2, 4, 8, 16),
+    sources=MEMORY,
+    targets=("registers",),
+    operands=2,
+    text="""\
+template <typename Word, typename Cell, typename Padding>
+__device__ __forceinline__ void tirsched_load_or_pad(
+    Cell* to, const void* from, int is_there, Padding padding) {{
+  #pragma unroll
+  for (int lane = 0; lane < sizeof(Word) / sizeof(Cell); ++lane) to[lane] = padding;
+  asm volatile("" : "+r"(is_there));
+  if (is_there) *reinterpret_cast<Word*>(to) = *static_cast<const Word*>(from);
+}}
+""",
+)
+
+FETCH = Form(
+    "tirsched_fetch_{size}",
+    sizes=(4, 8, 16),
+    sources=("global",),
+    targets=("shared",),
+    since=80,
+    text="""\
+__device__ __forceinline__ void tirsched_fetch_{size}(void* to, const void* from) {{
+  asm volatile("cp.async.{cache}.shared.global [%0], [%1], {size};"
+      :: "r"(static_cast<unsigned>(__cvta_generic_to_shared(to))),
+         "l"(__cvta_generic_to_global(from))
+      : "memory");
+}}
+""",
+)
+
+FETCH_OR_ZERO = Form(
+    "tirsched_fetch_{size}_or_zero",
+    sizes=(4, 8, 16),
+    sources=("global",),
+    targets=("shared",),
+    since=80,
+    operands=1,
+    text="""\
+__device__ __forceinline__ void tirsched_fetch_{size}_or_zero(
+    void* to, const void* from, bool is_there) {{
+  asm volatile("cp.async.{cache}.shared.global [%0], [%1], {size}, %2;"
+      :: "r"(static_cast<unsigned>(__cvta_generic_to_shared(to))),
+         "l"(__cvta_generic_to_global(from)), "r"(is_there ? {size} : 0)
+      : "memory");
+}}
+""",
+)
+
+ROUND_PAIR = Form(
+    "tirsched_round_{pair}",
+    sizes=(4,),
+    sources=("registers",),
+    targets=("registers",),
+    since=80,
+    text="""\
+__device__ __forceinline__ void tirsched_round_{pair}(void* to, const float* from) {{
+  asm("cvt.rn.{pair}.f32 %0, %2, %1;"
+      : "=r"(*static_cast<unsigned*>(to)) : "f"(from[0]), "f"(from[1]));
+}}
+""",
+)
+
+
+class Instruction(NamedTuple):
+    """Both addresses are worked out whatever the condition. The source is read only if it holds."""
+
+    form: Form
+    lane: ir.Var | None
+    lanes: int
+    target: ir.Load
+    source: ir.Load
+    operands: tuple[ir.Expr, ...]
+
+    def size(self, end: ir.Load) -> int:
+        """The bytes at one end, which are also its alignment."""
+        return self.lanes * dtypes.itemsize(end.dtype)
+
+    def cuda(self) -> tuple[str, str]:
+        """The function to call, and its definition."""
+        size, dtype = self.size(self.target), self.target.dtype
+        fields = {
+            "size": size,
+            "word": (_FLOAT_WORDS if dtype == "float32" else _WORDS).get(size),
+            "pair": _PAIRS.get(dtype),
+            "cache": "cg" if size == WIDEST else "ca",  # only the widest copy can bypass L1
+        }
+        return self.form.name.format(**fields), self.form.text.format(**fields)
+
+
+def applies_to(target: Target | None) -> bool:
+    """ROCm's vectors are LLVM's. With no target, a kernel may use all that any CUDA device has."""
+    return target is None or target.kind == "cuda"
+
+
+def space_of(buffer: ir.Buffer) -> Space:
+    if buffer.is_fragment:
+        return "fragment"
+    return "shared" if buffer.is_shared else "registers" if buffer.scope == "local" else "global"
+
+
+def can_round_pairs(cast: ir.Cast, target: Target | None) -> bool:
+    return cast.value.dtype == "float32" and cast.dtype in _PAIRS and _has(target, ROUND_PAIR)
+
+
+def _has(target: Target | None, form: Form) -> bool:
+    return applies_to(target) and (target is None or target.compute_capability >= form.since)
+
+
+def instruction_of(stmt: ir.Stmt, target: Target | None) -> Instruction | None:
+    """The instruction that a vectorized loop or an asynchronous store is, if the target has it.
+
+    Whether its cells are consecutive and aligned is for the checker to prove.
+    """
+    match stmt:
+        case ir.For(
+            kind="vectorized",
+            start=ir.Const(value=0),
+            extent=ir.Const(value=int(lanes)),
+            body=(ir.Store() as store,),
+        ) if lanes > 1:
+            lane: ir.Var | None = stmt.var
+        case ir.Store(is_async=True):
+            lane, lanes, store = None, 1, stmt
+        case _:
+            return None
+    if not (found := _form_of(store, target)):
+        return None
+    form, source = found
+    operands = ir.operands(store.value)[::2][: form.operands]  # of a `Select`, less the source
+    written = ir.Load(store.buffer, store.indices, store.offset)
+    instruction = Instruction(form, lane, lanes, written, source, operands)
+    fits = (
+        _has(target, form)
+        and instruction.size(written) in form.sizes
+        and space_of(source.buffer) in form.sources
+        and space_of(store.buffer) in form.targets
+        and lane not in ir.variables(*operands)
+        # A load in the source's address would be made even where the condition fails.
+        and not (operands and ir.loads(*source.indices))
+    )
+    return instruction if fits else None
+
+
+def _form_of(store: ir.Store, target: Target | None) -> tuple[Form, ir.Load] | None:
+    """The form that a store's value has, and its source."""
+    match store.value:
+        case ir.Load() as source:
+            return FETCH if store.is_async else COPY, source
+        case ir.Select(_, ir.Load() as source, ir.Const(value=padding), eager=False):
+            if not store.is_async:
+                return PADDED_LOAD, source
+            is_zero_bits = padding == 0 and math.copysign(1, padding) > 0
+            return (FETCH_OR_ZERO, source) if is_zero_bits else None
+        case ir.Cast(value=ir.Load() as source) as cast if not store.is_async:
+            return (ROUND_PAIR, source) if can_round_pairs(cast, target) else None
+    return None

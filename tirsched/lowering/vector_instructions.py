@@ -1,0 +1,259 @@
+"""Selects CUDA's instructions for a vectorized loop: it has wide accesses but no vector arithmetic.
+
+The loop is distributed over its statements. What can be loaded wide is staged in registers, the
+arithmetic is unrolled lane by lane, and the results are stored wide. So every type and function is
+vectorized alike. Whatever the last proof could not follow stays in plain lanes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import Model, Site
+from tirsched.checker.bounds import is_assumed
+from tirsched.checker.conflicts import Pair, by_buffer, rivals
+from tirsched.checker.vectors import is_in_vectors
+from tirsched.hardware import vectors
+from tirsched.hardware.target import Target
+from tirsched.ir import dtypes
+from tirsched.ir.expr import LOGICAL
+from tirsched.polyhedra import NotAffine
+
+# For sm_90, CUDA 13.0's ptxas can take the upper half of a wide load from the wrong register.
+_NEVER_UNPACKED = ("int16", "uint16")
+
+
+class Selector:
+    """`updates` are the stores that add a term to a reduction. Their accumulators go through
+    registers only if `moves_accumulators`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        loop: ir.For,
+        target: Target | None,
+        updates: Collection[ir.Store],
+        moves_accumulators: bool,
+    ) -> None:
+        self._model, self._loop, self._target = model, loop, target
+        self._updates, self._moves_accumulators = updates, moves_accumulators
+        self._site, self._count = model.site(loop), ir.constant_value(loop.extent) or 0
+        self._named: dict[ir.Var, ir.Expr] = {}  # the bindings that have a register for each lane
+        # Only the original's own statement may make an access that data keeps in bounds.
+        self._is_bounded = not any(is_assumed(a) for s in self._site.statements for a in s.accesses)
+        self._scope = self._site.inside  # of the statement in hand
+        self._code: list[ir.Stmt] = []
+
+    def instructions(self) -> ir.Body:
+        """What takes the place of the loop."""
+        body = () if _threads_meet_across_lanes(self._site) else self._distributed(self._loop.body)
+        if any(getattr(stmt, "kind", None) == "vectorized" for stmt in ir.walk(*body)):
+            return body
+        return (replace(self._loop, kind="unrolled"),)
+
+    def _distributed(self, body: ir.Body) -> ir.Body:
+        outer, self._code = self._code, []
+        for position, stmt in enumerate(body):
+            self._scope = self._model.site(stmt).outside
+            own = ir.map_own_exprs(stmt, lambda expr: ir.substitute_expr(expr, self._named))
+            if isinstance(own, ir.Store):
+                self._store(own, stmt in self._updates)
+            elif not isinstance(own, ir.Let):
+                if self._is_uniform(own):
+                    self._code.append(ir.map_children(own, self._distributed))
+                else:
+                    self._each_lane(*ir.substitute((stmt,), self._named))
+            elif not self._varies(own.value):
+                self._code.append(own)
+            elif self._may_stage and ir.loads(own.value):
+                cell = self._named[own.var] = self._registers(own.var.name, own.var.dtype)
+                self._store(ir.Store(cell.buffer, cell.indices, own.value, own.location), False)
+            else:
+                self._each_lane(*ir.substitute(body[position:], self._named))
+                break
+        inner, self._code = self._code, outer
+        return tuple(inner)
+
+    def _is_uniform(self, stmt: ir.Stmt) -> bool:
+        """Whether a loop or a branch can go outside the lanes."""
+        if not isinstance(stmt, ir.For | ir.If) or self._varies(*ir.expressions(stmt)):
+            return False
+        # Where data picks the branch, the proof takes a store in each for one that always happens.
+        return isinstance(stmt, ir.For) or not stmt.otherwise or self._is_affine(stmt.condition)
+
+    @property
+    def _may_stage(self) -> bool:
+        """Under a guard from data, the proof cannot tell that the registers have been written."""
+        return self._is_bounded and not self._scope.guards
+
+    def _varies(self, *exprs: ir.Expr) -> bool:
+        return self._loop.var in ir.variables(*exprs)
+
+    def _is_affine(self, condition: ir.Expr) -> bool:
+        try:
+            self._scope.truth(condition)
+        except NotAffine:
+            return False
+        return True
+
+    def _width(self, dtype: str) -> int:
+        return min(self._count, vectors.WIDEST // dtypes.itemsize(dtype))
+
+    def _is_whole(self, access: ir.Load) -> bool:
+        return is_in_vectors(self._scope, access, self._loop.var, self._width(access.dtype))
+
+    def _is_wide(self, access: ir.Load) -> bool:
+        return vectors.space_of(access.buffer) in vectors.MEMORY and self._is_whole(access)
+
+    def _is_stageable(self, load: ir.Load) -> bool:
+        return load.dtype not in _NEVER_UNPACKED and self._is_wide(load)
+
+    def _registers(self, name: str, dtype: str) -> ir.Load:
+        """A new cell for each lane."""
+        size = self._width(dtype) * dtypes.itemsize(dtype)
+        buffer = ir.Buffer(name, (ir.integer(self._count),), dtype, "local", alignment=size)
+        self._code.append(ir.Allocate(buffer))
+        return ir.Load(buffer, (self._loop.var,))
+
+    def _each_lane(self, *body: ir.Stmt) -> None:
+        lane = replace(self._loop.var)
+        body = ir.substitute(body, {self._loop.var: lane})
+        self._code.append(replace(self._loop, var=lane, body=body, kind="unrolled"))
+
+    def _in_vectors(self, store: ir.Store, width: int | None = None) -> ir.For:
+        """The store for every lane, in as many vectors as that takes."""
+        loop, width = self._loop, width or self._width(store.buffer.dtype)
+        lane, part = replace(loop.var), replace(loop.var, name=f"{loop.var.name}_part")
+        parts = self._count // width
+        index = lane if parts == 1 else ir.index_op("+", ir.index_op("*", part, width), lane)
+        body = ir.substitute((store,), {loop.var: index})
+        vector = replace(loop, var=lane, extent=ir.integer(width, lane.dtype), body=body)
+        if parts == 1:
+            return vector
+        extent = ir.integer(parts, part.dtype)
+        return replace(loop, var=part, extent=extent, body=(vector,), kind="unrolled")
+
+    def _instruction(self, store: ir.Store, width: int) -> vectors.Instruction | None:
+        """The form that the store has at this width, aligned or not."""
+        vector = replace(self._loop, extent=ir.integer(width), body=(store,))
+        return vectors.instruction_of(vector, self._target)
+
+    def _move(self, store: ir.Store) -> bool:
+        """Adds the store as it stands, if it is a wide copy of some kind."""
+        found = self._instruction(store, self._width(store.buffer.dtype))
+        if not found or found.form is vectors.ROUND_PAIR:
+            return False
+        ends = found.target, found.source
+        reads, writes = (vectors.space_of(end.buffer) in vectors.MEMORY for end in ends[::-1])
+        is_unpacked = not writes and found.source.dtype in _NEVER_UNPACKED
+        if not (reads or writes) or is_unpacked or not all(map(self._is_whole, ends)):
+            return False
+        self._code.append(self._in_vectors(store))
+        return True
+
+    def _store(self, store: ir.Store, is_update: bool) -> None:
+        if self._move(store):
+            return
+        if vectors.instruction_of(store, self._target):  # each lane's copy can be asynchronous
+            self._each_lane(store)
+            return
+        store, target = replace(store, is_async=False), ir.Load(store.buffer, store.indices)
+        if self._move(store):
+            return
+        if not self._may_stage:
+            self._each_lane(store)
+            return
+        # An update must find its accumulator in the cell that it writes.
+        pinned = store.buffer if is_update and not self._moves_accumulators else None
+        value, staged = self._loaded_ahead(store, pinned)
+        store = replace(store, value=value)
+        if is_update and target in staged:
+            cell = staged[target]
+            self._each_lane(replace(store, buffer=cell.buffer, indices=cell.indices))
+            self._code.append(self._in_vectors(replace(store, value=cell, claim=None)))
+        elif is_update or not self._is_wide(target):
+            self._each_lane(store)
+        elif not self._move(store):
+            cell = self._registers(f"{store.buffer.name}_lanes", value.dtype)
+            self._compute(ir.Store(cell.buffer, cell.indices, value, store.location))
+            self._code.append(self._in_vectors(replace(store, value=cell)))
+
+    def _compute(self, store: ir.Store) -> None:
+        """Fills registers. One instruction can round two float32 values to 16 bits."""
+        value = store.value
+        if not isinstance(value, ir.Cast) or not vectors.can_round_pairs(value, self._target):
+            self._each_lane(store)
+            return
+        cell = self._registers("unrounded", "float32")
+        self._each_lane(replace(store, buffer=cell.buffer, value=value.value))
+        self._code.append(self._in_vectors(replace(store, value=replace(value, value=cell)), 2))
+
+    def _loaded_ahead(
+        self, store: ir.Store, pinned: ir.Buffer | None
+    ) -> tuple[ir.Expr, dict[ir.Load, ir.Load]]:
+        """Stages what can be loaded wide. Gives the value over the registers, and those."""
+
+        def stage(load: ir.Load, value: ir.Expr, guard: ir.Expr = ir.TRUE) -> ir.Load:
+            cell = self._registers(f"{load.buffer.name}_lanes", load.dtype)
+            copy = self._in_vectors(ir.Store(cell.buffer, cell.indices, value, store.location))
+            self._code.append(copy if guard == ir.TRUE else ir.If(guard, (copy,)))
+            return cell
+
+        def padded(expr: ir.Expr) -> ir.Expr:
+            """Settles `load if test else constant` once for all lanes, ahead of the arithmetic."""
+            match expr:
+                case ir.Select(test, ir.Load() as load, ir.Const(), eager=False):
+                    if not self._varies(test) and self._is_stageable(load):
+                        return stage(load, expr)
+                case ir.Binary() | ir.Cast() if getattr(expr, "op", None) not in LOGICAL:
+                    return ir.with_operands(expr, tuple(map(padded, ir.operands(expr))))
+            return expr
+
+        value = padded(store.value)
+        guards: dict[ir.Load, list[ir.Expr]] = {}
+        for load, guard in _guarded_loads(value):
+            guards.setdefault(load, []).append(guard)
+        staged = {}
+        for load, conditions in guards.items():
+            guard = ir.any_of(conditions)
+            is_settled = not self._varies(guard) and self._is_affine(guard)
+            if is_settled and load.buffer is not pinned and self._is_stageable(load):
+                staged[load] = stage(load, load, guard)
+        value = ir.map_expr(value, lambda e: staged.get(e, e) if isinstance(e, ir.Load) else e)
+        return value, staged
+
+
+def _guarded_loads(value: ir.Expr) -> Iterator[tuple[ir.Load, ir.Expr]]:
+    """Each load, with the condition under which it is made."""
+    pending: list[tuple[ir.Expr, ir.Expr]] = [(value, ir.TRUE)]
+    while pending:
+        expr, guard = pending.pop()
+        operands = ir.operands(expr)
+        needs: list[ir.Expr] = [ir.TRUE] * len(operands)
+        if isinstance(expr, ir.Load):
+            yield expr, guard
+        elif isinstance(expr, ir.Select) and not expr.eager:
+            needs = [ir.TRUE, expr.condition, ir.negate(expr.condition)]
+        elif isinstance(expr, ir.Binary) and expr.op in LOGICAL:
+            needs = [ir.TRUE, expr.a if expr.op == "and" else ir.negate(expr.a)]
+        for operand, need in reversed(list(zip(operands, needs))):
+            pending.append((operand, ir.all_of([guard, need])))
+
+
+def _threads_meet_across_lanes(loop: Site) -> bool:
+    """Whether two accesses meet at a cell in different lanes. In one thread they never do, but
+    between threads a barrier may order them, and distribution would undo that.
+    """
+    level = len(loop.outside.loops)
+    for accesses in by_buffer(loop.statements).values():
+        for first, second in rivals(accesses):
+            if first is not second and not first.storage.owner:
+                pair = Pair(first, second, level)
+                a, b = (point[level] for point in pair.points)
+                if poly.inhabited(region.where(b - a, low=1) for region in pair.meetings()):
+                    return True
+    return False
