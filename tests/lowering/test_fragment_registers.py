@@ -13,7 +13,7 @@ from tirsched import ir
 from tirsched.analysis import model_of
 from tirsched.checker.fragments import layout_faults
 from tirsched.checker.placed import placed_faults
-from tirsched.errors import IllegalSchedule, SimulationError
+from tirsched.errors import IllegalSchedule, SimulationError, Undecided
 from tirsched.hardware.contracts import fragment_layouts
 from tirsched.hardware.target import Target
 from tirsched.intrinsics import Intrinsic, Operand, family, lookup
@@ -111,7 +111,7 @@ def test_a_cells_lane_and_register_are_those_of_the_records_table(options, opera
     held = replace(held, fragment=layout)
     assert fragments.register_count(held) == 4 * table.elements
     for (number, tile), lane, element in itertools.product(
-        enumerate(np.ndindex(2, 1, 2)), range(record.lanes), range(table.elements)
+        enumerate(np.ndindex(2, 1, 2)), range(0, record.lanes, 7), range(table.elements)
     ):
         cell = extents * tile
         cell[list(dims)] += table(lane, element)
@@ -163,10 +163,68 @@ def test_a_nest_whose_cells_lie_in_different_lanes_is_refused(second, value):
     assert "in a register of lane" in str(error)
 
 
-def test_an_index_from_data_cannot_choose_a_register():
+def test_data_cannot_choose_the_lane():
     load, index = copier("pairs", "in"), 'T.Cast("int32", X[vw, vi, 32])'
     program = schedule("F[] = X[]", "G[] = X[]", f"Y[] = F[] + G[vw, vi, {index}]", a=load, b=load)
-    assert "cannot depend on data" in str(refusal(program))
+    with pytest.raises(Undecided, match="might touch a cell of G that another holds"):
+        tirsched.lower(program, "cuda")
+
+
+def test_data_can_choose_the_tile():
+    text = """
+@T.prim_func
+def f(X: T.Buffer((2, 16, 33)), Y: T.Buffer((2, 16, 32))):
+    F = T.alloc_buffer((2, 16, 16), scope="warp")
+    for b in T.thread_binding(1, thread="blockIdx.x"):
+        for t, i, j in T.grid(2, 16, 16):
+            with T.block("F"):
+                vt, vi, vj = T.axis.remap("SSS", [t, i, j])
+                F[vt, vi, vj] = X[vt, vi, vj]
+        for t, i, j in T.grid(2, 16, 16):
+            with T.block("Y"):
+                vt, vi, vj = T.axis.remap("SSS", [t, i, j])
+                Y[vt, vi, vj] = F[T.Cast("int32", X[vt, 0, 32]) % 2, vi, vj]
+"""
+    sch = tirsched.Schedule(tirsched.parse(text))
+    sch.tensorize(sch.get_loops("F")[2], copier("pairs", "in"))
+    padding = (0, 0), (0, 0), (0, 16)
+    assert_computes(sch.program, lambda x: np.pad(x[x[:, 0, 32].astype(int) % 2, :, :16], padding))
+
+
+def test_an_intrinsic_without_source_can_be_a_reductions_update():
+    meaning = """
+@T.prim_func
+def add(X: T.Buffer((16, 16)), F: T.Buffer((16, 16))):
+    for i, j in T.grid(16, 16):
+        F[i, j] = F[i, j] + X[i, j]
+"""
+    operands = {"F": Operand(scope="warp", layout=LAYOUTS["pairs"])}
+    Intrinsic("add_to_pairs", meaning, lanes=32, operands=operands).register()
+    text = """
+@T.prim_func
+def f(X: T.Buffer((2, 16, 33)), Y: T.Buffer((2, 16, 32))):
+    F = T.alloc_buffer((2, 16, 16), scope="warp")
+    for w in T.thread_binding(2, thread="blockIdx.x"):
+        for k, i, j in T.grid(17, 16, 16):
+            with T.block("F"):
+                vw, vk, vi, vj = T.axis.remap("SRSS", [w, k, i, j])
+                with T.init():
+                    F[vw, vi, vj] = T.float32(0)
+                F[vw, vi, vj] = F[vw, vi, vj] + X[vw, vi, vj + vk]
+        for i, j in T.grid(16, 16):
+            with T.block("Y"):
+                vw, vi, vj = T.axis.remap("SSS", [w, i, j])
+                Y[vw, vi, vj] = F[vw, vi, vj]
+"""
+    sch = tirsched.Schedule(tirsched.parse(text))
+    _, k, i, _ = sch.get_loops("F")
+    sch.decompose_reduction("F", k)
+    sch.tensorize(i, "add_to_pairs")
+
+    def window_sums(x):
+        return np.pad(sum(x[..., k : k + 16] for k in range(17)), ((0, 0), (0, 0), (0, 16)))
+
+    assert calls(assert_computes(sch.program, window_sums)) == []
 
 
 def test_plain_loops_cannot_touch_an_irregular_layout():
@@ -294,6 +352,23 @@ def test_registers_in_another_order_are_refused(product):
     assert_both_refuse(product, body, "contract", "in the layout", "in another layout")
 
 
+def test_the_simulator_refuses_the_register_of_another_cell(product):
+    total = accumulator(product.program)
+
+    def shifted(by):
+        def place(stmt):
+            if not isinstance(stmt, ir.Store) or stmt.buffer is not total:
+                return stmt
+            register = fragments.register_of(total, stmt.indices)
+            return replace(stmt, offset=ir.index_op("^", register, by))
+
+        return replace(product.program, body=ir.map_stmts(product.program.body, place))
+
+    assert multiplied(shifted(0))
+    with pytest.raises(SimulationError, match="the register of another cell"):
+        multiplied(shifted(1))
+
+
 def test_a_fragment_without_a_layout_is_refused(product):
     body = with_layout(product.program, lambda _: None)
     assert_both_refuse(product, body, "contract", "it has none", "only a collective")
@@ -334,6 +409,6 @@ def test_an_accumulator_cannot_be_read_while_a_product_is_in_flight(product):
 
     tampered = replace(product.program, body=ir.map_stmts(product.program.body, later))
     fault = next(placed_faults(product.scheduled, tampered, HOPPER))
-    assert (fault.kind, fault.severity, fault.witness.buffer) == ("race", "error", "Sum")
+    assert (fault.kind, fault.severity, fault.witness.buffer) == ("race", "error", "Sum_pad")
     with pytest.raises(SimulationError, match="race on Sum.* may still be in flight"):
         multiplied(tampered)

@@ -83,17 +83,13 @@ def _access_faults(access: Access) -> Iterator[Fault]:
 def _foreign_cells(access: Access, layout: Fragment) -> Iterator[Fault]:
     """For each instance of a plain access: lane_of(cell) = thread mod lanes."""
     buffer, statement = access.buffer, access.statement
-    if access.unknowns or access.is_write and statement.is_scatter:
-        summary = f"{buffer.name} is spread over lanes, so its indices cannot depend on data"
-        yield Fault("contract", summary, location=statement.location)
-        return
     lane = statement.scope.thread_index % layout.lanes
     cell = [ir.Var("index") for _ in buffer.shape]
     for region, indices in access.indices:
         values = {var: poly.everywhere(index) for var, index in zip(cell, indices)}
         ((_, holder),) = poly.to_cases(fragments.lane_of(buffer, cell), values)
         if foreign := poly.differing(region, [holder], [lane]):
-            example = Example(foreign, statement)
+            example = Example(foreign, statement, *access.dims)
             event = example.access(access)
             witness = example.witness("contract", buffer, indices, event)
             mine, theirs = example.at([lane, holder])
@@ -102,10 +98,11 @@ def _foreign_cells(access: Access, layout: Fragment) -> Iterator[Fault]:
                 f"{who(event, witness)} {event.action} {cell_text(witness)}",
                 f"it is lane {mine}, and that cell is in a register of lane {theirs}",
             )
+            is_real = example.is_exact and not access.unknowns and not statement.is_scatter
             summary = (
-                f"a lane would touch a cell of {buffer.name} that another holds; plain loops "
-                "must go over whole fragments, all of one layout"
+                f"a lane {'would' if is_real else 'might'} touch a cell of {buffer.name} that "
+                "another holds; plain loops must go over whole fragments, all of one layout"
             )
-            severity: Severity = "error" if example.is_exact else "undecided"
+            severity: Severity = "error" if is_real else "undecided"
             yield Fault("contract", summary, lines, witness, statement.location, severity)
             return

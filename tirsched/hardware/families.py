@@ -2,47 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tirsched.errors import ScheduleError
-
-
-@dataclass(frozen=True)
-class Family:
-    """Names for `tensorize`, and the scopes in which they keep their fragments."""
-
-    fill: str  # zeroes the accumulator
-    load_a: str  # empty if the operands stay in shared memory
-    load_b: str
-    compute: str
-    store: str
-    shape: tuple[int, int, int]  # m, n, k
-    lanes: int
-    accumulator: str  # its type
-    scope_a: str
-    scope_b: str
-    scope_c: str
-
-
-@dataclass(frozen=True)
-class Variant:
-    """One multiplication that the hardware has."""
-
-    dtype: str
-    accumulator: str
-    shape: tuple[int, int, int]
-    targets: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Arrangement:
-    """Where a multiplication's operands come from and go to."""
-
-    transpose_a: bool
-    transpose_b: bool
-    load_scope: str
-    store_scope: str
-    store_dtype: str
+from tirsched.hardware.builtin.variants import Arrangement, Family, Variant
 
 
 def family(
@@ -63,7 +24,7 @@ def family(
     The transposed operands are `A[k, i]` and `B[j, k]`. By default floats accumulate in float32
     and integers in int32, and the store keeps that type. `arch` chooses among mfma instructions.
     """
-    from tirsched.hardware.builtin import mfma, mma, wgmma, wmma
+    from tirsched.hardware.builtin import mfma, mma, wgmma, wmma  # these load NumPy
 
     modules = {"wmma": wmma, "mma": mma, "mfma": mfma, "wgmma": wgmma}
     _choose("tirsched", "tensor cores", using, list(modules))

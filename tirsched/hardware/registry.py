@@ -18,7 +18,7 @@ _records: dict[str, Intrinsic] = {}
 @functools.cache
 def builtins() -> dict[str, Callable[[str], Intrinsic]]:
     """For each built-in name, what makes the record of that name."""
-    from tirsched.hardware.builtin import cpu, mfma, mma, wgmma, wmma
+    from tirsched.hardware.builtin import cpu, mfma, mma, wgmma, wmma  # these load NumPy
 
     modules = cpu, wmma, mma, wgmma, mfma
     return {name: make for module in modules for name, make in module.makers()}

@@ -15,7 +15,7 @@ import tirsched
 from tirsched import ir, library
 from tirsched.codegen import compile_placed
 from tirsched.hardware.builtin import matrices, mfma
-from tirsched.hardware.families import Variant
+from tirsched.hardware.builtin.variants import Variant
 from tirsched.hardware.target import Target
 from tirsched.intrinsics import Intrinsic, Operand, lookup
 from tirsched.simulator.arithmetic import numpy_type

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from tirsched.hardware.families import Variant
+from tirsched.hardware.builtin.variants import Variant
 from tirsched.hardware.record import Intrinsic
 
 Maker: TypeAlias = tuple[str, Callable[[str], Intrinsic]]

@@ -24,7 +24,7 @@ from tirsched.hardware.builtin.matrices import (
     oriented,
 )
 from tirsched.hardware.builtin.naming import Naming, types
-from tirsched.hardware.families import Arrangement, Family, Variant
+from tirsched.hardware.builtin.variants import Arrangement, Family, Variant
 from tirsched.hardware.operands import shape_of
 from tirsched.hardware.record import Intrinsic, scopes_of
 

@@ -13,7 +13,7 @@ from functools import partial
 from tirsched.hardware.builtin import lanewise, matrices
 from tirsched.hardware.builtin.matrices import ORDERS, SHORT, Layout, Maker, matrix, oriented
 from tirsched.hardware.builtin.naming import Naming
-from tirsched.hardware.families import Arrangement, Family, Variant
+from tirsched.hardware.builtin.variants import Arrangement, Family, Variant
 from tirsched.hardware.operands import Operand
 from tirsched.hardware.record import Intrinsic
 

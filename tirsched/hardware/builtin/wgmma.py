@@ -12,7 +12,7 @@ from functools import cache, partial
 from tirsched.hardware.builtin import lanewise, matrices
 from tirsched.hardware.builtin.matrices import ORDERS, SHORT, Maker, matrix
 from tirsched.hardware.builtin.naming import Naming
-from tirsched.hardware.families import Arrangement, Family, Variant
+from tirsched.hardware.builtin.variants import Arrangement, Family, Variant
 from tirsched.hardware.layouts import LaneTable, tabulate_layout
 from tirsched.hardware.operands import Operand
 from tirsched.hardware.record import Intrinsic

@@ -11,7 +11,7 @@ from functools import partial
 from tirsched.hardware.builtin import matrices
 from tirsched.hardware.builtin.matrices import MEMORY_SCOPES, ORDERS, Maker, matrix
 from tirsched.hardware.builtin.naming import Naming
-from tirsched.hardware.families import Arrangement, Family, Variant
+from tirsched.hardware.builtin.variants import Arrangement, Family, Variant
 from tirsched.hardware.operands import Operand
 from tirsched.hardware.record import Intrinsic
 from tirsched.ir import dtypes
