@@ -6,8 +6,9 @@
 from tirsched.tiles.description import describe as describe
 from tirsched.tiles.formula import Formula
 from tirsched.tiles.pallas import PallasCall, PallasOperand
+from tirsched.tiles.strided import Irregularity
 from tirsched.tiles.tensor_maps import TensorMap, tensor_map
-from tirsched.tiles.tile import Irregularity, Tile, Tiles
+from tirsched.tiles.tile import Tile, Tiles
 from tirsched.tiles.triton import TritonAccess
 
 __all__ = [

@@ -17,7 +17,8 @@ from tirsched.ir.recursion import deep_recursion
 from tirsched.polyhedra import EVERYWHERE, Affine, Region
 from tirsched.tiles.addresses import from_affine, to_size
 from tirsched.tiles.formula import Name, Number, apply, fold, from_expr
-from tirsched.tiles.tile import Backing, Extent, Irregularity, Nest, Tile, Tiles, merged
+from tirsched.tiles.strided import Backing, Extent, Irregularity, Nest
+from tirsched.tiles.tile import Tile, Tiles, merged
 from tirsched.tiles.touches import Piece, Touch, single, strides_of, touches_under
 from tirsched.tiles.views import Forms, pattern, views
 from tirsched.tiles.windows import Footprint, Window, overhangs

@@ -13,7 +13,7 @@ from tirsched import ir
 from tirsched.errors import ScheduleError, ToolchainError
 from tirsched.tiles.formula import Name, Number, exact_quotient, names_in, substitute
 from tirsched.tiles.rules import dense_strides
-from tirsched.tiles.tile import Extent, Nest, Tile, backing_of, position
+from tirsched.tiles.strided import Extent, Nest, StridedBlock, backing_of, position
 
 MAX_GRID = 2**24  # every step of the grid is examined
 _ONE_CELL = (Extent(size=1, start=0, length=1, step=1, low=0, stop=1),)  # a TPU has no rank 0
@@ -105,7 +105,7 @@ class PallasCall:
     axes: tuple[str, ...]  # the loop that each axis of the grid runs
     inputs: tuple[PallasOperand, ...]  # buffers whose earlier contents are read
     outputs: tuple[PallasOperand, ...]
-    _operands: Mapping[Tile, PallasOperand]
+    _operands: Mapping[StridedBlock, PallasOperand]
 
     @property
     def in_specs(self) -> list[Any]:
@@ -166,7 +166,7 @@ class _Grid:
 class _Buffer:
     """Decides, for each dimension by itself, whether the BlockSpec tiles it."""
 
-    def __init__(self, tiles: Sequence[Tile], grid: _Grid) -> None:
+    def __init__(self, tiles: Sequence[StridedBlock], grid: _Grid) -> None:
         self.tiles, self.grid = tiles, grid
         self.itemsize = ir.dtypes.itemsize(tiles[0].dtype)
         self.is_input = any(backing_of(tile).is_input for tile in tiles)
@@ -239,13 +239,14 @@ class _Buffer:
         ]
 
 
-def call(tiles: Sequence[Tile], nest: Nest, sizes: Mapping[str, int]) -> PallasCall:
+def call(tiles: Sequence[StridedBlock], nest: Nest, sizes: Mapping[str, int]) -> PallasCall:
+    """The tiles have the `sizes` in them already."""
     grid = _Grid(nest, sizes)
-    by_buffer: dict[str, list[Tile]] = {}
+    by_buffer: dict[str, list[StridedBlock]] = {}
     for tile in tiles:
         if not backing_of(tile).is_private:
             by_buffer.setdefault(tile.buffer, []).append(tile)
-    buffers = [_Buffer([tile.at(**sizes) for tile in group], grid) for group in by_buffer.values()]
+    buffers = [_Buffer(group, grid) for group in by_buffer.values()]
     axes = _order(grid, [buffer for buffer in buffers if buffer.is_output])
     operands = [buffer.operands({axis: grid.starts[axis] for axis in axes}) for buffer in buffers]
     return PallasCall(
@@ -278,7 +279,7 @@ def _order(grid: _Grid, outputs: Sequence[_Buffer]) -> tuple[str, ...]:
         next(buffer for buffer in outputs if not buffer.is_visited_once(as_written)).tiled.pop()
 
 
-def _as_reshape(tile: Tile) -> tuple[Extent, ...]:
+def _as_reshape(tile: StridedBlock) -> tuple[Extent, ...]:
     """The windows of a view that is just its dense buffer in another shape, or else none."""
     cells = math.prod(_integer(extent.size) for extent in backing_of(tile).extents)
     if (

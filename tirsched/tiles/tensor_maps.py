@@ -23,7 +23,7 @@ from tirsched.tiles.rules import (
     in_bytes,
     judge,
 )
-from tirsched.tiles.tile import Tile, backing_of, fixed_block
+from tirsched.tiles.strided import StridedBlock, backing_of, fixed_block
 
 MAX_BOX_BYTES = 228 * 1024  # an H100 multiprocessor's shared memory
 RULES = (
@@ -82,7 +82,7 @@ def tensor_map(
     return _encode(layout, dtype, swizzle, "no tensor map fits")
 
 
-def for_tile(tile: Tile, swizzle: int) -> TensorMap:
+def for_tile(tile: StridedBlock, swizzle: int) -> TensorMap:
     block = fixed_block(tile, "a tensor map")
     refusal = f"no tensor map fits {tile.buffer}"
     if backing_of(tile).nest.varies(tile.base, *tile.shape):

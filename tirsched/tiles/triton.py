@@ -10,7 +10,7 @@ from tirsched import ir
 from tirsched.errors import ScheduleError
 from tirsched.tiles.formula import Formula, Number, apply, source
 from tirsched.tiles.rules import COPY_ENGINE, Layout, Rule, arranged, contiguous_last, judge
-from tirsched.tiles.tile import Tile, backing_of, fixed_block
+from tirsched.tiles.strided import StridedBlock, backing_of, fixed_block
 
 _SIZE = Rule("the number of elements in the block", lambda x: [math.prod(x.block)], most=2**20)
 _INT32 = Rule("an extent", lambda x: [n for n in x.shape if isinstance(n, int)], most=2**31 - 1)
@@ -86,7 +86,7 @@ class TritonAccess:
         return " + ".join(terms)
 
 
-def access(tile: Tile, using: str | None) -> TritonAccess:
+def access(tile: StridedBlock, using: str | None) -> TritonAccess:
     if using not in (None, *RULES):
         raise ScheduleError(f"using must be one of {', '.join(map(repr, RULES))}, not {using!r}")
     lengths = fixed_block(tile, "Triton")
