@@ -76,8 +76,20 @@ def test_scratch_that_is_scattered_to_keeps_the_cells_that_nobody_reads():
         (["if P[i] >= 0:", "    Y[i] = X[P[i]]"], ["x = X[P[i]]", "if P[i] >= 0:", "    Y[i] = x"]),
         ([f"Y[i] = {MASKED_GATHER}"], ["Y[i] = T.Select(P[i] >= 0, X[P[i]], 0)"]),
         (["Y[i] = T.if_then_else(i < 5, X[P[i]], 0)"], ["Y[i] = T.Select(i < 5, X[P[i]], 0)"]),
+        (
+            ["if X[i] > 0:", "    if P[i] >= 0:", "        Y[i] = X[P[i]]"],
+            ["if X[i] > 0:", "    x = X[P[i]]", "    if P[i] >= 0:", "        Y[i] = x"],
+        ),
+        (
+            ["if X[i] > 0:", f"    Y[i] = {MASKED_GATHER}"],
+            ["if X[i] > 0:", "    x = X[P[i]]", "    Y[i] = T.if_then_else(P[i] >= 0, x, 0)"],
+        ),
+        (
+            ["if i * i < 30:", "    if i * i < 8:", "        Y[i] = X[i * i]"],
+            ["if i * i < 30:", "    x = X[i * i]", "    if i * i < 8:", "        Y[i] = x"],
+        ),
     ],
-    ids=["hoisted", "eager", "eager on the loop"],
+    ids=["hoisted", "eager", "eager on the loop", "past a guard", "past a choice", "not affine"],
 )
 def test_a_gather_is_not_made_before_its_guard(guarded, unguarded):
     before, after = (program("X[8] P[8] Y[8]", stage("Y", "i:8", *x)) for x in (guarded, unguarded))

@@ -3,12 +3,13 @@
 import itertools
 import random
 import textwrap
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import tirsched
-from tirsched import IllegalSchedule, Schedule, Undecided
+from tirsched import IllegalSchedule, Schedule, Undecided, ir, lowering
 
 FIXED = """
 @T.prim_func
@@ -272,3 +273,47 @@ def test_a_proved_index_gains_no_iterations(value, error):
     sch = Schedule(tirsched.parse(EXTRA_ITERATIONS.replace("HOLE", value)))
     with pytest.raises(error, match="bounds"):
         sch.split(sch.get_loops("U")[0], [None, 4], disable_predication=True)
+
+
+ROOM = """
+@T.prim_func
+def f(A: T.Buffer((16,), "int32"), C: T.Buffer((16,), "int32")):
+    U = T.alloc_buffer((8,), "int32")
+    for i in range(16):
+        FILL
+    for i in range(16):
+        USE
+"""
+
+
+@pytest.mark.parametrize(
+    "fill, use",
+    [
+        ("if i < 8: U[i] = A[i]", "C[i] = U[i * i % 7 + 1 ^ 2]"),
+        ("U[(i ^ 1) % 8] = A[i]", "C[i] = U[i % 4]"),
+        ("if i * i < 64: U[i] = A[i]", "if i * i < 64: C[i] = U[i]"),
+        ("if i * i < 64: U[i] = A[i]", "C[i] = T.if_then_else(i * i < 16, U[i], 0)"),
+        ("if A[i] > 0: U[i] = A[i]", "if A[i] > 0: C[i] = U[i]"),
+        ("for k in range(i * i // 28): U[k] = A[i]", "C[i] = U[i % 4]"),
+        ("if i < 4: U[i] = A[i]", "C[i] = T.Select(i < 2, U[i * i % 7 + 1 ^ 2], 0)"),
+    ],
+    ids=["gather", "scatter", "guarded", "guarded store", "by data", "loop bound", "unused read"],
+)
+def test_scratch_that_is_made_too_small_is_refused(fill, use):
+    program = tirsched.parse(ROOM.replace("FILL", fill).replace("USE", use))
+    placement = lowering.lower(program, None)
+    assert not any(fault.is_fatal for fault in placement.faults())
+    body = placement.program.body
+    (scratch,) = (stmt.buffer for stmt in ir.walk(*body) if isinstance(stmt, ir.Allocate))
+    body = ir.replace_buffer(body, scratch, replace(scratch, shape=(ir.integer(5),)))
+    tampered = replace(placement, program=replace(placement.program, body=body))
+    kinds = {fault.kind for fault in tampered.faults() if fault.is_fatal}
+    assert kinds and kinds <= {"bounds", "assumption", "value"}
+
+
+def test_a_placed_program_without_its_check_is_refused():
+    placement = lowering.lower(parse(SYMBOLIC, "n * m", "C[i * s] = 1"), None)
+    (needed,) = placement.program.requirements
+    for weaker in ((), (replace(needed, condition=ir.TRUE),)):
+        tampered = replace(placement, program=replace(placement.program, requirements=weaker))
+        assert [(f.kind, f.severity) for f in tampered.faults()] == [("bounds", "error")]

@@ -7,7 +7,7 @@ room: a gather's is shown when its cells are matched, and the others' here.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tirsched import ir
 from tirsched import polyhedra as poly
@@ -21,13 +21,14 @@ from tirsched.polyhedra import Region
 
 
 def assumption_faults(model: Model, reference: Reference) -> Iterator[Fault]:
-    for access in _unvouched(model, reference):
-        statement = access.statement
+    unvouched = list(_unvouched(model, reference))
+    yield from (fault for fault in _own_faults(model, unvouched) if fault.is_fatal)
+    for access in unvouched:
         if _may_be_unused(access):
             faults = direct_faults(model, access.buffer, False)
-            yield from (fault for fault in faults if fault.is_fatal)
             if all(fault.is_fatal or fault.requirement for fault in faults):
                 continue
+        statement = access.statement
         summary = f"data is assumed to keep an access to {access.buffer.name} in bounds"
         identity = "assumption", statement.location, statement.is_temporary
         yield Fault("assumption", summary, (), None, statement.location, "note", None, identity)
@@ -35,14 +36,20 @@ def assumption_faults(model: Model, reference: Reference) -> Iterator[Fault]:
 
 def requirements(model: Model, reference: Reference) -> tuple[ir.Requirement, ...]:
     """What a call must satisfy for a program's accesses to stay in bounds."""
-    faults = list(original_faults(reference.model))
-    for access in filter(_may_be_unused, _unvouched(model, reference)):
-        faults += direct_faults(model, access.buffer, False)
+    faults = *original_faults(reference.model), *_own_faults(model, _unvouched(model, reference))
     return tuple(dict.fromkeys(fault.requirement for fault in faults if fault.requirement))
 
 
+def _own_faults(model: Model, unvouched: Iterable[Access]) -> Iterator[Fault]:
+    """No value vouches for a read that may not be used, so it is judged where it stands."""
+    bindings = (s for s in model.statements if s.is_temporary and _lazy_parts(s))
+    doubtful = (read for s in bindings for read in s.reads if read.conditional and is_assumed(read))
+    reads = *filter(_may_be_unused, unvouched), *doubtful
+    for buffer in dict.fromkeys(read.buffer for read in reads):
+        yield from direct_faults(model, buffer, False)
+
+
 def _may_be_unused(access: Access) -> bool:
-    """No value vouches for a read that is not used, so it is judged where it stands."""
     return not access.is_write and (access.speculative or access.statement.is_temporary)
 
 
@@ -120,9 +127,31 @@ def _vouched(side: Side, statement: Statement, is_guarded: bool) -> list[Region]
         return []
     found = []
     for read in side.model.readers[statement.write.buffer]:
-        if read.speculative or read.conditional and not is_guarded:
+        if read.speculative or read.conditional and not (is_guarded and _follows(read, statement)):
             continue
         inner = [dim for dim in read.statement.dims if dim not in statement.dims]
         used = poly.intersect(_instances(read), _vouched(side, read.statement, is_guarded))
         found += [part for at in used for part in poly.project(poly.EVERYWHERE, at, inner)]
     return found
+
+
+def _follows(use: Access, binding: Statement) -> bool:
+    """Whether a use is under no more conditions than the reads of its binding.
+
+    A binding that tests conditions of its own is taken to test those of its uses.
+    """
+    temporaries = use.statement.scope.temporaries
+    optional = (temporaries.get(var) for var in ir.variables(*_lazy_parts(use.statement)))
+    is_sure = use.statement.scope.guards == binding.scope.guards and use.buffer not in optional
+    return is_sure or bool(_lazy_parts(binding))
+
+
+def _lazy_parts(statement: Statement) -> list[ir.Expr]:
+    """The operands that are evaluated only if an earlier one says so."""
+    return [
+        part
+        for expr in ir.subexpressions(*ir.expressions(statement.node) if statement.node else ())
+        if (isinstance(expr, ir.Select) and not expr.eager)
+        or (isinstance(expr, ir.Binary) and expr.op in ir.expr.LOGICAL)
+        for part in ir.operands(expr)[1:]
+    ]
