@@ -94,7 +94,7 @@ def wide_accesses(loop: Site) -> Iterator[tuple[Access, int, bool]]:
     lane = loop.inside.dims[-1]
     temporaries = {s.write.buffer for s in loop.statements if s.write and s.is_temporary}
     for access in (a for statement in loop.statements for a in statement.accesses):
-        if access.buffer in temporaries:
+        if access.buffer in temporaries or access.buffer.is_fragment:  # moved cell by cell
             continue
         size = ir.dtypes.itemsize(access.buffer.dtype)
         width = int(min(vectors.WIDEST, (lane.high - lane.low + 1) * size))

@@ -130,7 +130,7 @@ def with_aligned_vectors(
     aligned: dict[ir.For, list[tuple[ir.Buffer, int]]] = {}
     for site in model.loops.values():
         if isinstance(site.node, ir.For) and site.node.kind == "vectorized":
-            accesses = [found for found in wide_accesses(site) if not found[0].buffer.is_fragment]
+            accesses = list(wide_accesses(site))
             if all(is_multiple for _, _, is_multiple in accesses):
                 aligned[site.node] = [(access.buffer, width) for access, width, _ in accesses]
             else:
