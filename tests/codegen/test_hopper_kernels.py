@@ -25,8 +25,11 @@ from support.hopper import (
     when,
 )
 from support.launches import EVERYWHERE, ON_CUDA, build, compile_placed
+from support.synchronised import synchronised
 
 from tirsched import ir
+from tirsched.analysis import model_of
+from tirsched.checker.launches import placement_faults
 from tirsched.errors import ScheduleError
 from tirsched.hardware.target import Target
 from tirsched.intrinsics import family
@@ -84,8 +87,9 @@ def test_ptxas_neither_spills_nor_serialises(matmuls):
 def test_a_producer_needs_hopper_and_room():
     with pytest.raises(ScheduleError, match="sm_90"):
         compile_placed(WgmmaMatmul(128, 256, 64, stages=2).program(), Target("cuda", "sm_80"))
-    with pytest.raises(ScheduleError, match="up to 896"):
-        compile_placed(WgmmaMatmul(448, 8, 64, 8, 8, 1, bulk_store=False).program(), HOPPER)
+    crowded = synchronised(WgmmaMatmul(512, 8, 64, 8, 8, 1, bulk_store=False).program(), HOPPER)
+    faults = [fault.summary for fault in placement_faults(model_of(crowded), HOPPER)]
+    assert any("threads in a block is 1,152" in summary for summary in faults)
 
 
 @pytest.mark.parametrize("where", EVERYWHERE)

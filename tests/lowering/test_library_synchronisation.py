@@ -128,3 +128,14 @@ def test_generated_rocm_has_exactly_the_placed_barriers():
     (kernel,) = RocmBinary(placed, CDNA3).kernels.values()  # LLVM will unroll its loops
     assert str(kernel).count("tirsched_block_barrier") == barriers > 0
     assert "tirsched_warp_barrier" not in str(kernel)
+
+
+@pytest.mark.parametrize(
+    "change", [{"registers": (40, 240)}, {"registers": (44, 224)}, {"is_alone": False}], ids=str
+)
+def test_threads_cannot_wait_for_registers_that_nobody_gives_up(change):
+    placement = placement_of("wgmma, persistent")
+    (launch,) = placement.program.body
+    assert launch.registers == (40, 232)
+    broken = replace(placement.program, body=(replace(launch, **change),))
+    assert [fault.kind for fault in replace(placement, program=broken).faults()] == ["contract"]

@@ -6,6 +6,7 @@ from tirsched import ir
 from tirsched.hardware import shared_memory
 from tirsched.ir import layout
 from tirsched.lowering import queues
+from tirsched.lowering.register_shares import with_register_shares
 from tirsched.lowering.staging import queue_of
 from tirsched.lowering.warp_reductions import with_warp_reductions
 
@@ -17,7 +18,7 @@ def synchronised(program, target=None):
     body = ir.map_stmts(program.body, _with_barriers_around_reductions)
     body = with_warp_reductions(replace(program, body=body)).body
     body = ir.map_stmts(ir.map_stmts(body, _with_barrier_after_publishing), visit)
-    return replace(program, body=queues.without_idle_queues(body, target))
+    return replace(program, body=with_register_shares(queues.without_idle_queues(body), target))
 
 
 def fenced(launch):

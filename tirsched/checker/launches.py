@@ -15,11 +15,11 @@ from tirsched.checker.fragments import fragment_faults
 from tirsched.checker.pool import pool_faults
 from tirsched.checker.vectors import vector_faults
 from tirsched.hardware import bulk_copies, shared_memory, synchronisation
+from tirsched.hardware.roles import WARPGROUP, can_share_registers
 from tirsched.hardware.target import Target
 from tirsched.hardware.thread_axes import is_shuffle
 from tirsched.ir import layout
 
-_PRODUCER_THREADS = 128
 _BLOCK_WIDE = {
     ir.Barrier: "a barrier",
     ir.ThreadReduce: "a cross-thread reduction",
@@ -38,6 +38,10 @@ def placement_faults(model: Model, target: Target | None) -> Iterator[Fault]:
             case ir.Launch():
                 if target:
                     yield from _limit_faults(site, site.node, target)
+                if not can_share_registers(site.node, target):
+                    yield Fault(
+                        "contract", "the kernel's threads cannot share out their registers so"
+                    )
                 yield from pool_faults(site)
                 yield from vector_faults(model, site.node, target)
                 yield from islice(asynchrony_faults(model, site), 1)
@@ -78,7 +82,7 @@ def _limit_faults(site: Site, launch: ir.Launch, target: Target) -> Iterator[Fau
 
     extents = {axis.thread: ir.constant_value(axis.extent) or 1 for axis in launch.axes}
     threads = math.prod(extents.get(axis, 1) for axis in ir.THREAD_AXES)
-    threads += _PRODUCER_THREADS * launch.specialized
+    threads += WARPGROUP * launch.specialized
     yield from exceeds("the number of threads in a block", threads, target.max_threads_per_block)
     for axis, extent in extents.items() if threads <= target.max_threads_per_block else ():
         yield from exceeds(f"the extent of {axis}", extent, target.max_extents[axis])

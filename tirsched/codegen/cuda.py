@@ -17,7 +17,7 @@ import tvm
 from tirsched import ir
 from tirsched.codegen import nodes
 from tirsched.codegen.gpu import GpuBinary
-from tirsched.codegen.nvidia import CudaEmitter, roles
+from tirsched.codegen.nvidia import CudaEmitter
 from tirsched.errors import ToolchainError
 from tirsched.hardware.target import Target
 from tirsched.runtime import toolchain
@@ -59,7 +59,7 @@ class CudaBinary(GpuBinary):
         return text
 
     def _bounds(self, match: re.Match[str]) -> str:
-        is_alone = roles.wants_every_register(self.devices[match[3]].launch)
+        is_alone = self.devices[match[3]].launch.is_alone
         return match[1] + ", 1" * is_alone + match[2]
 
     def source(self) -> str:

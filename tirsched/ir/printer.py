@@ -215,7 +215,8 @@ class _Printer:
         exprs = self._exprs
         match stmt:
             case Launch():
-                roles = ", specialized=True" * stmt.specialized
+                roles = ", specialized=True" * stmt.specialized + ", alone=True" * stmt.is_alone
+                roles += f", registers={stmt.registers}" if stmt.registers else ""
                 with self._suite(f"with T.launch(warp_size={stmt.warp_size}{roles})"):
                     for axis in stmt.axes:
                         launch = (

@@ -157,6 +157,8 @@ class Launch:
     specialized: bool = False  # whether the `Producer` has a warp of its own, beyond the axes
     # Where each ring's mbarriers lie in shared memory. They are ready before the body starts.
     rings: tuple[tuple[Ring, int], ...] = ()
+    is_alone: bool = False  # whether a thread block may take all of a multiprocessor's registers
+    registers: tuple[int, int] | None = None  # of a producer's thread and another, if not alike
 
 
 @dataclass(frozen=True, slots=True, eq=False)

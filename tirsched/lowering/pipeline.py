@@ -24,6 +24,7 @@ from tirsched.lowering.fragments import with_layouts
 from tirsched.lowering.meanings import with_meanings
 from tirsched.lowering.narrow import narrowed
 from tirsched.lowering.privatise import privatised, serial_where_reused
+from tirsched.lowering.register_shares import with_register_shares
 from tirsched.lowering.registers import with_register_reads
 from tirsched.lowering.shared_pool import with_shared_pools
 from tirsched.lowering.stages import pipelined
@@ -122,7 +123,9 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
 def _finished(program: ir.Program, target: Target | None) -> ir.Program:
     """The passes that must see every access."""
     if any(isinstance(stmt, ir.Launch) for stmt in ir.walk(*program.body)):
-        program = replace(program, body=queues.without_idle_queues(program.body, target))
+        program = replace(
+            program, body=with_register_shares(queues.without_idle_queues(program.body), target)
+        )
         program = replace(program, body=with_shared_pools(program))
         program = replace(
             program, body=guards.hoisted(queues.with_mma_fences(with_barriers(program)))

@@ -5,25 +5,19 @@ from __future__ import annotations
 from itertools import groupby
 
 from tirsched import ir
-from tirsched.hardware.synchronisation import QUEUES
-from tirsched.hardware.target import Target
 from tirsched.lowering.guards import with_uniform_syncs
 from tirsched.lowering.staging import queue_of
 
 
-def without_idle_queues(body: ir.Body, target: Target | None) -> ir.Body:
+def without_idle_queues(body: ir.Body) -> ir.Body:
     """Copies that could not be asynchronous after all leave nothing to commit or to wait for."""
 
     def visit(stmt: ir.Stmt) -> ir.Stmt:
         if not isinstance(stmt, ir.Launch):
             return stmt
         busy = {queue_of(inner) for inner in ir.walk(stmt) if not ir.children(inner)}
-        if target and not QUEUES["copy"].exists_on(target):
-            busy.discard("copy")
 
         def step(inner: ir.Stmt) -> ir.Stmt | ir.Body:
-            if isinstance(inner, ir.Store) and "copy" not in busy:
-                return ir.updated(inner, is_async=False)
             is_idle = isinstance(inner, ir.Commit | ir.Wait) and inner.queue not in busy
             return () if is_idle else inner
 

@@ -17,9 +17,9 @@ from tirsched.codegen.nvidia.copy_engine import CopyEngine
 from tirsched.codegen.nvidia.numbers import CudaCode, CudaFloats, CudaIntegers
 from tirsched.codegen.nvidia.rings import RingBarriers
 from tirsched.codegen.values import Value, constant
-from tirsched.errors import ScheduleError
 from tirsched.hardware import synchronisation
-from tirsched.hardware.thread_axes import thread_count, thread_index
+from tirsched.hardware.roles import WARPGROUP, set_registers
+from tirsched.hardware.thread_axes import count_along, thread_axes, thread_count, thread_index
 from tirsched.ir import index_op, layout
 
 
@@ -38,14 +38,9 @@ class CudaEmitter(DeviceEmitter):
 
     def _add_producer(self) -> None:
         """The thread block becomes one row: the producer's warpgroup, and then the consumers."""
-        count = ir.constant_value(thread_count(self.launch))
-        most = self.target.max_threads_per_block - roles.WARPGROUP
-        if count is None or count > most:
-            raise ScheduleError(
-                f"a kernel with a producer warp needs a fixed number of other threads, up to {most}"
-            )
+        count = count_along(thread_axes(self.launch))
         self._consumers, self._physical = count, ir.Var("thread")
-        row = ir.LaunchAxis(self._physical, "threadIdx.x", ir.integer(count + roles.WARPGROUP))
+        row = ir.LaunchAxis(self._physical, "threadIdx.x", ir.integer(count + WARPGROUP))
         self.axes = (*(axis for axis in self.axes if axis.thread in ir.BLOCK_AXES), row)
 
     def whole_body(self, body: ir.Body) -> Node:
@@ -80,30 +75,24 @@ class CudaEmitter(DeviceEmitter):
         self.code.add(tirx.IfThenElse(condition.node, *branches))
 
     def _both_roles(self, body: ir.Body) -> None:
-        shares = self.target.arch == "sm_90a" and roles.register_shares(
-            self.launch, self._consumers
-        )
+        shares = self.launch.registers
 
         def produce() -> None:
             if shares:
-                self._set_registers("dec", shares[0])
+                ptx.emit(self, set_registers("dec", shares[0]))
             self.statement(ir.If(index_op("==", self._physical, 0), roles.producers_part(body)))
 
         def consume() -> None:
             if shares:
-                self._set_registers("inc", shares[1])
+                ptx.emit(self, set_registers("inc", shares[1]))
             self._number_consumers()
             self.code.add(self.body(roles.consumers_part(body)))
 
-        self._when(index_op("<", self._physical, roles.WARPGROUP), produce, consume)
-
-    def _set_registers(self, direction: str, count: int) -> None:
-        instruction = f"setmaxnreg.{direction}.sync.aligned.u32 {count};"
-        ptx.run(self, f"{direction}_registers_to_{count}", instruction)
+        self._when(index_op("<", self._physical, WARPGROUP), produce, consume)
 
     def _number_consumers(self) -> None:
         # The mask changes nothing, but tells nvcc that the number is not negative.
-        number = index_op("&", index_op("-", self._physical, roles.WARPGROUP), 1023)
+        number = index_op("&", index_op("-", self._physical, WARPGROUP), 1023)
         consumer = ir.Var("consumer")
         value = self.named(consumer.name, self.evaluate(number))
         self.variables[consumer] = replace(value, high=self._consumers - 1)

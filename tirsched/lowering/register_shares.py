@@ -1,0 +1,38 @@
+"""Gives a kernel with large fragments the registers that they need."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tirsched import ir
+from tirsched.hardware import roles
+from tirsched.hardware.target import Target
+from tirsched.hardware.thread_axes import count_along, thread_axes
+from tirsched.ir import dtypes, layout
+
+_PRODUCERS_REGISTERS = 40
+_BESIDE_FRAGMENTS = 64  # registers for addresses and temporaries
+
+
+def with_register_shares(body: ir.Body, target: Target | None) -> ir.Body:
+    def visit(stmt: ir.Stmt) -> ir.Stmt:
+        if not isinstance(stmt, ir.Launch) or (words := _fragment_words(stmt)) < _BESIDE_FRAGMENTS:
+            return stmt
+        alone, even = replace(stmt, is_alone=True), roles.even_share(stmt)
+        spare = (even - _PRODUCERS_REGISTERS) * roles.WARPGROUP // count_along(thread_axes(stmt))
+        share = (even + spare) // roles.REGISTER_STEP * roles.REGISTER_STEP
+        shared = replace(alone, registers=(_PRODUCERS_REGISTERS, share))
+        is_tight = words + _BESIDE_FRAGMENTS > even
+        return shared if is_tight and roles.can_share_registers(shared, target) else alone
+
+    return ir.map_stmts(body, visit) if not target or target.kind == "cuda" else body
+
+
+def _fragment_words(launch: ir.Launch) -> int:
+    """About how many registers of each thread hold fragments."""
+    words = 0
+    for buffer in (s.buffer for s in ir.walk(launch) if isinstance(s, ir.Allocate)):
+        if buffer.fragment:
+            cells = layout.constant_cells(replace(buffer, strides=None)) or 0
+            words += cells * dtypes.itemsize(buffer.dtype) // buffer.fragment.lanes // 4
+    return words
