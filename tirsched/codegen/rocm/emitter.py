@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
+from functools import partial
 
 from tvm import tirx
 
@@ -24,27 +25,31 @@ _SPILL_BYTES = 8 * 1024  # of the stack, left for LLVM's own use
 _NATIVE_IN_FLOAT32 = ("exp", "exp2", "exp10", "log", "log2", "log10")
 
 
+def _unfused(product: Node) -> Node:
+    """LLVM would fuse a float16 product into a sum, without rounding it."""
+    return tirx.call_pure_extern("float32", "tirsched_opaque", product)  # in amdgpu.ll
+
+
 class RocmFloats(Floats):
     helpers: dict[str, None]
 
-    def apply(self, name: str, *args: Value) -> Value:
-        """LLVM would fuse a float16 product into a sum, without rounding it."""
-        result = super().apply(name, *args)
-        if (name, result.dtype) != ("*", "float16"):
-            return result
-        dtype = nodes.vector_type(result.dtype, result.lanes)
-        return replace(result, node=nodes.llvm_intrinsic("arithmetic.fence", dtype, result.node))
+    def narrow(self, node: Node, dtype: str, lanes: int = 1) -> Node:
+        if dtype == "float16" and isinstance(node, tirx.Mul):
+            node = self._each_lane(_unfused, lanes, node)
+        return super().narrow(node, dtype, lanes)
+
+    def _each_lane(self, function: Callable[..., Node], lanes: int, *args: Node) -> Node:
+        if lanes == 1:
+            return function(*args)
+        vectors = [self.code.keep(arg) for arg in args]
+        results = [function(*(tirx.Shuffle([v], [lane]) for v in vectors)) for lane in range(lanes)]
+        return tirx.Shuffle(results, list(range(lanes)))
 
     def library_call(self, name: str, dtype: str, lanes: int, *args: Node) -> Node:
         if name not in maths.FUNCTIONS or dtype == "float32" and name in _NATIVE_IN_FLOAT32:
             return super().library_call(name, dtype, lanes, *args)
         if lanes > 1:
-            vectors = [self.code.keep(arg) for arg in args]
-            results = [
-                self.library_call(name, dtype, 1, *(tirx.Shuffle([v], [lane]) for v in vectors))
-                for lane in range(lanes)
-            ]
-            return tirx.Shuffle(results, list(range(lanes)))
+            return self._each_lane(partial(self.library_call, name, dtype, 1), lanes, *args)
         self.helpers[maths.definition(name)] = None
         if dtype == "float64":
             return tirx.call_pure_extern(dtype, maths.symbol(name), *args)
@@ -72,7 +77,7 @@ class RocmEmitter(DeviceEmitter):
         return False  # a static one can take all the memory that there is
 
     def barrier(self, scope: str) -> Node:
-        return nodes.run(f"tirsched_{scope}_barrier")  # in runtime/amdgpu.ll
+        return nodes.run(f"tirsched_{scope}_barrier")  # in amdgpu.ll
 
     def shuffle(self, word: Node, lane: Node) -> Node:
         byte = tirx.LShift(lane, nodes.integer(2))

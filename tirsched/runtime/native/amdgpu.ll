@@ -21,6 +21,13 @@ define linkonce_odr i32 @tirsched_warp_barrier() convergent nounwind {
   ret i32 0
 }
 
+; The identity, which LLVM cannot see through. With llvm.arithmetic.fence in its place, some
+; kernels end the process with "illegal VGPR to SGPR copy".
+define linkonce_odr float @tirsched_opaque(float %x) nounwind {
+  %same = call float asm "", "=v,0"(float %x) nounwind memory(none)
+  ret float %same
+}
+
 ; LLVM's default, version 6, loads only on the latest releases of ROCm.
 !llvm.module.flags = !{!0}
 !0 = !{i32 1, !"amdhsa_code_object_version", i32 500}
