@@ -178,6 +178,8 @@ class Affine:
         """Replaces atoms, all at once. Each value must lie in its atom's range wherever the result
         is used.
         """
+        if self.terms.keys().isdisjoint(values) and not self.has_quotient:
+            return self
         terms: dict[Atom, int] = {}
         offset, changed = self.constant, False
         for atom, k in self.terms.items():
@@ -197,10 +199,11 @@ class Affine:
         return Affine(terms, offset) if changed else self
 
     def evaluate(self, point: Mapping[Dim, int]) -> int:
-        return self.constant + sum(
-            k * (point[a] if isinstance(a, Dim) else a.numerator.evaluate(point) // a.divisor)
-            for a, k in self.terms.items()
-        )
+        result = self.constant
+        for a, k in self.terms.items():
+            value = point[a] if isinstance(a, Dim) else a.numerator.evaluate(point) // a.divisor
+            result = result + k * value  # not in place, since values may be arrays
+        return result
 
     def separate(self, dims: Iterable[Dim]) -> tuple[Affine, Affine]:
         """The terms that involve any of `dims`, and the rest with the constant."""

@@ -44,7 +44,7 @@ def _is_empty(region: Region) -> bool:
 
 def _holds_at_a_corner(region: Region) -> bool:
     def finite(first: Bound, second: Bound) -> int:
-        return next((bound for bound in (first, second) if isinstance(bound, int)), 0)
+        return first if isinstance(first, int) else second if isinstance(second, int) else 0
 
     dims = region.dims
     return region.contains({dim: finite(dim.low, dim.high) for dim in dims}) or region.contains(
@@ -76,10 +76,13 @@ def subtract(these: Iterable[Region], those: Iterable[Region]) -> list[Region]:
 
 
 def _outside(this: Region, that: Region) -> Iterator[Region]:
-    if is_empty(this & that):
+    cuts = [
+        (form, *ends) for form, ends in that.intervals.items() if this.intervals.get(form) != ends
+    ]
+    if cuts and is_empty(this & that):
         yield this
         return
-    for form, low, high in that:
+    for form, low, high in cuts:
         sides = [this.where(form, high=low - 1)] if low != -INFINITY else []
         sides += [this.where(form, low=high + 1)] if high != INFINITY else []
         if sides := inhabited(sides):

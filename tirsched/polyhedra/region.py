@@ -17,6 +17,7 @@ from tirsched.polyhedra.affine import (
     ceil_bound,
     floor_bound,
 )
+from tirsched.polyhedra.caches import CACHES
 
 Constraint: TypeAlias = tuple[Affine, Bound, Bound]  # low <= form <= high
 
@@ -130,6 +131,13 @@ def _add(
     intervals: dict[Affine, tuple[Bound, Bound]], form: Affine, low: Bound, high: Bound
 ) -> bool:
     """Adds a constraint in its normal form. False if that shows the region to be empty."""
+    normal = _normal(form, low, high) if form.terms else low <= form.constant <= high
+    return normal if isinstance(normal, bool) else _meet(intervals, *normal)
+
+
+@CACHES.memo()
+def _normal(form: Affine, low: Bound, high: Bound) -> Constraint | bool:
+    """With no constant, coprime coefficients and a fixed sign. A bool if the ranges decide it."""
     least, most = form.bounds
     if low > most or high < least or low > high:
         return False
@@ -147,8 +155,8 @@ def _add(
     if lone:  # low <= n // d + r <= high, without the division
         step = lone.divisor
         spread = (form - Affine({lone: 1}, 0)) * step + lone.numerator
-        return _add(intervals, spread, low * step, high * step + step - 1)
-    return _meet(intervals, form, low, high)
+        return _normal(spread, low * step, high * step + step - 1)
+    return form, low, high
 
 
 def _meet(
