@@ -31,7 +31,7 @@ PROVING = ("polyhedra", "analysis", "checker", "schedule", "primitives")
 
 
 def forget():
-    """Empties the caches of any release."""
+    """Empties the caches of any release. In 0.1.0 they have no owner to ask."""
     for name, module in list(sys.modules.items()):
         if name.startswith(tuple(f"tirsched.{package}" for package in PROVING)):
             for table in list(vars(module).values()):

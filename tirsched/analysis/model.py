@@ -124,7 +124,10 @@ def model_of(program: ir.Program, *, may_merge: bool = True) -> Model:
     return _model(program.params, program.body, may_merge)
 
 
-_model = CACHES.memo(32)(Model)
+@CACHES.memo(32)
+def _model(params: tuple[ir.Buffer | ir.Var, ...], body: ir.Body, may_merge: bool) -> Model:
+    CACHES.trim()  # every new program comes through here
+    return Model(params, body, may_merge)
 
 
 @CACHES.memo()

@@ -22,8 +22,6 @@ from tirsched.checker.reference import Plain, Reduction, Reference, within
 from tirsched.checker.values import HERE, Mismatch, Value, applied, as_update
 from tirsched.polyhedra.caches import CACHES
 
-_proved = CACHES.proved()
-
 
 def dataflow_fault(model: Model, reference: Reference) -> Fault | None:
     if not next(live_mismatches(model, reference), None):
@@ -47,36 +45,42 @@ def mismatches(model: Model, reference: Reference) -> Iterator[tuple[Statement, 
     """The statements that fail, in the order written, and then the failing reads of the caller."""
     matcher = Matcher(model, reference)
     premises = _Premises(matcher)
-    key: object
     for statement in model.statements:
         if definition := matcher.new.claim(statement):
-            key = definition, reference.model, matcher.strict, premises.of(statement)
-            if key not in _proved:
-                yield from _record(key, statement, list(_check(matcher, statement, definition)))
+            known = _verdict(definition, reference.model, matcher.strict, premises.of(statement))
+            if not known.is_proved:
+                if found := list(_check(matcher, statement, definition)):
+                    yield statement, found
+                known.is_proved = not found
     for position, param in enumerate(model.params):
         original = reference.model.params[position]
         if isinstance(param, ir.Buffer) and isinstance(original, ir.Buffer):
             if not model.writers[param] and not reference.model.writers[original]:
                 continue
             read, expected = model.final_read(position), reference.model.final_read(position)
-            key = reference, reference.model, matcher.strict, premises.of(read.statement)
-            if key not in _proved:
+            known = _verdict(
+                reference, reference.model, matcher.strict, premises.of(read.statement)
+            )
+            if not known.is_proved:
                 frame = HERE.binding(dict(zip(expected.dims, read.statement.point)))
                 found = [
                     mismatch
                     for region in read.statement.domain
                     for mismatch in matcher.differences(region, Value(read), Value(expected, frame))
                 ]
-                yield from _record(key, read.statement, found)
+                if found:
+                    yield read.statement, found
+                known.is_proved = not found
 
 
-def _record(
-    key: object, statement: Statement, found: list[Mismatch]
-) -> Iterator[tuple[Statement, list[Mismatch]]]:
-    if found:
-        yield statement, found
-        return
-    _proved.add(key)
+class _Verdict:
+    is_proved = False
+
+
+@CACHES.memo()
+def _verdict(*question: object) -> _Verdict:
+    """The same record for the same claim and premises, so that a proof is not made twice."""
+    return _Verdict()
 
 
 def _check(

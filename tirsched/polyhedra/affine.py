@@ -276,7 +276,7 @@ def _added(terms: dict[Atom, int], more: Mapping[Atom, int], factor: int) -> dic
     return terms
 
 
-@CACHES.memo(1 << 15)
+@CACHES.memo()
 def digits(expr: Affine) -> tuple[tuple[Digit, ...], int]:
     """`expr` as a sum of digits and a constant, with its remainders recognised."""
     quotients = [atom for atom in expr.terms if isinstance(atom, Quotient)]
@@ -306,7 +306,7 @@ def _multiple(expr: Affine, base: Affine, quotient: Quotient, modulus: int) -> i
     return weight if not leftover and (weight, 0) in ratios else 0
 
 
-@CACHES.memo(1 << 15)
+@CACHES.memo()
 def _divide(expr: Affine, divisor: int) -> Affine:
     low, high = (floor_bound(bound, divisor) for bound in expr.bounds)
     if low == high:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any, TypeVar, cast
@@ -11,36 +10,18 @@ from weakref import WeakValueDictionary
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_ENTRIES = 1 << 14
-
-
-class Proved:
-    """The latest keys for which a proof went through."""
-
-    def __init__(self, entries: int) -> None:
-        self._keys: OrderedDict[Hashable, None] = OrderedDict()
-        self._entries = entries
-
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._keys
-
-    def add(self, key: Hashable) -> None:
-        self._keys[key] = None
-        if len(self._keys) > self._entries:
-            self._keys.popitem(last=False)
-
-    def cache_clear(self) -> None:
-        self._keys.clear()
+_TABLE_ENTRIES = 1 << 15
+_ALL_ENTRIES = 80_000  # each keeps about a kilobyte alive
 
 
 class Caches:
-    """Every table is bounded. Forgetting costs time, and never changes a verdict."""
+    """Forgetting costs time, and never changes a verdict."""
 
     def __init__(self) -> None:
         self._tables: list[Any] = []
         self._interning = threading.RLock()
 
-    def memo(self, entries: int = _ENTRIES) -> Callable[[Function], Function]:
+    def memo(self, entries: int = _TABLE_ENTRIES) -> Callable[[Function], Function]:
         """Remembers a pure function's latest results."""
 
         def remembering(function: Function) -> Function:
@@ -65,9 +46,13 @@ class Caches:
 
         return cast(Function, unique)
 
-    def proved(self) -> Proved:
-        self._tables.append(Proved(_ENTRIES))
-        return cast(Proved, self._tables[-1])
+    def trim(self) -> None:
+        """Starts afresh if the tables together are too large.
+
+        They all go at once, since one old entry in a quiet table keeps a whole program alive.
+        """
+        if sum(table.cache_info().currsize for table in self._tables) > _ALL_ENTRIES:
+            self.clear()
 
     def clear(self) -> None:
         for table in self._tables:

@@ -15,13 +15,13 @@ _MAX_REWRITES = 64
 _BEYOND_ANY_SIZE = 2**80
 
 
-@CACHES.memo(1 << 15)
+@CACHES.memo()
 def is_empty(region: Region) -> bool:
     """Decides exactly, or raises Undecided."""
     return region is EMPTY or any(map(_is_empty, region.components()))
 
 
-@CACHES.memo(1 << 15)
+@CACHES.memo()
 def _is_empty(region: Region) -> bool:
     for _ in range(_MAX_REWRITES):
         if region is EMPTY or _holds_at_a_corner(region):
