@@ -3,7 +3,8 @@
 from tirsched.analysis.extract import Site
 from tirsched.analysis.flow import Answer, Candidate, before, before_by_level, latest
 from tirsched.analysis.model import Flow, Model, Source, model_of
-from tirsched.analysis.scope import Loop, Product, Scope
+from tirsched.analysis.parameters import Product
+from tirsched.analysis.scope import Loop, Scope
 from tirsched.analysis.statement import (
     Access,
     Choice,

@@ -9,10 +9,11 @@ from typing import NamedTuple, TypeAlias, cast
 from tirsched import ir
 from tirsched.analysis import instructions
 from tirsched.analysis import scope as scopes
-from tirsched.analysis.scope import Scope
+from tirsched.analysis.scope import Scope, ScopeRanges
 from tirsched.analysis.statement import Statement
 from tirsched.analysis.stores import describe_store
 from tirsched.analysis.unsplit import Unsplit, unsplit
+from tirsched.ir.spelling import plain_index, range_extent, range_stop
 from tirsched.polyhedra import NotAffine
 from tirsched.polyhedra.caches import CACHES
 
@@ -55,7 +56,8 @@ def _describe(scope: Scope, stmt: ir.Stmt) -> Found:
             inside = replace(scope, queue="copy") if stmt.is_async else scope
             return (Site(stmt, scope, inside), *_store(inside, stmt)), scope
         case ir.Let():
-            items, inside = _let(scope, stmt.var, stmt.value, stmt.location)
+            value = ScopeRanges(scope).converted(stmt.value)
+            items, inside = _let(scope, stmt.var, value, stmt.location)
             return (Site(stmt, scope, inside), *items), inside
         case ir.Allocate():
             inside = scopes.allocate(scope, stmt.buffer)
@@ -107,15 +109,13 @@ def _let(scope: Scope, var: ir.Var, value: ir.Expr, location: ir.Location | None
 
 @CACHES.memo()
 def _temporary(scope: Scope, var: ir.Var, value: ir.Expr, location: ir.Location | None) -> Found:
-    buffer = ir.Buffer(var.name, (), var.dtype, "local")
+    buffer = ir.Buffer(var.name, (), value.dtype, "local")
     scope = scopes.allocate(scope, buffer)
     store = ir.Store(buffer, (), value, location)
     statement = describe_store(scope, store, temporary=True)
-    is_loaded = ir.loads(value) or not scope.loaded.isdisjoint(ir.variables(value))
-    loaded = scope.loaded | {var} if is_loaded else scope.loaded
-    return (statement,), replace(
-        scope, temporaries={**scope.temporaries, var: buffer}, loaded=loaded
-    )
+    temporaries = {**scope.temporaries, var: buffer}
+    intervals = {**scope.intervals, var: ScopeRanges(scope).of(value)}
+    return (statement,), replace(scope, temporaries=temporaries, intervals=intervals)
 
 
 def _evaluate(
@@ -150,14 +150,32 @@ def _loop(scope: Scope, loop: ir.For) -> tuple[Item, ...]:
         starts, inside, start = _evaluate(scope, loop.start, loop.location)
         extents, inside, extent = _evaluate(inside, loop.extent, loop.location)
         before = starts + extents
-        low, high = ir.dtypes.integer_range(loop.var.dtype)
+        low, high = _span(scope, loop)
         first = ir.Const(low, "int64") if starts else loop.start
-        inside = scopes.enter_loop(inside, loop.var, first, ir.Const(high - low, "int64"))
+        count = ir.index_op("-", ir.Const(high, "int64"), ir.as_type(first, "int64"))
+        inside = scopes.enter_loop(inside, loop.var, first, count)
         stop = ir.index_op("+", start, extent)
         tests = [ir.index_op("<=", start, loop.var)] if starts else []
         inside = _guarded(inside, *tests, ir.index_op("<", loop.var, stop))
         inside = replace(inside, is_ragged=True)
     return *before, Site(loop, scope, inside), *extract(inside, loop.body)[0]
+
+
+def _span(scope: Scope, loop: ir.For) -> tuple[int, int]:
+    """Bounds on a loop's start and stop: those of int32 if it holds both, or else of 64 bits.
+
+    They are coarse so that they stay the same however the loop is spelled.
+    """
+    ranges = ScopeRanges(scope)
+    start, stop = ranges.of(loop.start), ranges.of(ir.index_op("+", loop.start, loop.extent))
+    spelled = range_stop(loop.start, loop.extent)
+    clamped = isinstance(loop.extent, ir.Select)
+    if range_extent(loop.start, spelled, may_wrap=True, clamped=clamped) == plain_index(
+        loop.extent
+    ):
+        stop = ranges.of(spelled)
+    low, high = ir.dtypes.integer_range("int32")
+    return (low, high) if low <= start.low and stop.high <= high else (-(2**63), 2**64)
 
 
 def _unsplit(scope: Scope, stmt: ir.For | ir.Launch, whole: Unsplit) -> tuple[Item, ...]:

@@ -12,6 +12,10 @@ from dataclasses import dataclass, field, replace
 
 from tirsched import ir
 from tirsched import polyhedra as poly
+from tirsched.analysis.delinearise import Fused, Merged, delinearised
+from tirsched.analysis.parameters import Product, finite, parameter, with_products
+from tirsched.ir.ranges import Interval, Ranges, type_range, unwrapped
+from tirsched.ir.spelling import is_exact
 from tirsched.polyhedra import INFINITY, Affine, Cases, Dim, NotAffine, Region
 from tirsched.polyhedra.caches import CACHES
 
@@ -23,13 +27,6 @@ class Loop:
     dim: Dim
     var: ir.Var | None = None  # of the loop in the program
     thread: str | None = None  # of the launch axis
-
-
-class Product(Dim):
-    """An expression in the sizes that is not affine, about which only its range is known."""
-
-    __slots__ = ("expr",)
-    expr: ir.Expr
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,37 +46,18 @@ class Collective:
 
 
 @dataclass(frozen=True, eq=False)
-class Merged:
-    """Some loops, taken for the one that was split into them."""
-
-    var: ir.Var
-    extent: ir.Expr
-    env: poly.Environment  # the pieces, as free variables
-    index: Cases  # `var` in terms of those
-    pieces: Mapping[ir.Var, ir.Expr]  # and the other way about
-
-    def restated(self, expr: ir.Expr) -> ir.Expr:
-        with suppress(NotAffine):
-            if poly.to_cases(expr, self.env) == self.index:
-                return ir.as_type(self.var, expr.dtype)
-        if isinstance(expr, ir.Var) and expr in self.pieces:
-            return ir.as_type(self.pieces[expr], expr.dtype)
-        return ir.with_operands(expr, tuple(map(self.restated, ir.operands(expr))))
-
-
-@dataclass(frozen=True, eq=False)
 class Scope:
     params: tuple[ir.Buffer | ir.Var, ...]
     domain: tuple[Region, ...]  # disjoint
     env: Mapping[ir.Var, Cases]
     names: Mapping[Dim, ir.Expr]
     loops: tuple[Loop, ...] = ()
-    temporaries: Mapping[ir.Var, ir.Buffer] = field(default_factory=dict)  # hold data
-    loaded: frozenset[ir.Var] = frozenset()  # the temporaries whose values come from memory
+    temporaries: Mapping[ir.Var, ir.Buffer] = field(default_factory=dict)  # hold what is not affine
+    intervals: Mapping[ir.Var, Interval] = field(default_factory=dict)  # of the temporaries
     guards: tuple[ir.Expr, ...] = ()  # the conditions that `domain` cannot express
     is_ragged: bool = False  # whether data gives the bounds of one of the loops
     storage: Mapping[ir.Buffer, Storage] = field(default_factory=dict)
-    fused: Mapping[ir.Var, tuple[ir.Var, ir.Var, ir.Expr]] = field(default_factory=dict)
+    fused: Mapping[ir.Var, Fused] = field(default_factory=dict)
     may_merge: bool = True
     merged: tuple[Merged, ...] = ()
     block: str | None = None
@@ -103,7 +81,7 @@ class Scope:
 
     def cases(self, expr: ir.Expr) -> Cases:
         """The value of an integer expression. Raises NotAffine."""
-        expr = self.unfused(expr)
+        expr = self.delinearised(expr)
         try:
             return poly.to_cases(expr, self.env)
         except NotAffine:
@@ -111,7 +89,7 @@ class Scope:
 
     def truth(self, condition: ir.Expr) -> poly.Truth:
         """Where a condition holds and where it does not. Raises NotAffine."""
-        condition = self.unfused(condition)
+        condition = self.delinearised(condition)
         try:
             return poly.to_truth(condition, self.env)
         except NotAffine:
@@ -128,16 +106,13 @@ class Scope:
         products: poly.Names = {dim: dim.expr for dim in dims if isinstance(dim, Product)}
         return {**self.names, **products, **(more or {})}
 
-    def unfused(self, expr: ir.Expr) -> ir.Expr:
-        """`expr` over the two halves of each loop whose extent is a product of symbols."""
+    def delinearised(self, expr: ir.Expr) -> ir.Expr:
+        """`expr` over the loops that stand for those whose extent is a product of symbols."""
         if self.is_within_merged(expr):
             return ir.TRUE
         for merged in self.merged:
             expr = merged.restated(expr)
-        for var, (outer, inner, extent) in self.fused.items():
-            whole = ir.index_op("+", ir.index_op("*", outer, extent), inner)
-            expr = ir.substitute_expr(ir.map_expr(expr, self._half), {var: whole})
-        return expr
+        return delinearised(expr, self.fused, self.env) if self.fused else expr
 
     def is_within_merged(self, test: ir.Expr) -> bool:
         """Whether a condition says that split loops have not run past their end."""
@@ -148,63 +123,57 @@ class Scope:
                     return True
         return False
 
-    def _half(self, expr: ir.Expr) -> ir.Expr:
-        match expr:
-            case ir.Binary(op="//" | "%", a=ir.Var() as var) if var in self.fused:
-                outer, inner, extent = self.fused[var]
-                if self._same(expr.b, extent):
-                    return outer if expr.op == "//" else inner
-        return expr
-
-    def _same(self, a: ir.Expr, b: ir.Expr) -> bool:
-        try:
-            return a == b or poly.to_cases(a, self.env) == poly.to_cases(b, self.env)
-        except NotAffine:
-            return False
-
     def _with_products(self, expr: ir.Expr) -> tuple[ir.Expr, poly.Environment]:
-        sizes, env = root_scope(self.params).env, dict(self.env)
-        if not sizes:
+        parameters = root_scope(self.params).env
+        if not parameters:
             raise NotAffine
-
-        def abstract(node: ir.Expr) -> ir.Expr:
-            result = ir.with_operands(node, tuple(map(abstract, ir.operands(node))))
-            is_arithmetic = isinstance(node, ir.Binary) and node.exact
-            if is_arithmetic and not ir.loads(node) and sizes.keys() >= set(ir.variables(node)):
-                try:
-                    poly.to_cases(result, env)
-                except NotAffine:
-                    result = ir.Var("product", node.dtype)
-                    env[result] = poly.everywhere(_product(node, self.params).value)
-            return result
-
-        return abstract(expr), env
+        return with_products(expr, self.env, parameters)
 
 
-@CACHES.interned
-def _product(expr: ir.Expr, params: tuple[ir.Buffer | ir.Var, ...]) -> Product:
-    def least(node: ir.Expr) -> poly.Bound:
-        try:
-            return poly.hull(poly.to_cases(node, root_scope(params).env))[0]
-        except NotAffine:
-            if not isinstance(node, ir.Binary) or node.op not in ("+", "*"):
-                return -INFINITY
-            a, b = least(node.a), least(node.b)
-            return a + b if node.op == "+" else a * b if min(a, b) >= 0 else -INFINITY
+class ScopeRanges(Ranges):
+    """Interval analysis at a point of a program. It remembers each node, so is soon discarded."""
 
-    dim = Product("product", least(expr), INFINITY)
-    dim.expr = expr
-    return dim
+    def __init__(self, scope: Scope) -> None:
+        super().__init__()
+        self._scope = scope
+        self._known: dict[int, tuple[ir.Expr, Interval]] = {}
+
+    def variable(self, var: ir.Var) -> Interval:
+        if var in self._scope.temporaries:
+            return self._scope.intervals[var]
+        if var in self._scope.params or not ir.dtypes.is_integer(var.dtype):
+            return type_range(var.dtype)
+        cases = self._scope.env.get(var)
+        return finite(poly.hull(cases) if cases else (-INFINITY, INFINITY))
+
+    def of(self, expr: ir.Expr) -> Interval:
+        if id(expr) not in self._known:
+            self._known[id(expr)] = expr, super().of(expr)
+        return self._known[id(expr)][1]
+
+    def converted(self, value: ir.Expr) -> ir.Expr:
+        """A value as it is stored or named. An index may lie outside the type that spells it."""
+        is_index = isinstance(value, ir.Var | ir.Select) or is_exact(value)
+        if is_index and ir.dtypes.is_integer(value.dtype) and not self.of(value).fits(value.dtype):
+            return ir.Cast(value.dtype, value)
+        return value
+
+    def never_wraps(self, operation: ir.Expr) -> bool:
+        """Whether an operation on integers has a mathematical result within its type."""
+        parts = ir.operands(operation)
+        if not all(ir.dtypes.is_integer(expr.dtype) for expr in (operation, *parts)):
+            return False
+        return unwrapped(operation, [self.of(part) for part in parts]).fits(operation.dtype)
 
 
 @CACHES.memo(256)
 def root_scope(params: tuple[ir.Buffer | ir.Var, ...]) -> Scope:
     """Sizes are at least one, and the other integer parameters have any value of their type."""
     program = ir.Program("", params, ())
-    dims = {var: _parameter(var, 1, INFINITY) for var in program.sizes}
+    dims = {var: parameter(var, 1, INFINITY) for var in program.sizes}
     for var in params:
         if isinstance(var, ir.Var) and ir.dtypes.is_integer(var.dtype) and var not in dims:
-            dims[var] = _parameter(var, *ir.dtypes.integer_range(var.dtype))
+            dims[var] = parameter(var, *ir.dtypes.integer_range(var.dtype))
     env = {var: poly.everywhere(dim.value) for var, dim in dims.items()}
     domain = [poly.EVERYWHERE]
     for extent in (extent for buffer in program.buffers for extent in buffer.shape):
@@ -215,17 +184,12 @@ def root_scope(params: tuple[ir.Buffer | ir.Var, ...]) -> Scope:
     return Scope(params, tuple(domain), env, {dim: var for var, dim in dims.items()})
 
 
-@CACHES.interned  # a program and its reference must agree on it
-def _parameter(var: ir.Var, low: poly.Bound, high: poly.Bound) -> Dim:
-    return Dim(var.name, low, high, 1)
-
-
 @CACHES.memo()
 def enter_loop(
     scope: Scope, var: ir.Var, start: ir.Expr, extent: ir.Expr, thread: str | None = None
 ) -> Scope:
     """Raises NotAffine if the bounds depend on data."""
-    return _enter_loop(scope, var, start, scope.unfused(extent), var, var, thread)
+    return _enter_loop(scope, var, start, scope.delinearised(extent), var, var, thread)
 
 
 def enter_merged(scope: Scope, index: ir.Expr, innermost: ir.Var, thread: str | None) -> Scope:
@@ -245,7 +209,7 @@ def _enter_loop(
     if ir.constant_value(start) == 0 and is_product_of_symbols(scope, extent):
         assert isinstance(extent, ir.Binary)
         outer, inner = (ir.Var(f"{var.name}_{half}", var.dtype) for half in ("outer", "inner"))
-        scope = replace(scope, fused={**scope.fused, var: (outer, inner, extent.b)})
+        scope = replace(scope, fused={**scope.fused, var: Fused(outer, inner, extent.b)})
         for half, size, op in ((outer, extent.a, "//"), (inner, extent.b, "%")):
             part = ir.index_op(op, name, extent.b)
             scope = _enter_loop(scope, half, start, size, source, part, thread)
@@ -253,9 +217,7 @@ def _enter_loop(
     limits = poly.combine((scope.cases(start), scope.cases(extent)))
     low = min(first.bounds[0] for _, (first, _) in limits)
     high = max((first + count).bounds[1] - 1 for _, (first, count) in limits)
-    growth = max(
-        poly.magnitude(x)[0] for _, (first, count) in limits for x in (first, first + count)
-    )
+    growth = max(poly.growth(x) for _, (first, count) in limits for x in (first, first + count))
     dim = poly.dim_for(var, var.name, low, max(low, high), growth)
     ranges = [
         where.where(dim.value - first, low=0).where(first + count - dim.value, low=1)

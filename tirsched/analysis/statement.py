@@ -55,8 +55,15 @@ class Symbol:
 @dataclass(frozen=True, eq=False, slots=True)
 class Operation:
     op: str
-    dtype: str  # EXACT for index arithmetic that might not fit its type
+    dtype: str
     args: tuple[Term, ...]
+    exact: bool = False  # as in the IR
+    fits: bool = False  # whether the mathematical result is known to lie within the type
+
+    @property
+    def is_mathematical(self) -> bool:
+        """Whether it is an operation on integers that does not wrap."""
+        return self.exact or self.fits
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -66,7 +73,6 @@ class Choice:
     cases: tuple[tuple[Region, Term], ...]
 
 
-EXACT = "exact"
 Term: TypeAlias = Index | Symbol | Operation | Choice | Access
 
 

@@ -7,9 +7,8 @@ from dataclasses import replace
 
 from tirsched import ir
 from tirsched import polyhedra as poly
-from tirsched.analysis.scope import Loop, Scope, Storage
+from tirsched.analysis.scope import Loop, Scope, ScopeRanges, Storage
 from tirsched.analysis.statement import (
-    EXACT,
     Access,
     Choice,
     Index,
@@ -38,7 +37,8 @@ def describe_store(scope: Scope, store: ir.Store, *, temporary: bool = False) ->
     terms = _Terms(statement)
     conditional = bool(scope.guards)
     write = terms.access(store.buffer, store.indices, scope.domain, conditional, is_write=True)
-    term = terms.term(store.value, scope.domain, conditional)
+    value = store.value if temporary else terms.ranges.converted(store.value)
+    term = terms.term(value, scope.domain, conditional)
     tests = [] if temporary else [terms.term(g, scope.domain, False) for g in scope.guards]
     tests += [Operation("==", "bool", (index, Index(dim.value))) for dim, index in write.unknowns]
     scattered = tuple(dim for dim, _ in write.unknowns)
@@ -93,6 +93,7 @@ def _pieces(regions: Sequence[Region], values: Sequence[poly.Cases]) -> Pieces:
 class _Terms:
     def __init__(self, statement: Statement) -> None:
         self.statement, self.scope = statement, statement.scope
+        self.ranges = ScopeRanges(self.scope)
         self.known: dict[tuple[ir.Load, tuple[Region, ...], bool], Access] = {}
         self.data: dict[int, tuple[ir.Expr, bool]] = {}
 
@@ -122,7 +123,7 @@ class _Terms:
     def term(self, expr: ir.Expr, regions: Sequence[Region], conditional: bool) -> Term:
         """`regions` is where `expr` is evaluated."""
         if not self._involves_data(expr):
-            expr = self.scope.unfused(expr)
+            expr = self.scope.delinearised(expr)
             if (index := self._index(expr)) is not None:
                 return index
         match expr:
@@ -146,15 +147,18 @@ class _Terms:
                 return self._logical(expr, regions, conditional)
         args = tuple(self.term(arg, regions, conditional) for arg in ir.operands(expr))
         op = expr.op if isinstance(expr, ir.Binary) else getattr(expr, "name", "cast")
-        unbounded = expr.exact and not self._fits(expr)
-        return Operation(op, EXACT if unbounded else expr.dtype, args)
+        if op == "cast" and expr.exact:
+            return args[0]
+        return Operation(op, expr.dtype, args, expr.exact, self.ranges.never_wraps(expr))
 
     def _involves_data(self, expr: ir.Expr) -> bool:
         if id(expr) not in self.data:
+            found = isinstance(expr, ir.Var) and expr in self.scope.temporaries
             found = (
-                isinstance(expr, ir.Load) or isinstance(expr, ir.Var) and expr in self.scope.loaded
+                found
+                or isinstance(expr, ir.Load)
+                or any(map(self._involves_data, ir.operands(expr)))
             )
-            found = found or any(map(self._involves_data, ir.operands(expr)))
             self.data[id(expr)] = expr, found
         return self.data[id(expr)][1]
 
@@ -169,21 +173,6 @@ class _Terms:
         if len(cases) == 1:
             return Index(cases[0][1])
         return Choice(tuple((region, Index(value)) for region, value in cases))
-
-    def _fits(self, expr: ir.Expr) -> bool:
-        """Whether exact and wrapping arithmetic are sure to agree on the last operation."""
-        if expr.dtype.startswith("u"):
-            return False  # it might go below zero
-        return bool(self._magnitude(expr) <= ir.dtypes.integer_range(expr.dtype)[1])
-
-    def _magnitude(self, expr: ir.Expr) -> poly.Bound:
-        try:
-            return max(map(abs, poly.hull(self.scope.cases(expr))))
-        except NotAffine:
-            if not isinstance(expr, ir.Binary) or expr.op not in ir.expr.ARITHMETIC:
-                return INFINITY
-            a, b = self._magnitude(expr.a), self._magnitude(expr.b)
-            return max(a, 1) * max(b, 1) if expr.op == "*" else a + b
 
     def _read(self, load: ir.Load, regions: Sequence[Region], conditional: bool) -> Access:
         key = load, tuple(regions), conditional

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from tirsched import ir
 from tirsched import polyhedra as poly
-from tirsched.analysis.scope import Merged, Scope, enter_merged, is_product_of_symbols
+from tirsched.analysis.delinearise import Merged
+from tirsched.analysis.scope import Scope, enter_merged, is_product_of_symbols
 from tirsched.polyhedra import NotAffine
 
 

@@ -13,8 +13,17 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tirsched import ir
-from tirsched.analysis import Access, Choice, Index, Model, Product, Statement, Symbol, Term
-from tirsched.analysis.statement import EXACT
+from tirsched.analysis import (
+    Access,
+    Choice,
+    Index,
+    Model,
+    Operation,
+    Product,
+    Statement,
+    Symbol,
+    Term,
+)
 from tirsched.audit.inputs import Inputs
 from tirsched.polyhedra import Dim
 from tirsched.simulator.arithmetic import numpy_type
@@ -141,7 +150,7 @@ class Evaluator:
             args.append((yield from self._term(arg, at)))
         if self.unrounded and (exact := _exactly(term.op, term.dtype, args)):
             return exact
-        return _apply(term.op, term.dtype, list(map(_rounded, args)))
+        return _apply(term, list(map(_rounded, args)))
 
     def _read(self, read: Access, at: _Valuation) -> _Steps:
         for dim, index in read.unknowns:
@@ -160,7 +169,7 @@ class Evaluator:
 
 
 def _exactly(op: str, dtype: str, args: list[Any]) -> _Unrounded | None:
-    if dtype == EXACT or not ir.dtypes.is_float(dtype) or op not in _ON_RATIONALS:
+    if not ir.dtypes.is_float(dtype) or op not in _ON_RATIONALS:
         return None
     if not all(isinstance(arg, _Unrounded) or math.isfinite(arg) for arg in args):
         return None
@@ -182,9 +191,10 @@ def _rounded(value: Any) -> Any:
         raise NoValue from None
 
 
-def _apply(op: str, dtype: str, args: list[Any]) -> Any:
+def _apply(term: Operation, args: list[Any]) -> Any:
+    operand_type = _operand_type(term.op, term.dtype, args[0])
     try:
-        return _function(op, dtype, _operand_type(op, dtype, args[0]), len(args))(*args)
+        return _function(term.op, term.dtype, operand_type, len(args), term.exact)(*args)
     except ValueError:  # an integer division by zero
         raise NoValue from None
 
@@ -192,19 +202,21 @@ def _apply(op: str, dtype: str, args: list[Any]) -> Any:
 def _operand_type(op: str, dtype: str, operand: Any) -> str:
     if not isinstance(operand, int | np.bool_):
         return str(operand.dtype)
-    if dtype == EXACT or op == "cast" or op in ir.expr.COMPARISONS:
+    if op == "cast" or op in ir.expr.COMPARISONS:
         return "uint64" if operand >= 2**63 else "int64"
     return dtype
 
 
 @cache
-def _function(op: str, dtype: str, operand_type: str, arity: int) -> Callable[..., Any]:
+def _function(
+    op: str, dtype: str, operand_type: str, arity: int, exact: bool
+) -> Callable[..., Any]:
     params = tuple(ir.Var("operand", operand_type) for _ in range(arity))
     expr: ir.Expr
     if op == "cast":
-        expr = ir.Cast("int64" if dtype == EXACT else dtype, params[0])
+        expr = ir.Cast(dtype, params[0])
+    elif op in ir.expr.FUNCTIONS:
+        expr = ir.Call(op, params)
     else:
-        expr = (
-            ir.Call(op, params) if op in ir.expr.FUNCTIONS else ir.Binary(op, params[0], params[1])
-        )
-    return compile_expression(expr, params, exact=dtype == EXACT)
+        expr = ir.Binary(op, params[0], params[1])
+    return compile_expression(expr, params, exact=exact)

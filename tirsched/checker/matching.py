@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Access, Index, Model, Operation, Symbol, Term
-from tirsched.analysis.statement import EXACT
+from tirsched.analysis.parameters import operate
 from tirsched.checker.chains import Chains
 from tirsched.checker.reference import Plain, Reduction, Reference, Total, identity_term, within
 from tirsched.checker.values import (
@@ -27,6 +27,7 @@ from tirsched.checker.values import (
     Value,
     applied,
 )
+from tirsched.ir.ranges import shift_modulus
 from tirsched.polyhedra import INFINITY, Affine, Dim, NotAffine, Region
 
 _COMMUTATIVE = ("+", "*", "min", "max", "&", "|", "^", "==", "!=")
@@ -143,12 +144,13 @@ class Matcher:
     def _by_form(self, region: Region, new: Value, old: Value, context: _Context) -> list[Mismatch]:
         a, b, found = new.term, old.term, None
         if isinstance(a, Operation) and isinstance(b, Operation):
-            alike = (a.op, a.dtype) == (b.op, b.dtype)
-            found = (
-                self._by_operands(region, a, new.frame, b, old.frame, context) if alike else None
-            )
+            if _is_same_function(a, b):
+                found = self._by_operands(region, a, new.frame, b, old.frame, context)
             if found == []:
                 return found
+        for x, y in _without_conversion(new, old):
+            if not self._differences(region, x, y, context):
+                return []
         if cases := self._evaluate(self.old, region, old):
             evaluated = [m for r, v in cases for m in self._differences(r, new, v, context)]
         elif cases := self._evaluate(self.new, region, new):
@@ -267,6 +269,34 @@ class Matcher:
         return all(holds(*case) for case in self.new.resolve(region, new))
 
 
+def _is_same_function(a: Operation, b: Operation) -> bool:
+    """Whether two operations give equal results, where their operands are equal."""
+    if a.op != b.op:
+        return False
+    if a.dtype == b.dtype:
+        return a.exact == b.exact or a.fits or b.fits
+    if a.op in ("<<", ">>") and shift_modulus(a.dtype) != shift_modulus(b.dtype):
+        return False
+    return a.is_mathematical and b.is_mathematical
+
+
+def _without_conversion(new: Value, old: Value) -> Iterator[tuple[Value, Value]]:
+    """Pairs whose equality implies that of the given one: cast(x) = x if x is within the type."""
+
+    def operand(value: Value, other: Value) -> Value | None:
+        match value.term, other.term:
+            case Operation(op="cast", fits=True) as cast, _:
+                return value._replace(term=cast.args[0])
+            case Operation(op="cast") as cast, Operation(fits=True) as x if x.dtype == cast.dtype:
+                return value._replace(term=cast.args[0])
+        return None
+
+    if found := operand(new, old):
+        yield found, old
+    if found := operand(old, new):
+        yield new, found
+
+
 def _with_unknowns(value: Value, values: dict[Dim, Affine]) -> Frame:
     # Their values are already over the question's variables, so they go in last.
     return Frame(lambda form: value.frame.form(form).substitute(values), HERE)
@@ -285,16 +315,17 @@ def _operate(term: Operation, points: list[tuple[Region, tuple[Affine, ...]]]) -
             elif op == "select":
                 holds, fails = poly.compare("!=", [(region, args[0])])
                 cases = [(r, args[1]) for r in holds] + [(r, args[2]) for r in fails]
-            elif op in ("cast", "neg"):
-                cases = [(region, args[0] if op == "cast" else -args[0])]
+            elif op in ("cast", "neg", "invert"):
+                cases = [(region, args[0] if op == "cast" else -args[0] - (op == "invert"))]
             elif len(args) == 2:
-                cases = [(region & where, value) for where, value in poly.operate(op, *args)]
+                found = (operate if term.exact else poly.operate)(op, args[0], args[1], term.dtype)
+                cases = [(region & where, value) for where, value in found]
             else:
                 return None
         except NotAffine:
             return None
         result += [(r, value) for r, value in cases if not poly.is_empty(r)]
-    for region, value in result if term.dtype != EXACT else ():
+    for region, value in result if not term.is_mathematical else ():
         bounds = poly.minimum([region], value), poly.maximum([region], value)
         if not poly.fits(value, bounds, term.dtype):
             return None

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from tirsched.ir.build import all_of, index_op
-from tirsched.ir.expr import TRUE
+from tirsched.ir import dtypes
+from tirsched.ir.build import all_of, as_type, index_op
+from tirsched.ir.expr import TRUE, Cast, Expr, Load, Select, Var
 from tirsched.ir.rewrite import map_stmts, substitute
 from tirsched.ir.spelling import leading_allocations
 from tirsched.ir.stmt import Block, Body, If, Let, Stmt
-from tirsched.ir.traverse import loads
+from tirsched.ir.traverse import subexpressions
 
 
 def block_body(block: Block) -> Body:
@@ -20,14 +21,25 @@ def block_body(block: Block) -> Body:
 
 
 def without_blocks(body: Body) -> Body:
-    """Guards become conditions. A binding is substituted, unless it reads memory."""
+    """Guards become conditions. A binding is substituted, unless it reads memory or may wrap."""
 
     def flatten(stmt: Stmt) -> Stmt | Body:
         if not isinstance(stmt, Block):
             return stmt
-        lets = tuple(Let(a.var, a.binding, stmt.location) for a in stmt.axes if loads(a.binding))
-        values = {axis.var: axis.binding for axis in stmt.axes if not loads(axis.binding)}
-        inner = lets + substitute(block_body(stmt), values)
+        lets, values = [], {}
+        for axis in stmt.axes:
+            values[axis.var] = value = axis.binding
+            if any(map(_is_data, subexpressions(value))):
+                # A named value converts to its type, and an iterator does not.
+                if isinstance(value, Select) and dtypes.bits(value.dtype) < 64:
+                    value = as_type(value, "int64")
+                values[axis.var] = var = Var(axis.var.name, value.dtype)
+                lets.append(Let(var, value, stmt.location))
+        inner = tuple(lets) + substitute(block_body(stmt), values)
         return inner if stmt.guard == TRUE else If(stmt.guard, inner, (), stmt.location)
 
     return map_stmts(body, flatten)
+
+
+def _is_data(expr: Expr) -> bool:
+    return isinstance(expr, Load) or isinstance(expr, Cast) and not expr.exact

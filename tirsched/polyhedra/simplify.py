@@ -1,10 +1,16 @@
-"""Tidies index arithmetic using the ranges of the variables. Data is never touched."""
+"""Tidies index arithmetic using the ranges of the variables. Data is never touched.
+
+The proof compares what is affine by value, and everything else by form. So only the affine parts of
+an index are respelled, and never into something that needs a wider machine type.
+"""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from tirsched import ir
+from tirsched.ir.ranges import Interval, Ranges, type_range, unwrapped, wrapped
+from tirsched.ir.spelling import is_exact
 from tirsched.polyhedra.affine import INFINITY, Bound, Dim
 from tirsched.polyhedra.translate import (
     Cases,
@@ -17,6 +23,8 @@ from tirsched.polyhedra.translate import (
     to_truth,
 )
 
+_LARGEST_SIZE = 2**31 - 1  # only for choosing between two spellings
+
 
 class Simplifier:
     """With `keep_unit_loops`, a loop of one iteration stays in the expressions that use it, which
@@ -28,11 +36,15 @@ class Simplifier:
         self.env: dict[ir.Var, Cases] = {}
         self.names: dict[Dim, ir.Expr] = {}
         self._products: dict[ir.Expr, ir.Var] = {}
+        self._opaque: set[ir.Var] = set()  # those that the proof does not take for affine
+        self._fused: set[ir.Var] = set()  # those that count through a product of sizes
+        self._ranges = _VariableRanges(self.env)
         for var in program.params:
             if isinstance(var, ir.Var) and ir.dtypes.is_integer(var.dtype):
                 self._define(var, *ir.dtypes.integer_range(var.dtype))
         for var in program.sizes:
             self._define(var, 1, INFINITY)
+        self._invariant = set(self.env)  # those that are the same throughout a call
 
     def _define(self, var: ir.Var, low: Bound, high: Bound) -> None:
         dim = dim_for(var, var.name, low, max(high, low + self.keep_unit_loops))
@@ -44,18 +56,31 @@ class Simplifier:
 
     def cases(self, expr: ir.Expr) -> Cases:
         """The value, with each product of variables standing as one. Empty if data is involved."""
-        for attempt in (lambda: expr, lambda: self._abstracted(expr)):
+        return self._value(expr)[0]
+
+    def _value(self, expr: ir.Expr) -> tuple[Cases, ir.Expr]:
+        """The cases, and `expr` over the variables that they are in."""
+        try:
+            return to_cases(expr, self.env), expr
+        except NotAffine:
             try:
-                return to_cases(attempt(), self.env)
+                abstract = self._abstracted(expr)
+                return to_cases(abstract, self.env), abstract
             except NotAffine:
-                continue
-        return ()
+                return (), expr
+
+    def _affine(self, expr: ir.Expr) -> Cases:
+        """The value, if the proof will know it too."""
+        cases, abstract = self._value(expr)
+        return cases if self._is_transparent(abstract) else ()
+
+    def _is_transparent(self, expr: ir.Expr) -> bool:
+        return not self._opaque or self._opaque.isdisjoint(ir.variables(expr))
 
     def _abstracted(self, expr: ir.Expr) -> ir.Expr:
         if isinstance(expr, ir.Load) or isinstance(expr, ir.Var) and expr not in self.env:
             raise NotAffine
-        parts = ir.operands(expr)
-        abstract = ir.with_operands(expr, tuple(map(self._abstracted, parts)))
+        abstract = ir.with_operands(expr, tuple(map(self._abstracted, ir.operands(expr))))
         if not isinstance(expr, ir.Binary) or not ir.dtypes.is_integer(expr.dtype):
             return abstract
         try:
@@ -63,52 +88,110 @@ class Simplifier:
         except NotAffine:
             if not expr.exact:
                 raise
-            tidy = ir.Binary(expr.op, self.index(expr.a), self.index(expr.b), exact=True)
-            if tidy not in self._products:
-                var = self._products[tidy] = ir.Var("product", expr.dtype)
-                is_natural = expr.op in ("*", "//", "%") and min(map(self.bounds, parts))[0] >= 0
-                dim = Dim(var.name, 0 if is_natural else -INFINITY, INFINITY)
-                self.env[var], self.names[dim] = everywhere(dim.value), tidy
-            return self._products[tidy]
+            return self._product(expr, abstract)
         return abstract
+
+    def _product(self, expr: ir.Binary, abstract: ir.Expr) -> ir.Var:
+        tidy = ir.Binary(expr.op, self.index(expr.a), self.index(expr.b), exact=True)
+        if tidy in self._products:
+            return self._products[tidy]
+        var = self._products[tidy] = ir.Var("product", expr.dtype)
+        least = min(self.bounds(expr.a)[0], self.bounds(expr.b)[0])
+        is_natural = expr.op in ("*", "//", "%") and least >= 0
+        dim = Dim(var.name, 0 if is_natural else -INFINITY, INFINITY)
+        self.env[var], self.names[dim] = everywhere(dim.value), tidy
+        a, b = (set(ir.variables(part)) for part in ir.operands(abstract))
+        if a | b <= self._invariant:
+            self._invariant.add(var)
+        elif expr.op in ("//", "%") and a & self._fused and b <= self._invariant:
+            self._fused.add(var)
+        else:
+            self._opaque.add(var)
+        if not self._is_transparent(abstract):
+            self._opaque.add(var)
+        return var
 
     def enter(self, stmt: ir.Stmt) -> None:
         """Learns the variables that a statement defines."""
         match stmt:
             case ir.For():
-                last = ir.index_op("+", stmt.start, stmt.extent)
-                self._define(stmt.var, self.bounds(stmt.start)[0], self.bounds(last)[1] - 1)
+                self._enter_loop(stmt.var, stmt.start, stmt.extent)
             case ir.Block():
                 for axis in stmt.axes:
-                    self._define(axis.var, *self.bounds(axis.binding))
+                    self._enter_axis(axis)
             case ir.Launch():
                 for launched in stmt.axes:
-                    self._define(launched.var, 0, self.bounds(launched.extent)[1] - 1)
+                    self._enter_loop(launched.var, ir.integer(0), launched.extent)
+
+    def _enter_loop(self, var: ir.Var, start: ir.Expr, extent: ir.Expr) -> None:
+        first = self._affine(start)
+        stops, stop = self._value(ir.index_op("+", start, extent))
+        low = hull(first)[0] if first else -INFINITY
+        if not stops or not self._is_transparent(stop):
+            self._ranges.variables[var] = type_range(var.dtype)
+            self._define(var, low, INFINITY)
+            return
+        self._define(var, low, hull(stops)[1] - 1)
+        if self._products and not set(self._products.values()).isdisjoint(ir.variables(stop)):
+            self._fused.add(var)
+
+    def _enter_axis(self, axis: ir.Axis) -> None:
+        cases, value = self._value(axis.binding)
+        self._define(axis.var, *(hull(cases) if cases else (-INFINITY, INFINITY)))
+        self._opaque.discard(axis.var)
+        if not cases or not self._is_transparent(value):
+            self._opaque.add(axis.var)
+        elif self._fused and not self._fused.isdisjoint(ir.variables(value)):
+            self._fused.add(axis.var)
 
     def index(self, expr: ir.Expr) -> ir.Expr:
         if isinstance(expr, ir.Const):
             return expr
-        cases = self.cases(expr)
+        if expr.dtype == "bool":
+            return self.condition(expr) if self._is_affine_test(expr) else self.data(expr)
+        cases = self._affine(expr)
         if len(cases) == 1:
             simpler = ir.as_type(to_expr(cases[0][1], self.names), expr.dtype)
-        elif ir.loads(expr) or any(var not in self.env for var in ir.variables(expr)):
+            if simpler == expr:
+                return expr
+            if self._may_replace(expr, simpler):
+                return simpler
+        if not (is_exact(expr) or isinstance(expr, ir.Select)) or ir.loads(expr):
             return self.data(expr)
-        elif expr.dtype == "bool":
-            return self.condition(expr)
-        else:
-            simpler = ir.with_operands(expr, tuple(map(self.index, ir.operands(expr))))
-        return expr if simpler == expr or simpler.dtype != expr.dtype else simpler
+        simpler = ir.with_operands(expr, tuple(map(self.index, ir.operands(expr))))
+        return expr if simpler == expr else simpler
+
+    def _may_replace(self, expr: ir.Expr, simpler: ir.Expr) -> bool:
+        # In the text, a cast to any other type wraps.
+        is_spellable = expr.dtype in ir.dtypes.INDEX_TYPES or not isinstance(simpler, ir.Cast)
+        if simpler.dtype != expr.dtype or not is_spellable:
+            return False
+        bits = self._ranges.bits(simpler)
+        return bits == 32 or bits == 64 <= self._ranges.bits(expr)
 
     def condition(self, expr: ir.Expr) -> ir.Expr:
-        parts = ir.conjuncts(expr)
-        simpler = ir.all_of(dict.fromkeys(map(self._conjunct, parts)))
+        kept: list[ir.Expr] = []
+        for part in map(self._conjunct, ir.conjuncts(expr)):
+            if part not in kept or not self._is_affine_test(part):
+                kept.append(part)
+        simpler = ir.all_of(kept)
         return expr if simpler == expr else simpler
+
+    def _is_affine_test(self, expr: ir.Expr) -> bool:
+        try:
+            abstract = self._abstracted(expr)
+            to_truth(abstract, self.env)
+        except NotAffine:
+            return False
+        return self._is_transparent(abstract)
 
     def _conjunct(self, expr: ir.Expr) -> ir.Expr:
         try:
             holds, fails = to_truth(expr, self.env)
         except NotAffine:
             return self.data(expr)
+        if not self._is_transparent(expr):
+            return expr
         if not holds or not fails:
             return ir.TRUE if holds else ir.FALSE
         if isinstance(expr, ir.Binary) and expr.op in ir.expr.COMPARISONS:
@@ -147,3 +230,33 @@ class Simplifier:
                 return replace(stmt, tiles=tuple(tiles))
         self.enter(stmt)
         return ir.map_children(stmt, self.body)
+
+
+class _VariableRanges(Ranges):
+    def __init__(self, env: dict[ir.Var, Cases]) -> None:
+        super().__init__()
+        self._env = env
+
+    def variable(self, var: ir.Var) -> Interval:
+        if var in self.variables or var not in self._env:
+            return self.variables.get(var) or type_range(var.dtype)
+        low, high = hull(self._env[var])
+        return Interval(
+            -_LARGEST_SIZE if low == -INFINITY else low, _LARGEST_SIZE if high == INFINITY else high
+        )
+
+    def bits(self, expr: ir.Expr) -> int:
+        """32 or 64 if a signed type of that width holds the result of each operation, else 128."""
+        widest = 32
+
+        def visit(node: ir.Expr) -> Interval:
+            nonlocal widest
+            if isinstance(node, ir.Var | ir.Load):
+                return self.of(node)
+            values = wrapped(node, unwrapped(node, [visit(part) for part in ir.operands(node)]))
+            if not values.fits("int32"):
+                widest = max(widest, 64 if values.fits("int64") else 128)
+            return values
+
+        visit(expr)
+        return widest

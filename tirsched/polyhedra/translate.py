@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from tirsched import ir
+from tirsched.ir.ranges import shift_modulus
 from tirsched.polyhedra.affine import (
     INFINITY,
     Affine,
@@ -29,8 +31,11 @@ Environment: TypeAlias = Mapping[ir.Var, Cases]
 Truth: TypeAlias = tuple[list[Region], list[Region]]
 
 _MAX_CASES = 64
-# How many times a symbolic size is assumed to fit in half of a type's positive range.
-_ROOM = {"int32": 16, "int64": 2**22}
+_BITWISE = {"&": operator.and_, "|": operator.or_, "^": operator.xor}
+# Arithmetic on a size that is used as data is taken not to wrap if it is at most so many times the
+# size, and the size is assumed to be at most the limit.
+_MOST_GROWTH = {"int32": 16, "int64": 2**22}
+SIZE_LIMITS = {"int32": 2**26, "int64": 2**40}
 _INTERVALS: dict[str, tuple[Bound, Bound]] = {
     "<": (-INFINITY, -1),
     "<=": (-INFINITY, 0),
@@ -79,12 +84,23 @@ def to_cases(expr: ir.Expr, env: Environment) -> Cases:
 
 
 def fits(value: Affine, bounds: tuple[Bound, Bound], dtype: str) -> bool:
-    """Whether a value is sure not to wrap, given that symbolic sizes leave some room."""
+    """Whether a value is sure not to wrap, given that sizes are within SIZE_LIMITS.
+
+    |value| <= a * size + b <= a * limit + b <= the type's greatest value
+    """
     least, most = ir.dtypes.integer_range(dtype)
     if INFINITY not in map(abs, bounds):
         return bool(least <= bounds[0] and bounds[1] <= most)
-    growth, offset = magnitude(value)
-    return dtype in _ROOM and growth <= _ROOM[dtype] and offset <= most // 2
+    if dtype not in SIZE_LIMITS:
+        return False
+    a, b = magnitude(value)
+    return a < _MOST_GROWTH[dtype] + 1 and a * SIZE_LIMITS[dtype] + b < most
+
+
+def growth(value: Affine) -> float:
+    """A `g` such that |value| <= g * limit, for each of SIZE_LIMITS that the sizes are within."""
+    a, b = magnitude(value)
+    return a + b / min(SIZE_LIMITS.values())
 
 
 def _to_cases(expr: ir.Expr, env: Environment) -> Cases:
@@ -100,6 +116,8 @@ def _to_cases(expr: ir.Expr, env: Environment) -> Cases:
             return visit(expr.value)
         case ir.Call(name="neg"):
             return tuple((region, -value) for region, value in visit(expr.args[0]))
+        case ir.Call(name="invert"):
+            return tuple((region, -value - 1) for region, value in visit(expr.args[0]))
         case ir.Call(name="abs"):
             return visit(ir.index_op("max", expr.args[0], ir.Call("neg", expr.args, exact=True)))
         case ir.Select():
@@ -115,19 +133,23 @@ def _to_cases(expr: ir.Expr, env: Environment) -> Cases:
             return tuple(
                 (region & where, value)
                 for region, (a, b) in combine((visit(expr.a), visit(expr.b)))
-                for where, value in operate(expr.op, a, b)
+                for where, value in operate(expr.op, a, b, expr.dtype)
                 if where is EVERYWHERE or not is_empty(region & where)
             )
     raise NotAffine
 
 
-def operate(op: str, a: Affine, b: Affine) -> Cases:
-    """`a op b`, exactly. Raises NotAffine."""
+def operate(op: str, a: Affine, b: Affine, dtype: str) -> Cases:
+    """`a op b`, exactly. Only a shift's count depends on the type. Raises NotAffine."""
     if op in ("+", "-"):
         return everywhere(a + b if op == "+" else a - b)
     if op in ("min", "max"):
         small, large = (a, b) if op == "min" else (b, a)
         return (EVERYWHERE.where(b - a, low=0), small), (EVERYWHERE.where(b - a, high=-1), large)
+    if op in ("<<", ">>"):
+        b %= shift_modulus(dtype)
+    if op in _BITWISE and not a.terms and not b.terms:
+        return everywhere(constant(_BITWISE[op](a.constant, b.constant)))
     if op in ("*", "&") and not a.terms:
         a, b = b, a
     if b.terms:
@@ -141,7 +163,7 @@ def operate(op: str, a: Affine, b: Affine) -> Cases:
         signs = (EVERYWHERE.where(a, low=0), a), (EVERYWHERE.where(a, high=-1), a + abs(k) - 1)
         quotients = [(where, x // abs(k) * (1 if k > 0 else -1)) for where, x in signs]
         return tuple((where, q if op == "truncdiv" else a - q * k) for where, q in quotients)
-    if op in ("<<", ">>") and 0 <= k < 32:
+    if op in ("<<", ">>"):
         return everywhere(a * 2**k if op == "<<" else a // 2**k)
     if op == "&" and k >= 0 and k & (k + 1) == 0:
         return everywhere(a % (k + 1))
