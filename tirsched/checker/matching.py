@@ -196,8 +196,11 @@ class Matcher:
         """None unless the reference has used the same indices."""
         read, values = new.term, {}
         assert isinstance(read, Access)
-        for dim, term in read.unknowns:
-            for n, (index, unknown) in reversed(list(enumerate(context.unknowns))):
+        count = len(context.unknowns)
+        for own, (dim, term) in enumerate(read.unknowns, count - len(read.unknowns)):
+            # Two indices may be equal, as in A[x, x]. The one in the same position comes first.
+            for n in sorted(range(count), key=lambda n: (n != own, -n)):
+                index, unknown = context.unknowns[n]
                 earlier = _Context(context.unknowns[:n])
                 if not self._differences(region, Value(term, new.frame), index, earlier):
                     values[dim] = unknown

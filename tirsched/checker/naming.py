@@ -20,6 +20,7 @@ from tirsched.checker.bounds import is_assumed
 from tirsched.checker.dataflow import mismatches
 from tirsched.checker.reference import Instances, Plain, Reduction, Reference
 from tirsched.checker.values import Partial, Side, Value, as_update
+from tirsched.errors import Undecided
 from tirsched.polyhedra import Dim, Region
 
 
@@ -50,7 +51,10 @@ def with_reference(program: ir.Program) -> ir.Program:
         if not refuted:
             return replace(program, body=body, reference=reference)
         for number in refuted:
-            assert len(options[number]) > 1, "the instance itself is always a true name"
+            if len(options[number]) == 1:  # that is the instance itself, which is a true name
+                store = paths[number][-1]
+                assert isinstance(store, ir.Store)
+                raise Undecided(f"the values stored in {store.buffer.name} could not be followed")
             del options[number][0]
 
 
