@@ -75,14 +75,15 @@ class Matcher:
             return (Mismatch("value", part, new, old) for part in poly.differing(region, a, b))
 
         match new.term, old.term:
-            case _, Initial(position=None) if not self.strict:
-                return
-            case Initial(position=None), Initial(position=None):
-                return
             case _, Access():
                 yield from self._gather_in_reference(region, new, old, context)
             case Access(), _ if (found := self._gather(region, new, old, context)) is not None:
                 yield from found
+            # After the gathers, which need room even for a cell that nothing has written.
+            case _, Initial(position=None) if not self.strict:
+                return
+            case Initial(position=None), Initial(position=None):
+                return
             case Initial() as a, Initial() as b if a.position == b.position:
                 yield from differing(a.indices, b.indices)
             case Index() as a, Index() as b:

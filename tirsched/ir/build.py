@@ -34,7 +34,8 @@ def constant_value(expr: Expr) -> int | None:
 
 def index_op(op: str, a: Expr | int, b: Expr | int) -> Expr:
     """`a op b` on integers, exactly."""
-    a, b = (integer(x) if isinstance(x, int) else x for x in (a, b))
+    a = integer(a) if isinstance(a, int) else a
+    b = integer(b) if isinstance(b, int) else b
     dtype = a.dtype if a.dtype == b.dtype else dtypes.index_type(a.dtype, b.dtype)
     left, right = constant_value(a), constant_value(b)
     if op in _FOLD and left is not None and right is not None and (right or op not in ("//", "%")):
@@ -51,8 +52,10 @@ def index_op(op: str, a: Expr | int, b: Expr | int) -> Expr:
 
 def as_type(expr: Expr | int, dtype: str) -> Expr:
     """An index expression in another integer type."""
-    if isinstance(expr, int | Const):
-        return integer(expr if isinstance(expr, int) else int(expr.value), dtype)
+    if isinstance(expr, int):
+        return integer(expr, dtype)
+    if isinstance(expr, Const):
+        return integer(int(expr.value), dtype)
     return expr if expr.dtype == dtype else Cast(dtype, expr, exact=expr.dtype != "bool")
 
 

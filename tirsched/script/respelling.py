@@ -13,10 +13,18 @@ from dataclasses import replace
 
 from tirsched import ir
 from tirsched.ir import Binary, Call, Cast, Const, Expr, Load, Select, Var, dtypes, index_op
-from tirsched.ir.ranges import Interval, Ranges, operation_name, type_range, unwrapped
+from tirsched.ir.ranges import (
+    Interval,
+    Ranges,
+    operation_name,
+    shift_modulus,
+    type_range,
+    unwrapped,
+)
 from tirsched.ir.spelling import converted, is_exact, plain_index, range_stop
 
 _MODULAR = ("+", "-", "*", "neg")  # the low bits of the result depend on no higher ones
+_SIGNED = ("-", "neg", "invert")  # these go below zero from operands that do not
 _HUGE = 2**128  # keeps the bounds small when one block's binding squares another's
 
 
@@ -157,7 +165,8 @@ def widened(expr: Expr, text: Expr, ranges: Ranges, modulo: str | None = None) -
         moduli = [_subscript_modulus(extent) for extent in expr.buffer.shape]
     new = tuple([widened(a, b, ranges, m) for a, b, m in zip(parts, texts, moduli)])
     would_wrap = is_exact(expr) and not is_exact(text) and modulo != expr.dtype
-    grows = would_wrap and dtypes.bits(expr.dtype) < 64 and not _fits(expr, ranges)
+    is_cramped = dtypes.bits(expr.dtype) < 64 or expr.dtype == "uint64" and name in _SIGNED
+    grows = would_wrap and is_cramped and not _fits(expr, ranges)
     grows = grows or any(a.dtype != b.dtype for a, b in zip(new, parts))
     if not grows or isinstance(expr, Load) or isinstance(expr, Cast) and not expr.exact:
         return ir.with_operands(expr, new)
@@ -165,7 +174,7 @@ def widened(expr: Expr, text: Expr, ranges: Ranges, modulo: str | None = None) -
         return _as_int64(new[0])
     wide = [part if part.dtype == "bool" else _as_int64(part) for part in new]
     if name in ("<<", ">>"):
-        wide[1] = index_op("%", wide[1], 32)
+        wide[1] = index_op("%", wide[1], shift_modulus(expr.dtype))
     result = ir.with_operands(expr, tuple(wide))
     wraps = isinstance(expr, Binary | Call) and not expr.exact
     return converted(result, expr.dtype) if wraps else result
