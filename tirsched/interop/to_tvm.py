@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from tirsched.interop.from_tvm import LOOP_KINDS, OPERATORS
+from tirsched.interop.widening import with_wide_indices
 from tirsched.ir import (
     Allocate,
     Attributes,
@@ -58,7 +59,8 @@ def to_tvm(program: Program) -> Any:
         raise TypeError(f"to_tvm takes a Program, not {type(program).__name__}")
     import tvm
 
-    body = _with_closed_blocks(map_stmts(program.body, _counting_from_zero), {})
+    body = with_wide_indices(replace(program, body=map_stmts(program.body, _counting_from_zero)))
+    body = _with_closed_blocks(body, {})
     return _Exporter(tvm, program).function(replace(program, body=body))
 
 

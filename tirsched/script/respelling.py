@@ -56,12 +56,15 @@ class Respeller:
     def define_axis(self, var: Var, binding: Expr) -> None:
         self.ranges.define(var, self.ranges.of(self.rule.define(var, binding, is_index=True)))
 
+    def define_name(self, var: Var, value: Expr) -> Expr:
+        value = self.rule.define(var, value, is_index=False)
+        self.ranges.define(var, self.ranges.of(Cast(var.dtype, value)))
+        return value
+
     def let(self, body: list[ir.Stmt], name: str, location: ir.Location | None, value: Expr) -> Var:
         """Appends a named value to `body`."""
         var = Var(name, value.dtype)
-        value = self.rule.define(var, value, is_index=False)
-        self.ranges.define(var, self.ranges.of(Cast(var.dtype, value)))
-        body.append(ir.Let(var, value, location))
+        body.append(ir.Let(var, self.define_name(var, value), location))
         return var
 
     def index(self, expr: Expr, modulo: str | None = None) -> Expr:
