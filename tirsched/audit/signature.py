@@ -10,8 +10,7 @@ from tirsched.analysis.scope import Scope, root_scope
 from tirsched.errors import ScheduleError
 from tirsched.ir import layout
 from tirsched.ir.printer import print_expr
-from tirsched.polyhedra import NotAffine
-from tirsched.tiles.addresses import from_size
+from tirsched.polyhedra import NotAffine, to_polynomial
 
 
 def with_signature_of(before: ir.Program, after: ir.Program) -> ir.Program:
@@ -86,7 +85,7 @@ def _same_size(scope: Scope, a: ir.Expr, b: ir.Expr) -> bool:
 
 def _same_stride(scope: Scope, a: ir.Expr, b: ir.Expr) -> bool:
     """As polynomials too, so that `m * n` is `n * m`."""
-    return _same_size(scope, a, b) or from_size(a, scope) == from_size(b, scope)
+    return _same_size(scope, a, b) or to_polynomial(a) == to_polynomial(b)
 
 
 def _describe(param: ir.Buffer | ir.Var) -> str:
