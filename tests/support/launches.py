@@ -1,4 +1,4 @@
-"""Placed programs for the backend's tests, made without the lowering and so without its proofs."""
+"""Placed programs for the tests of code generation, made without lowering and its proofs."""
 
 from dataclasses import replace
 

@@ -92,7 +92,9 @@ def grid_hazards(launch: Site) -> Iterator[Hazard]:
     """Between thread blocks, which nothing orders."""
     outer, depth = len(launch.outside.loops), len(launch.inside.loops)
     for buffer, accesses in _common_accesses(launch).items():
-        for first, second in () if buffer.is_shared else rivals(accesses):
+        if buffer.is_shared:
+            continue
+        for first, second in rivals(accesses):
             pair = Pair(first, second, outer)
             a, b = (point[:depth] for point in pair.points)
             found = [part for r in pair.meetings() for _, part in before_by_level(r, a, b, False)]
@@ -177,8 +179,9 @@ def _unordered(
         is_simultaneous = together and level == depth
         for reach in (reach for reach in reaches if reach != "thread" or not is_simultaneous):
             regions = [order]
-            for frontier in () if is_simultaneous else frontiers(line, queue, fence, reach):
-                regions = _not_before(pair, regions, frontier, line.syncs[:above])
+            if not is_simultaneous:
+                for frontier in frontiers(line, queue, fence, reach):
+                    regions = _not_before(pair, regions, frontier, line.syncs[:above])
             regions = poly.intersect(regions, _meetings(pair)) if regions else []
             if regions and (found := _apart(pair, regions, reach, is_simultaneous)):
                 is_hopeless = is_simultaneous or reach == "thread"

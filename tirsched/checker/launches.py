@@ -84,8 +84,9 @@ def _limit_faults(site: Site, launch: ir.Launch, target: Target) -> Iterator[Fau
     threads = math.prod(extents.get(axis, 1) for axis in ir.THREAD_AXES)
     threads += WARPGROUP * launch.specialized
     yield from exceeds("the number of threads in a block", threads, target.max_threads_per_block)
-    for axis, extent in extents.items() if threads <= target.max_threads_per_block else ():
-        yield from exceeds(f"the extent of {axis}", extent, target.max_extents[axis])
+    if threads <= target.max_threads_per_block:
+        for axis, extent in extents.items():
+            yield from exceeds(f"the extent of {axis}", extent, target.max_extents[axis])
     buffers = [t for t in shared_memory.tenants(launch) if isinstance(t, ir.Buffer)]
     shared = shared_memory.pool_bytes(launch)
     what = f"the shared memory ({', '.join(buffer.name for buffer in buffers)}) in bytes"

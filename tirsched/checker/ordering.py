@@ -124,17 +124,17 @@ class Timeline:
         moments, absent = [], list(frontier.absent)
         depth = self.statement.scope.launch_depth
         for moment in frontier.moments:
-            asker = moment.statement
-            above = self.syncs.index(asker) if asker in self.syncs else self.position
-            want = moment.point[:depth] + ((number(moment),) if number else ())
+            reader = moment.statement
+            above = self.syncs.index(reader) if reader in self.syncs else self.position
+            read_index = moment.point[:depth] + ((number(moment),) if number else ())
             candidates = [
-                Candidate(sync, region, have, want, n < above)
+                Candidate(sync, region, write_index, read_index, n < above)
                 for n, sync in enumerate(self.syncs)
                 if test(sync.node)
-                for have in [sync.point[:depth] + ((number_of(sync),) if number else ())]
+                for write_index in [sync.point[:depth] + ((number_of(sync),) if number else ())]
                 for region in sync.domain
             ]
-            answers, unanswered = latest(asker, moment.point, [moment.region], candidates)
+            answers, unanswered = latest(reader, moment.point, [moment.region], candidates)
             moments += [Moment(a.region, a.statement, a.point) for a in answers]
             absent += unanswered
         return Frontier(moments, absent)

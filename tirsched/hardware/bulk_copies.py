@@ -15,22 +15,40 @@ from tirsched import ir
 from tirsched.hardware.conditions import (
     Clause,
     aligned,
-    divides,
     equal,
     swizzled_alignment,
     swizzled_shape,
     truth,
 )
+from tirsched.hardware.synchronisation import Ptx
 from tirsched.hardware.target import Target
 from tirsched.hardware.tensor_maps import ALIGNMENT, DATA_TYPES, MAX_BOX, SWIZZLES
 from tirsched.ir import dtypes, layout
 from tirsched.ir.printer import print_expr
+from tirsched.polyhedra import divides
 
 # Coordinates have 32 bits, and must be able to name a box that lies wholly past the end.
 MOST_EXTENT = 2**31 - 2 * MAX_BOX
 _MOST_STRIDE = 2**40 - 1
 _MOST_RANK = 5
 _MOST_PIECES = 256
+
+PREFETCH_MAP = Ptx("prefetch_map", "prefetch.tensormap [%0];", "const TensorMap& map", '"l"(&map)')
+
+
+def instruction(rank: int, is_load: bool) -> Ptx:
+    """Takes the cell in shared memory, the map, the coordinates, and a load's mbarrier."""
+    xs = [f"x{n}" for n in range(rank)]
+    parameters = "void* cell, const TensorMap& map" + "".join(f", int {x}" for x in xs)
+    inputs = '"r"(tirsched_shared(cell)), "l"(&map)' + "".join(f', "r"({x})' for x in xs)
+    box = "[%1, {" + ", ".join(f"%{2 + n}" for n in range(rank)) + "}]"
+    name, how = f"store_box_{rank}d", f"global.shared::cta.bulk_group {box}, [%0]"
+    if is_load:
+        name = f"load_box_{rank}d"
+        how = f"shared::cluster.global.mbarrier::complete_tx::bytes [%0], {box}, [%{2 + rank}]"
+        parameters += ", void* barrier"
+        inputs += ', "r"(tirsched_shared(barrier))'
+    return Ptx(name, f"cp.async.bulk.tensor.{rank}d.{how};", parameters, inputs)
 
 
 class Side(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tirsched import ir
 from tirsched.ir import layout
-from tirsched.polyhedra import divides as divides
+from tirsched.polyhedra import divides
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ _MOST_CPU_THREADS = 1024
 class Target:
     """`kind` is "cpu", "cuda" or "rocm". The CPU's `arch` is "native" or an LLVM processor.
 
-    Those two are public. The limits serve the checker and the backend, and may change.
+    Those two are public. The limits serve the checker and code generation, and may change.
     """
 
     kind: str

@@ -5,14 +5,16 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 from itertools import zip_longest
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tirsched.ir import dtypes
 from tirsched.ir.expr import Buffer, Const, Load, Var
-from tirsched.ir.program import Program
 from tirsched.ir.recursion import deep_recursion
 from tirsched.ir.spelling import plain_index, rounded
 from tirsched.ir.stmt import Allocate, Attributes, BulkCopy, For, Ring, Store, Tile
+
+if TYPE_CHECKING:
+    from tirsched.ir.program import Program
 
 _IGNORED = {"location", "claim", "claims", "identity", "exact", "width"}
 _INDEX_FIELDS = {"start", "extent", "binding", "number"}

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 from tirsched.ir import dtypes
 from tirsched.ir.build import constant_value
 from tirsched.ir.expr import TRUE, Buffer, Const, Expr, Var
 from tirsched.ir.expr_printer import ExprPrinter, attribute_text, quoted, tuple_text
 from tirsched.ir.names import NamePool, Names, choose_names, identifier
-from tirsched.ir.program import Program
 from tirsched.ir.recursion import deep_recursion
 from tirsched.ir.spelling import (
     INTRINSIC_KEY,
@@ -51,6 +51,9 @@ from tirsched.ir.stmt import (
     Wait,
 )
 from tirsched.ir.traverse import variables
+
+if TYPE_CHECKING:
+    from tirsched.ir.program import Program
 
 _LOOP_WORDS = {"unrolled": "unroll", "bound": "thread_binding"}
 _LINE_WIDTH = 100

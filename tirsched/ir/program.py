@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from tirsched.ir.equality import equal_programs
 from tirsched.ir.expr import Buffer, Expr, Var
+from tirsched.ir.printer import print_program
 from tirsched.ir.stmt import Attributes, Body, For, If, Let, Stmt
 from tirsched.ir.traverse import variables
 
@@ -86,13 +88,9 @@ class Program:
 
     def script(self) -> str:
         """TVMScript that `tirsched.parse` reads back as an equal program."""
-        from tirsched.ir.printer import print_program
-
         return print_program(self)
 
     def __eq__(self, other: object) -> bool:
-        from tirsched.ir.equality import equal_programs
-
         return isinstance(other, Program) and equal_programs(self, other)
 
     def __hash__(self) -> int:
@@ -105,6 +103,6 @@ class Program:
         return self.script()
 
     def _repr_html_(self) -> str:
-        from tirsched.display import code, markup  # only a notebook asks
+        from tirsched.display import code, markup  # optional: only a notebook asks
 
         return markup.page(code.listing(self.script()))

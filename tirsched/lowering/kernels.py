@@ -192,7 +192,7 @@ class _Kernel:
         return ()
 
     def _leaf(self, stmt: ir.Stmt, held: Mapping[str, ir.For], untested: list[ir.For]) -> ir.Body:
-        """What all the threads along an axis would do alike in memory, the first does alone."""
+        """Guards a store that is invariant along a thread axis with `axis == 0`."""
         if guards.starts_a_reduction(stmt, self.partials) or is_bulk_load(stmt):
             return (stmt,)
         written, alone = ir.own_writes(stmt), []

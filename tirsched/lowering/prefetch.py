@@ -41,7 +41,7 @@ def _is_wide(path: ir.Body, store: ir.Store) -> bool:
     return width >= _NARROWEST_COPY
 
 
-def amid(work: ir.Body, copies: ir.Body) -> ir.Body:
+def insert_after_first_iteration(work: ir.Body, copies: ir.Body) -> ir.Body:
     """Starts copies after the first unrolled step of the work, so that the barrier before it is
     followed at once by arithmetic.
     """

@@ -11,8 +11,8 @@ from tirsched.lowering.staging import (
     Loops,
     Staged,
     allocated_among,
+    defer_mma_wait,
     iteration_number,
-    lagging,
     prologue,
     when,
 )
@@ -62,7 +62,7 @@ class RingLoop:
 
         early = fetch(ir.index_op("+", ir.index_op("-", loop.var, loop.start), ahead))
         receive, *work, release = self.consume()
-        late, drain = lagging(tuple(work))
+        late, drain = defer_mma_wait(tuple(work))
         if drain and max(ahead, 1) + 1 < plan.stages:
             previous = ir.Handoff(self.ring, "release", ir.index_op("-", self.count, 1))
             last = ir.substitute((release,), {loop.var: ir.index_op("-", stop, 1)})

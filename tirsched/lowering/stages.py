@@ -19,8 +19,8 @@ from tirsched.lowering.staging import (
     Loops,
     Staged,
     allocated_among,
+    defer_mma_wait,
     iteration_number,
-    lagging,
     prologue,
     queue_of,
     when,
@@ -145,8 +145,8 @@ class _Stager:
             body = *fetch(step, fetches), *commit, *wait, *work
             return *staged.allocations, replace(loop, body=body)
         if plan.ahead + 1 < plan.stages:
-            work, drain = lagging(work)
-        work = prefetch.amid(work, (*fetch(later, background), *commit))
+            work, drain = defer_mma_wait(work)
+        work = prefetch.insert_after_first_iteration(work, (*fetch(later, background), *commit))
         body = *wait, *registers, *fetch(later, loads), *work, *fetch(later, stores)
         return *staged.allocations, *filling, replace(loop, body=body), *drain
 

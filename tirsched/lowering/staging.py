@@ -69,7 +69,7 @@ def queue_of(stmt: ir.Stmt) -> ir.Queue | None:
     return queues.pop() if len(queues) == 1 else None
 
 
-def lagging(work: ir.Body) -> tuple[ir.Body, ir.Body]:
+def defer_mma_wait(work: ir.Body) -> tuple[ir.Body, ir.Body]:
     """With a stage to spare, a multiplication may run on into the next iteration."""
     match work:
         case (_, ir.Commit(queue="mma"), ir.Wait() as wait):

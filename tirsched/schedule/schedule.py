@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tirsched import ir
 from tirsched.checker import with_reference
 from tirsched.errors import ScheduleError
+from tirsched.interop.from_tvm import from_tvm
 from tirsched.ir.recursion import deep_recursion
 from tirsched.schedule.block_steps import BlockSteps
 from tirsched.schedule.buffer_steps import BufferSteps
@@ -81,8 +82,6 @@ def _program(mod: Any) -> ir.Program:
     if isinstance(mod, ir.Program):
         return mod
     if type(mod).__name__ in ("PrimFunc", "IRModule"):
-        from tirsched.interop.from_tvm import from_tvm
-
         return from_tvm(mod)
     if isinstance(mod, Mapping) and mod:
         if len(mod) > 1 and "main" not in mod:

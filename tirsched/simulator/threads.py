@@ -65,7 +65,7 @@ class WarpBarrier(BlockBarrier):
 
 
 @dataclass(eq=False)
-class Reduction(Meeting):
+class Shuffle(Meeting):
     """Each thread offers its partial value, and resumes with the total."""
 
     combine: Operation

@@ -277,7 +277,7 @@ class Translator(TransferTranslator):
 
     def _thread_reduce(self, stmt: ThreadReduce) -> None:
         combine = binary_function(stmt.op, stmt.partial.dtype)
-        meeting = threads.Reduction(
+        meeting = threads.Shuffle(
             "a cross-thread reduction", None, combine, stmt.threads, stmt.segment
         )
         total = self.assign(self._meet(meeting, self.read(stmt.partial, ["0"])))

@@ -34,32 +34,21 @@ class CopyEngine:
             if clause.condition == ir.FALSE:
                 raise ScheduleError(f"a bulk copy needs {clause.text}")
         plan = bulk_copies.Plan(copy)
-        tensor_map, rank = self._tensor_map(plan), len(plan.sides)
-        xs = [f"x{n}" for n in range(rank)]
-        parameters = "void* cell, const TensorMap& map" + "".join(f", int {x}" for x in xs)
-        inputs = '"r"(tirsched_shared(cell)), "l"(&map)' + "".join(f', "r"({x})' for x in xs)
-        box = "[%1, {" + ", ".join(f"%{2 + n}" for n in range(rank)) + "}]"
-        name, barrier = f"store_box_{rank}d", []
-        how = f"global.shared::cta.bulk_group {box}, [%0]"
+        tensor_map, barrier = self._tensor_map(plan), []
         if copy.ring:
             barriers = emitter.rings[copy.ring]
             barriers.expect(copy.number, plan.bytes)
-            name, barrier = f"load_box_{rank}d", [barriers.full(copy.number)]
-            how = f"shared::cluster.global.mbarrier::complete_tx::bytes [%0], {box}, [%{2 + rank}]"
-            parameters += ", void* barrier"
-            inputs += ', "r"(tirsched_shared(barrier))'
+            barrier = [barriers.full(copy.number)]
         for coordinates, origin in plan.pieces():
             # A piece starts where the swizzle's pattern does, so that its first cell is not moved.
             args = [emitter.address(plan.shared.buffer, origin), tensor_map]
             args += [*map(self._coordinate, coordinates), *barrier]
-            instruction = f"cp.async.bulk.tensor.{rank}d.{how};"
-            ptx.run(emitter, name, instruction, parameters, inputs, *args)
+            ptx.emit(emitter, bulk_copies.instruction(len(plan.sides), plan.is_load), *args)
 
     def prefetch(self) -> None:
         """Starts to fetch the maps of the copies so far."""
         for tensor_map in self._maps.values():
-            how = "prefetch.tensormap [%0];", "const TensorMap& map", '"l"(&map)'
-            ptx.run(self._emitter, "prefetch_map", *how, tensor_map)
+            ptx.emit(self._emitter, bulk_copies.PREFETCH_MAP, tensor_map)
 
     def _coordinate(self, index: ir.Expr) -> Node:
         """One that 32 bits cannot hold is replaced by another whose box is outside too."""
@@ -82,7 +71,7 @@ class CopyEngine:
         return self._maps[key]
 
     def _encode(self, plan: bulk_copies.Plan) -> Node:
-        """The host's pointer to the map. runtime/cuda_driver.h reads the description."""
+        """The host's pointer to the map. cuda_driver.h reads the description."""
         host, buffer = self._emitter.host, plan.outer.buffer
         numbers = [DATA_TYPES[buffer.dtype], SWIZZLES[plan.shared.buffer.swizzle][0]]
         numbers += [bulk_copies.MOST_EXTENT, len(plan.sides), *(side.box for side in plan.sides)]

@@ -23,18 +23,8 @@ def function(emitter: Emitter, name: str, parameters: str, body: str, result: st
     return f"tirsched_{name}"
 
 
-def run(
-    emitter: Emitter,
-    name: str,
-    instruction: str,
-    parameters: str = "",
-    inputs: str = "",
-    *args: Node,
-) -> None:
-    """Adds an instruction that no access to memory is moved across."""
-    body = f'asm volatile("{instruction}" :: {inputs}{" " * bool(inputs)}: "memory");'
-    emitter.code.add(emitter.call(function(emitter, name, parameters, body), *args))
-
-
 def emit(emitter: Emitter, record: Ptx, *args: Node) -> None:
-    run(emitter, *record, *args)
+    """Adds an instruction that no access to memory is moved across."""
+    inputs = f"{record.inputs} " if record.inputs else ""
+    body = f'asm volatile("{record.text}" :: {inputs}: "memory");'
+    emitter.code.add(emitter.call(function(emitter, record.name, record.parameters, body), *args))
