@@ -14,7 +14,6 @@ import numpy as np
 
 from tirsched import ir
 from tirsched.hardware import radix
-from tirsched.hardware.lane_views import lanes_view
 from tirsched.ir.fragments import Digit, Fragment, Opaque
 
 if TYPE_CHECKING:
@@ -38,9 +37,13 @@ class LaneTable:
         return f"<{len(self.cells)} lanes of {self.elements}>"
 
     def __str__(self) -> str:
+        from tirsched.hardware.lane_views import lanes_view
+
         return lanes_view(self).text
 
     def _repr_html_(self) -> str:
+        from tirsched.hardware.lane_views import lanes_view
+
         return lanes_view(self)._repr_html_()
 
     @property

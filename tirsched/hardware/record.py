@@ -9,8 +9,7 @@ from functools import cached_property, partial
 from types import MappingProxyType
 
 from tirsched import ir
-from tirsched.display import markup
-from tirsched.hardware import lane_views, layouts, registry
+from tirsched.hardware import layouts, registry
 from tirsched.hardware.nests import Irregular, Nest
 from tirsched.hardware.operands import Operand, as_strings, resolve, shape_of
 from tirsched.ir.printer import print_expr
@@ -104,6 +103,9 @@ class Intrinsic:
         return f"<Intrinsic {self.name}({operands}), run by {_GROUPS[self.lanes]}>"
 
     def _repr_html_(self) -> str:
+        from tirsched.display import markup
+        from tirsched.hardware import lane_views
+
         return markup.page(lane_views.intrinsic_html(self))
 
     @cached_property

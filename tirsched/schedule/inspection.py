@@ -1,4 +1,7 @@
-"""Ways to look at a schedule. None of them changes it, or enters its trace."""
+"""Ways to look at a schedule. None of them changes it, or enters its trace.
+
+Displays are optional: a script that asks for none does not load them.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,6 @@ from tirsched.ir.recursion import deep_recursion
 from tirsched.primitives import edit
 from tirsched.schedule.base import ScheduleBase
 from tirsched.schedule.handles import Block, LoopHandle
-from tirsched.schedule.options import options
 
 if TYPE_CHECKING:
     from tirsched.display.markup import View
@@ -48,6 +50,8 @@ class Inspection(ScheduleBase):
     @deep_recursion
     def options(self, block_or_loop: Block | LoopHandle) -> View:
         """Which steps are legal on a loop, or on each loop of a block, and why the rest are not."""
+        from tirsched.schedule.options import options
+
         node = self._stmt(block_or_loop)
         if isinstance(node, ir.For):
             return options(self.program, [node])
