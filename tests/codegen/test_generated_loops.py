@@ -228,12 +228,6 @@ for i in T.thread_binding({rows}, thread="blockIdx.x"):
     assert ("int64_t" in source[source.index("__global__") :]) == is_wide
 
 
-def test_an_index_past_64_bits_is_refused():
-    body = "for i in range(8): A[T.int64(i) * T.int64(6364136223846793005) % 7] = 0.0"
-    with pytest.raises(ScheduleError, match="may not fit in 64 bits"):
-        build(function("A: T.Buffer((7,))", body))
-
-
 def test_a_register_tile_stays_in_registers():
     body = """\
 for io, jo in T.grid(16, 4):

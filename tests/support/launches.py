@@ -10,6 +10,7 @@ from support.synchronised import synchronised
 from tirsched import codegen, ir
 from tirsched.hardware.target import Target
 from tirsched.lowering import flatten, vectors
+from tirsched.lowering.arithmetic import with_machine_arithmetic
 from tirsched.script import parse
 
 ON_CUDA = ["cuda on the host", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -18,7 +19,7 @@ EVERYWHERE = ["cpu", *ON_CUDA]
 
 def compile_placed(program, target, **options):
     program = synchronised(with_instructions(program, target), target)
-    return codegen.compile_placed(program, target, **options)
+    return codegen.compile_placed(with_machine_arithmetic(program, target), target, **options)
 
 
 def build(program, where="cpu", **options):
@@ -27,7 +28,8 @@ def build(program, where="cpu", **options):
         program = placed(program, on_gpu=where != "cpu")
     if where == "cuda on the host":
         target = Target("cuda", options.get("arch", "sm_80"))
-        return compile_for_host(synchronised(with_instructions(program, target)), **options)
+        program = synchronised(with_instructions(program, target))
+        return compile_for_host(with_machine_arithmetic(program, target), **options)
     target = Target.resolve(where)
     return compile_placed(expanded(program, target), target, **options)
 

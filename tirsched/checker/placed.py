@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from tirsched import ir
 from tirsched.analysis import model_of
+from tirsched.checker.arithmetic import arithmetic_faults
 from tirsched.checker.assumptions import assumption_faults, requirements
 from tirsched.checker.bounds import bounds_faults
 from tirsched.checker.faults import Fault
@@ -36,6 +37,7 @@ def placed_faults(
     yield from race_faults(model)
     if target:
         yield from unwritten_faults(model)
+    yield from arithmetic_faults(placed, target)
 
 
 def _assumptions(program: ir.Program) -> set[object]:

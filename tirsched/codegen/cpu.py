@@ -18,7 +18,6 @@ from tirsched import ir
 from tirsched.codegen import nodes
 from tirsched.codegen.arguments import Arguments
 from tirsched.codegen.host import HostEmitter
-from tirsched.codegen.integers import widened
 from tirsched.codegen.nodes import Node
 from tirsched.codegen.values import Value, constant
 from tirsched.errors import ToolchainError
@@ -96,8 +95,8 @@ class CpuEmitter(HostEmitter):
 
     def parallel_loop(self, loop: ir.For, start: Value, extent: Value) -> None:
         # In 64 bits, because TVM rounds the extent up when it shares it out.
-        extent = widened(self.integers.apply("max", extent, constant(0)))
-        self.counted_loop(loop, start, extent, tirx.ForKind.PARALLEL)
+        extent = self.integers.apply("max", extent, constant(0), ir.Width("int64"))
+        self.counted_loop(loop, start, extent, tirx.ForKind.PARALLEL, "int64")
 
 
 class CpuBinary:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -17,8 +17,7 @@ from tirsched.codegen.nodes import Node
 from tirsched.codegen.values import Value, constant
 from tirsched.hardware import shared_memory
 from tirsched.hardware.thread_axes import butterfly, thread_index
-from tirsched.ir import dtypes, fragments, layout
-from tirsched.polyhedra import Simplifier
+from tirsched.ir import dtypes, layout
 
 _DYNAMIC_POOL_ALIGNMENT = 1024
 _KERNEL_CALLING_CONVENTION = 2
@@ -47,17 +46,6 @@ class DeviceEmitter(Emitter):
         self.spans = shared_memory.spans(launch)
         self.pool_bytes = shared_memory.pool_bytes(launch)
         self.pool: Node = None
-        self._ranges = Simplifier(ir.Program("", (), ()), keep_unit_loops=False)
-        for stmt in ir.walk(launch):
-            self._ranges.enter(stmt)
-
-    def locate(
-        self, buffer: ir.Buffer, indices: Sequence[ir.Expr], offset: ir.Expr | None = None
-    ) -> Value:
-        if buffer.fragment and offset is None:
-            # The thread's index must cancel, or the array is kept in memory.
-            offset = self._ranges.index(fragments.register_of(buffer, indices))
-        return super().locate(buffer, indices, offset)
 
     def barrier(self, scope: str) -> Node:
         raise NotImplementedError
@@ -99,7 +87,6 @@ class DeviceEmitter(Emitter):
     def _start_axis(self, axis: ir.LaunchAxis, extent: Value) -> tuple[Node, Node]:
         # The host launches nothing if an extent is below 1 or above the limit.
         most = max(min(extent.high, self.target.max_extents[axis.thread]), 1)
-        self.note_bounds(axis.var, axis.extent)
         var = tirx.Var(axis.thread, "int32")
         self.variables[axis.var] = Value(var, "int32", 0, most - 1) if most > 1 else constant(0)
         node = nodes.integer(most)  # a bound is all that TVM needs, for `__launch_bounds__`
@@ -112,6 +99,9 @@ class DeviceEmitter(Emitter):
         if var not in self.variables:
             self.variables[var] = self._receive(var.name, self.host.variable(var))
         return self.variables[var]
+
+    def defined(self, var: ir.Var) -> Value:
+        return self.variables.get(var) or self.host.variable(var)
 
     def _receive(self, name: str, value: Value) -> Value:
         if value.constant is not None:

@@ -12,14 +12,16 @@ from tvm import tirx
 from tirsched import ir
 from tirsched.codegen import instructions, nodes
 from tirsched.codegen.expressions import Translator
-from tirsched.codegen.integers import narrowed, widened
 from tirsched.codegen.nodes import Node
 from tirsched.codegen.values import NotVectorizable, Value, constant, spread
 from tirsched.errors import ScheduleError
 from tirsched.hardware.target import Target
 from tirsched.ir import layout
+from tirsched.ir.ranges import Interval
+from tirsched.polyhedra.widths import counter_type
 
 MAX_UNROLLED_STATEMENTS = 16384
+_UNSIGNED = ir.Width("uint64")  # TVM has no such ramps
 _WIDEST_VECTOR = 64  # lanes; LLVM is slow on more, and gains nothing
 
 
@@ -40,11 +42,12 @@ class Emitter(Translator):
 
     def index(self, expr: ir.Expr) -> Node:
         """An index expression, exactly: int32 if it provably fits, and int64 otherwise."""
-        return narrowed(self.evaluate(expr)).node
+        value = self.definition(expr)
+        return value.cast_node("int32" if value.fits("int32") else "int64")
 
     def constant(self, expr: ir.Expr) -> int | None:
         """The value of an index expression, if it is known here."""
-        return self.evaluate(expr).constant
+        return self.definition(expr).constant
 
     def address(
         self, buffer: ir.Buffer, indices: Sequence[ir.Expr], offset: ir.Expr | None = None
@@ -96,13 +99,12 @@ class Emitter(Translator):
             case ir.Store():
                 self.store(stmt)
             case ir.Let():
-                self.note_bounds(stmt.var, stmt.value)
-                self.variables[stmt.var] = self.named(stmt.var.name, self.evaluate(stmt.value))
+                value = self.convert(self.definition(stmt.value), stmt.var.dtype)
+                self.variables[stmt.var] = self.named(stmt.var.name, value)
             case ir.If():
                 self._branch(stmt)
             case ir.For():
-                self.note_bounds(stmt.var, stmt.start, stmt.extent)
-                self._loop(stmt)
+                self._loop(self.completion.loop(stmt))
             case _ if self.integers.width > 1:
                 raise NotVectorizable
             case ir.IntrinsicCall():
@@ -125,8 +127,6 @@ class Emitter(Translator):
     @contextmanager
     def lanes(self, var: ir.Var, first: Value, count: int) -> Iterator[None]:
         """While it lasts, `var` stands for `count` consecutive values at once."""
-        if not first.fits("int32") or first.high + count > 2**31:
-            first = widened(first)
         self.variables[var] = replace(first, high=first.high + count - 1, step=int(count > 1))
         self.integers.width = count
         try:
@@ -135,14 +135,14 @@ class Emitter(Translator):
             self.integers.width = 1
 
     def _uniform(self, expr: ir.Expr) -> Value:
-        value = self.evaluate(expr)
+        value = self.definition(expr)
         if not value.is_uniform:
             raise NotVectorizable
         return value
 
     def store(self, store: ir.Store) -> None:
-        offset, value = self.locate(store.buffer, store.indices), self.evaluate(store.value)
-        lanes = self.integers.width
+        offset = self.locate(store.buffer, store.indices, store.offset)
+        value, lanes = self.evaluate(store.value), self.integers.width
         if lanes > 1 and offset.is_uniform:
             raise NotVectorizable
         stored = self.to_memory(spread(value, lanes), store.buffer.dtype)
@@ -150,7 +150,9 @@ class Emitter(Translator):
         self.code.add(tirx.BufferStore(self.buffer(store.buffer), stored, [index]))
 
     def _branch(self, branch: ir.If) -> None:
-        condition = self._uniform(branch.condition)
+        condition = self.evaluate(branch.condition)
+        if not condition.is_uniform:
+            raise NotVectorizable
         if condition.constant is not None:
             self.code.add(self.body(branch.body if condition.constant else branch.otherwise))
             return
@@ -163,7 +165,7 @@ class Emitter(Translator):
         if extent.high < 1:
             return
         start = self.named(f"{loop.var.name}_start", start)
-        extent = self.named(f"{loop.var.name}_extent", narrowed(extent))
+        extent = self.named(f"{loop.var.name}_extent", extent)
         count, is_scalar = extent.constant, self.integers.width == 1
         if count == 1:
             self.variables[loop.var] = start
@@ -171,7 +173,7 @@ class Emitter(Translator):
         elif count and loop.kind == "unrolled":
             _check_expansion(loop)
             self.unrolled_loop(loop, start, count)
-        elif count and loop.kind == "vectorized" and is_scalar:
+        elif count and loop.kind == "vectorized" and is_scalar and loop.width != _UNSIGNED:
             self.vector_loop(loop, start, count)
         elif loop.kind == "parallel" and is_scalar:
             self.parallel_loop(loop, start, extent)
@@ -180,23 +182,35 @@ class Emitter(Translator):
 
     @contextmanager
     def _counting(
-        self, name: str, extent: Value, kind: Any, annotations: dict[str, bool] | None = None
+        self, name: str, extent: Value, dtype: str, kind: Any, annotations: dict[str, bool]
     ) -> Iterator[Value]:
         """What is added meanwhile is the body of a loop from 0, whose counter this gives."""
-        var = tirx.Var(self.code.names.variable(name), extent.dtype)
+        var = tirx.Var(self.code.names.variable(name), dtype)
         with self.code.scope() as body:
-            yield Value(var, extent.dtype, 0, extent.high - 1)
-        zero = nodes.integer(0, extent.dtype)
-        self.code.add(
-            tirx.For(var, zero, extent.node, kind, nodes.sequence(body), None, annotations)
-        )
+            yield Value(var, dtype, 0, extent.high - 1)
+        zero, count = nodes.integer(0, dtype), extent.cast_node(dtype)
+        self.code.add(tirx.For(var, zero, count, kind, nodes.sequence(body), None, annotations))
+
+    def _iteration(self, loop: ir.For, start: Value, skipped: Value) -> Value:
+        """The loop's variable, in the loop's width."""
+        assert loop.width
+        value = self.integers.apply("+", start, skipped, loop.width)
+        value = replace(value, node=value.cast_node(loop.width.dtype), dtype=loop.width.dtype)
+        return value.within(Interval(start.low + skipped.low, start.high + skipped.high))
 
     def counted_loop(
-        self, loop: ir.For, start: Value, extent: Value, kind: Any = tirx.ForKind.SERIAL
+        self,
+        loop: ir.For,
+        start: Value,
+        extent: Value,
+        kind: Any = tirx.ForKind.SERIAL,
+        dtype: str | None = None,
     ) -> None:
+        assert loop.width
+        dtype = dtype or counter_type(loop.width)
         annotations = self.loop_annotations(loop) if kind == tirx.ForKind.SERIAL else {}
-        with self._counting(loop.var.name, extent, kind, annotations) as counter:
-            self.variables[loop.var] = self.integers.apply("+", start, counter)
+        with self._counting(loop.var.name, extent, dtype, kind, annotations) as counter:
+            self.variables[loop.var] = self._iteration(loop, start, counter)
             self.code.add(self.body(loop.body))
 
     def loop_annotations(self, loop: ir.For) -> dict[str, bool]:
@@ -208,25 +222,26 @@ class Emitter(Translator):
 
     def unrolled_loop(self, loop: ir.For, start: Value, count: int) -> None:
         for iteration in range(count):
-            self.variables[loop.var] = self.integers.apply("+", start, constant(iteration))
+            self.variables[loop.var] = self._iteration(loop, start, constant(iteration))
             self.code.add(self.body(loop.body))
 
     def vector_loop(self, loop: ir.For, start: Value, count: int) -> None:
         """Vector instructions where they can express the body, and otherwise a plain loop."""
 
         def vector(skipped: Value, lanes: int) -> None:
-            with self.lanes(loop.var, self.integers.apply("+", start, skipped), lanes):
+            with self.lanes(loop.var, self._iteration(loop, start, skipped), lanes):
                 self.code.add(self.body(loop.body))
 
         pieces = count // _WIDEST_VECTOR if count >= 2 * _WIDEST_VECTOR else 0
-        done = pieces * _WIDEST_VECTOR
+        done, width = pieces * _WIDEST_VECTOR, loop.width
+        assert width
         try:
             with self.code.scope() as attempt:
                 if pieces:
-                    with self._counting(loop.var.name, constant(pieces), tirx.ForKind.SERIAL) as n:
-                        vector(
-                            self.integers.apply("*", n, constant(_WIDEST_VECTOR)), _WIDEST_VECTOR
-                        )
+                    whole = loop.var.name, constant(pieces), width.dtype, tirx.ForKind.SERIAL
+                    with self._counting(*whole, {}) as n:
+                        skipped = self.integers.apply("*", n, constant(_WIDEST_VECTOR), width)
+                        vector(skipped.within(Interval(0, done - _WIDEST_VECTOR)), _WIDEST_VECTOR)
                 if done < count:
                     vector(constant(done), count - done)
         except NotVectorizable:

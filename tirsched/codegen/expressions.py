@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,19 +10,19 @@ from tvm import tirx
 from tirsched import ir
 from tirsched.codegen import nodes
 from tirsched.codegen.code import Cell, Code
+from tirsched.codegen.completion import Completion, EmittedRanges
 from tirsched.codegen.floats import Floats
-from tirsched.codegen.integers import Integers, common_type, from_bool, narrowed
+from tirsched.codegen.integers import Integers, from_bool
 from tirsched.codegen.nodes import Node
-from tirsched.codegen.offsets import rejoined
 from tirsched.codegen.values import NotVectorizable, Value, constant, spread, unknown
-from tirsched.errors import ScheduleError
 from tirsched.hardware.target import Target
 from tirsched.ir import dtypes
 from tirsched.ir.expr import COMPARISONS, LOGICAL
-from tirsched.ir.layout import constant_cells, panel_cells, strides
-from tirsched.ir.printer import print_expr
+from tirsched.ir.ranges import Interval, converted, operation_name, shift_modulus, unwrapped
+from tirsched.polyhedra.widths import INTEGER_FUNCTIONS, has_width
 
 _DEEPEST = 20
+_OF_BOOLS = ir.Width("int32")  # and of a shift's count, whose low bits alone matter
 _ROUNDINGS = ("floor", "ceil", "trunc", "round", "nearbyint")
 
 
@@ -41,7 +40,8 @@ class Translator:
         self.integers = self.integers_type(self.code)
         self.floats = self.floats_type(self.code, target)
         self.variables: dict[ir.Var, Value] = {}
-        self.bounded: set[ir.Var] = set()  # those whose bounds come from constants alone
+        self.ranges = EmittedRanges(self.defined)
+        self.completion = Completion(self.ranges)
         self.buffers: dict[ir.Buffer, Node] = {}
 
     def variable(self, var: ir.Var) -> Value:
@@ -55,42 +55,32 @@ class Translator:
             raise ValueError(f"the buffer {buffer.name!r} is used but never allocated")
         return self.buffers[buffer]
 
+    def defined(self, var: ir.Var) -> Value:
+        """Like `variable`, but a kernel does not take it from its host as a parameter."""
+        return self.variable(var)
+
     def evaluate(self, expr: ir.Expr) -> Value:
         return self._evaluate(expr)[0]
 
+    def definition(self, expr: ir.Expr) -> Value:
+        """Like `evaluate`, with the bounds that `completion` needs of a variable's value."""
+        return self.evaluate(expr).within(self.ranges.of(expr))
+
     def _evaluate(self, expr: ir.Expr) -> tuple[Value, int]:
         """The value and its depth. Compilers overflow their stacks on deep ones, so we cut them."""
+        if _is_incomplete(expr):
+            expr = self.completion.expression(expr)
         if isinstance(expr, ir.Select) or isinstance(expr, ir.Binary) and expr.op in LOGICAL:
             value, depth = self._choice(expr)
-        elif isinstance(expr, ir.Load) and expr.buffer.fragment:
-            value, depth = (
-                self.read(expr.buffer, self.locate(expr.buffer, expr.indices, expr.offset)),
-                0,
-            )
-        elif isinstance(expr, ir.Load) and (whole := self._rejoined(expr.buffer, expr.indices)):
-            # Compilers keep an accumulator in a register only if it is read as it is written.
-            offset, depth = self._evaluate(whole.indices[0])
-            value = self.read(expr.buffer, self._flatten(whole.buffer, [offset]))
+        elif isinstance(expr, ir.Load):
+            assert expr.offset
+            offset, depth = self._evaluate(expr.offset)
+            value = self.read(expr.buffer, self._signed(offset))
         else:
             operands = [self._evaluate(operand) for operand in ir.operands(expr)]
-            args, depth = [arg for arg, _ in operands], max([0, *(d for _, d in operands)])
-            exact = getattr(expr, "exact", False)
-            value = self._combine(expr, args, exact)
-            if exact and max(-value.low, value.high) >= 2**63 - 1 and isinstance(expr, ir.Binary):
-                self._check_overflow(expr, args)
+            value = self._combine(expr, [arg for arg, _ in operands])
+            depth = max([0, *(depth for _, depth in operands)])
         return (value, depth + 1) if depth < _DEEPEST else (self.named("t", value), 0)
-
-    def _check_overflow(self, expr: ir.Binary, args: list[Value]) -> None:
-        """Sizes are small enough for memory, whatever their bounds say. Constants may not be."""
-        if expr.op not in ("+", "-", "*", "<<"):
-            return
-        has_huge_factor = expr.op == "*" and any(abs(arg.constant or 0) >= 2**32 for arg in args)
-        if has_huge_factor or self.bounded.issuperset(ir.variables(expr)):
-            raise ScheduleError(f"the index {print_expr(expr)} may not fit in 64 bits")
-
-    def note_bounds(self, var: ir.Var, *definition: ir.Expr) -> None:
-        if self.bounded.issuperset(ir.variables(*definition)) and not ir.loads(*definition):
-            self.bounded.add(var)
 
     def named(self, name: str, value: Value) -> Value:
         """Evaluates the value here, once."""
@@ -98,23 +88,19 @@ class Translator:
             return value
         return replace(value, node=self.code.keep(value.node, name))
 
-    def is_loaded(self, *exprs: ir.Expr) -> bool:
-        """Whether any of them depends on memory, so that its arithmetic wraps."""
-        return bool(ir.loads(*exprs)) or any(self.variable(v).loaded for v in ir.variables(*exprs))
-
-    def _rejoined(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> ir.Load | None:
-        whole = rejoined(buffer, indices)
-        return None if whole is None or self.is_loaded(*indices) else whole
-
     def locate(
         self, buffer: ir.Buffer, indices: Sequence[ir.Expr], offset: ir.Expr | None = None
     ) -> Value:
         """The distance of a cell from the start of its buffer, in cells."""
-        if offset is not None:
-            return self.evaluate(offset)
-        if whole := self._rejoined(buffer, indices):
-            buffer, indices = whole.buffer, whole.indices
-        return self._flatten(buffer, [self.evaluate(index) for index in indices])
+        offset = offset or self.completion.access(ir.Load(buffer, tuple(indices))).offset
+        assert offset
+        return self._signed(self.evaluate(offset))
+
+    def _signed(self, offset: Value) -> Value:
+        """TVM takes no other index."""
+        if offset.dtype in dtypes.INDEX_TYPES:
+            return offset
+        return unknown(offset.cast_node("int64"), "int64", offset.lanes)
 
     def read(self, buffer: ir.Buffer, offset: Value) -> Value:
         offset = spread(offset, self.integers.lanes(offset))
@@ -125,122 +111,107 @@ class Translator:
     def from_memory(self, node: Node, dtype: str, lanes: int = 1) -> Value:
         if dtype == "bool":
             node = tirx.NE(node, nodes.integer(0, "uint8", lanes))
-        return unknown(node, dtype, lanes, loaded=True)
+        return unknown(node, dtype, lanes)
 
     def to_memory(self, value: Value, dtype: str) -> Node:
         return value.node if dtypes.is_float(dtype) else value.cast_node(self.floats.storage(dtype))
 
-    def convert(self, value: Value, dtype: str, exact: bool = False) -> Value:
+    def convert(self, value: Value, dtype: str) -> Value:
         if dtype == "bool":
-            if value.dtype == "bool":
-                return value
-            is_float = dtypes.is_float(value.dtype)
-            zero = self.floats.constant(0, value.dtype) if is_float else constant(0)
-            return self._compare("!=", value, zero)
+            if value.dtype == "bool" or value.constant is not None:
+                return value if value.constant is None else constant(value.low != 0, "bool")
+            if dtypes.is_float(value.dtype):
+                zero = self.floats.constant(0, value.dtype)
+                return self.floats.compare("!=", *self._spread(value, zero))
+            return self.integers.compare("!=", value, constant(0), value.dtype)
         if dtypes.is_float(value.dtype):
             cast = self.floats.from_float if dtypes.is_float(dtype) else self.floats.to_integer
             return cast(value, dtype)
         value = from_bool(value)
         if dtypes.is_float(dtype):
             return self.floats.from_integer(self._spread(value)[0], dtype)
-        return value if exact else self.integers.wrap(value, dtype)
-
-    def _flatten(self, buffer: ir.Buffer, indices: Sequence[Value]) -> Value:
-        cells = constant_cells(buffer)
-        terms = []
-        for index, extent, stride in zip(indices, buffer.shape, strides(buffer)):
-            # An access that runs is in bounds.
-            low, high = max(index.low, 0), min(index.high, self.evaluate(extent).high - 1)
-            index = from_bool(replace(index, low=low, high=high) if low < high else index)
-            if cells is not None and cells < 2**31:
-                index = narrowed(index)
-            terms.append((index, self.evaluate(stride)))
-        if buffer.swizzle:
-            terms[-2:] = self._swizzled(buffer, terms[-2][0], terms[-1][0])
-        offset = constant(0)
-        for index, step in terms:
-            offset = self.integers.apply("+", offset, self.integers.apply("*", index, step))
-        return narrowed(offset) if offset.dtype.startswith("u") else offset
-
-    def _swizzled(self, buffer: ir.Buffer, row: Value, column: Value) -> list[tuple[Value, Value]]:
-        """Indices and strides for the last two dimensions.
-
-        Masks let a compiler see that whole repeats of the pattern only add a constant.
-        """
-
-        def op(name: str, a: Value, b: int) -> Value:
-            return self.integers.apply(name, a, constant(b))
-
-        panel, chunks = panel_cells(buffer), buffer.swizzle // 16
-        phase = op("&", op("//", row, 8 // chunks), chunks - 1)
-        within = self.integers.apply(
-            "^", op("&", column, panel - 1), op("*", phase, panel // chunks)
-        )
-        panel_stride = op("*", self.evaluate(buffer.shape[-2]), panel)
-        return [
-            (op("//", column, panel), panel_stride),
-            (row, constant(panel)),
-            (within, constant(1)),
-        ]
+        return self.integers.wrap(value, dtype)
 
     def _spread(self, *values: Value) -> list[Value]:
         lanes = self.integers.lanes(*values)
         return [spread(value, lanes) for value in values]
 
-    def _combine(self, expr: ir.Expr, args: list[Value], exact: bool) -> Value:
+    def _combine(self, expr: ir.Expr, args: list[Value]) -> Value:
         match expr:
             case ir.Var():
                 return self.variable(expr)
             case ir.Const() if dtypes.is_float(expr.dtype):
                 return self.floats.constant(expr.value, expr.dtype)
             case ir.Const():
-                return constant(int(expr.value), expr.dtype)
-            case ir.Load():
-                return self.read(expr.buffer, self._flatten(expr.buffer, args))
+                return constant(int(expr.value), "bool" if expr.dtype == "bool" else "int32")
+            case ir.Cast() if expr.exact:
+                return from_bool(args[0])
+            case ir.Cast() if expr.width and dtypes.is_float(expr.dtype):
+                held = expr.width.dtype
+                value = self._spread(*args)[0]
+                return self.convert(unknown(value.cast_node(held), held, value.lanes), expr.dtype)
             case ir.Cast():
-                return self.convert(args[0], expr.dtype, exact)
-            case ir.Call():
-                return self.function(expr.name, args, expr.args[0].dtype, exact)
-        assert isinstance(expr, ir.Binary)
-        if expr.op in COMPARISONS:
-            return self._compare(expr.op, *args)
-        if dtypes.is_float(expr.dtype):
-            return self.floats.apply(expr.op, *self._spread(*args))
-        return self.integers.apply(expr.op, args[0], args[1], expr.dtype, exact)
+                return self.convert(args[0], expr.dtype)
+        assert isinstance(expr, ir.Binary | ir.Call)
+        name, dtype = operation_name(expr), ir.operands(expr)[0].dtype
+        if isinstance(expr, ir.Call) and (dtypes.is_float(dtype) or name not in INTEGER_FUNCTIONS):
+            return self.function(name, args, dtype, expr.exact)
+        if dtypes.is_float(dtype) and name in COMPARISONS:
+            return self.floats.compare(name, *self._spread(*args))
+        if dtypes.is_float(dtype):
+            return self.floats.apply(name, *self._spread(*args))
+        value = self._integer(expr, list(map(from_bool, args)), expr.width or _OF_BOOLS)
+        if name in COMPARISONS or expr.exact:
+            return value
+        if dtype == "bool":
+            return self.convert(self.integers.apply("&", value, constant(1), _OF_BOOLS), "bool")
+        return self.integers.wrap(value, dtype)
 
-    def _compare(self, op: str, a: Value, b: Value) -> Value:
-        if dtypes.is_float(a.dtype):
-            return self.floats.compare(op, *self._spread(a, b))
-        return self.integers.compare(op, a, b)
+    def _integer(self, expr: ir.Binary | ir.Call, args: list[Value], width: ir.Width) -> Value:
+        """The result, before it is wrapped to the operation's type."""
+        name, a, b, apply = operation_name(expr), args[0], args[-1], self.integers.apply
+        if all(arg.constant is not None for arg in args):  # as in a copy of an unrolled loop
+            result = unwrapped(expr, [Interval(arg.low, arg.high) for arg in args])
+            if result.constant is not None:
+                dtype = "bool" if name in COMPARISONS else width.dtype
+                return constant(converted(result, dtype).low, dtype)
+        if name in COMPARISONS:
+            return self.integers.compare(name, a, b, width.dtype)
+        if name in ("neg", "invert"):
+            return apply("-", constant(-(name == "invert")), a, width)
+        if name == "abs":
+            if width.dtype.startswith("u"):
+                return a
+            a = self.named("t", a)
+            return apply("max", a, apply("-", constant(0), a, width), width)
+        if name in ("<<", ">>"):
+            mask = shift_modulus(expr.dtype) - 1
+            if b.constant is None:
+                b = apply("&", b, constant(mask), _OF_BOOLS)
+            else:
+                b = constant(b.constant & mask)
+            if name == "<<" and b.constant is not None and b.constant < 31:
+                return apply("*", a, constant(1 << b.constant), width)
+        return apply("truncmod" if name == "fmod" else name, a, b, width)
 
     def function(self, name: str, args: list[Value], dtype: str, exact: bool) -> Value:
+        """One that has no width."""
         if name == "not":
             return self._negate(self.convert(args[0], "bool"))
         if name in ("isnan", "isinf", "isfinite"):
             if dtypes.is_float(dtype):
                 return self.floats.classify(name, args[0])
-            return replace(constant(name == "isfinite", "bool"), loaded=args[0].loaded)
+            return constant(name == "isfinite", "bool")
         if dtypes.is_float(dtype):
             return self.floats.apply(name, *self._spread(*args))
-        if name in _ROUNDINGS or name == "abs" and args[0].low >= 0:
-            return args[0]
-        if name in ("neg", "invert"):
-            if name == "invert" and dtype.startswith("u") and not exact:
-                ones = constant(dtypes.integer_range(dtype)[1], dtype)
-                return self.integers.apply("^", args[0], ones, dtype, exact)
-            return self.integers.apply("-", constant(-(name == "invert")), args[0], dtype, exact)
-        if name == "abs":
-            value = self.named("t", args[0])
-            negated = self.integers.apply("-", constant(0), value, dtype, exact)
-            return self.integers.apply("max", value, negated, dtype, exact)
-        if name == "fmod":
-            return self.integers.apply("truncmod", args[0], args[1], dtype, exact)
+        if name in _ROUNDINGS:
+            return args[0] if exact else self.convert(args[0], dtype)
         wide = self._spread(*(self.convert(arg, "float64") for arg in args))
         return self.convert(self.floats.apply(name, *wide), dtype)
 
     def _negate(self, value: Value) -> Value:
         if value.constant is not None:
-            return replace(constant(not value.constant, "bool"), loaded=value.loaded)
+            return constant(not value.constant, "bool")
         return replace(value, node=tirx.Not(value.node))
 
     def _choice(self, expr: ir.Select | ir.Binary) -> tuple[Value, int]:
@@ -258,24 +229,21 @@ class Translator:
             values.append(value)
             setups.append(setup)
             depth = max(depth, height)
-        loaded = any(value.loaded for value in (condition, *values))
         if values[0].constant is not None and values[0].constant == values[1].constant:
-            return replace(values[0], loaded=loaded), depth
+            return values[0], depth
         if condition.constant is not None:
             taken = int(condition.constant == 0)
             self.code.add(*setups[taken])
-            return replace(values[taken], loaded=loaded), depth
+            return values[taken], depth
 
-        is_lazy = _is_lazy(expr) and any(value.loaded for value in values)
+        is_lazy = _is_lazy(expr) and bool(ir.loads(*sides))
         if is_lazy and not condition.is_uniform:
             if not _always_made(test).issuperset(ir.loads(*sides)):
                 raise NotVectorizable
             is_lazy = False
         lanes = self.integers.lanes(condition, *values)
         then, otherwise = (spread(value, lanes) for value in values)
-        dtype = expr.dtype
-        if dtypes.is_integer(dtype):
-            dtype = common_type(then, otherwise, declared=dtype)
+        dtype = expr.width.dtype if expr.width and has_width(expr) else expr.dtype
         branches = then.cast_node(dtype), otherwise.cast_node(dtype)
         if is_lazy:
             node = self._branch_out(condition.node, branches, setups)
@@ -288,9 +256,7 @@ class Translator:
                 node = chooser if then.constant else self.integers.both(chooser, branches[0])
             else:
                 node = tirx.Or(chooser, branches[1])
-        low, high = min(then.low, otherwise.low), max(then.high, otherwise.high)
-        multiple = math.gcd(then.multiple, otherwise.multiple)
-        return Value(node, dtype, low, high, multiple, lanes=lanes, loaded=loaded), depth
+        return unknown(node, dtype, lanes), depth
 
     def _branch_out(self, test: Node, results: Sequence[Node], setups: list[list[Node]]) -> Node:
         if not any(setups):
@@ -299,6 +265,13 @@ class Translator:
         arms = (nodes.sequence([*setup, cell.write(node)]) for setup, node in zip(setups, results))
         self.code.add(tirx.IfThenElse(test, *arms))
         return cell.read()
+
+
+def _is_incomplete(expr: ir.Expr) -> bool:
+    """Whether it was made here. Whatever a placed program holds is complete."""
+    if isinstance(expr, ir.Load):
+        return expr.offset is None
+    return not isinstance(expr, ir.Var | ir.Const) and expr.width is None and has_width(expr)
 
 
 def _as_one_choice(outer: ir.Select) -> ir.Select:

@@ -106,14 +106,14 @@ class Floats:
 
     def apply(self, name: str, *args: Value) -> Value:
         """An operator or a function whose result is a float."""
-        dtype, lanes, loaded = args[0].dtype, args[0].lanes, any(arg.loaded for arg in args)
+        dtype, lanes = args[0].dtype, args[0].lanes
         if name in ("//", "truncdiv"):
             return self.apply("floor" if name == "//" else "trunc", self.apply("/", *args))
         if name == "%":
-            a, b = (unknown(self.code.keep(arg.node), dtype, lanes, loaded) for arg in args)
+            a, b = (unknown(self.code.keep(arg.node), dtype, lanes) for arg in args)
             return self.apply("-", a, self.apply("*", self.apply("//", a, b), b))
         node = self._working(name, working_type(dtype), lanes, *map(self.widen, args))
-        return unknown(self.narrow(node, dtype, lanes), dtype, lanes, loaded)
+        return unknown(self.narrow(node, dtype, lanes), dtype, lanes)
 
     def _working(self, name: str, dtype: str, lanes: int, *args: Node) -> Node:
         if name == "+":
@@ -130,7 +130,7 @@ class Floats:
 
     def compare(self, op: str, a: Value, b: Value) -> Value:
         node = compare_nodes(op, self.widen(a), self.widen(b))
-        return unknown(node, "bool", a.lanes, a.loaded or b.loaded)
+        return unknown(node, "bool", a.lanes)
 
     def classify(self, name: str, value: Value) -> Value:
         """`isnan`, `isinf` or `isfinite`."""
@@ -142,7 +142,7 @@ class Floats:
             size = self.library_call("fabs", dtype, lanes, self.widen(value))
             op = "==" if name == "isinf" else "<"
             node = compare_nodes(op, size, self.literal(float("inf"), dtype, lanes))
-        return unknown(node, "bool", lanes, value.loaded)
+        return unknown(node, "bool", lanes)
 
     def from_float(self, value: Value, dtype: str) -> Value:
         if value.dtype == dtype:
@@ -152,7 +152,7 @@ class Floats:
             node = self._rounded_to_odd(self.code.keep(node), lanes)
         elif working_type(value.dtype) != working_type(dtype):
             node = tirx.Cast(nodes.vector_type(working_type(dtype), lanes), node)
-        return unknown(self.narrow(node, dtype, lanes), dtype, lanes, value.loaded)
+        return unknown(self.narrow(node, dtype, lanes), dtype, lanes)
 
     def from_integer(self, value: Value, dtype: str) -> Value:
         node, lanes, reach = value.node, value.lanes, max(-value.low, value.high)
@@ -161,7 +161,7 @@ class Floats:
         if dtype == "bfloat16" and reach > 2**53:
             node = _within_53_bits(self.code.keep(node), value.dtype, lanes)
         node = tirx.Cast(nodes.vector_type(through, lanes), node)
-        return self.from_float(unknown(node, through, lanes, value.loaded), dtype)
+        return self.from_float(unknown(node, through, lanes), dtype)
 
     def to_integer(self, value: Value, dtype: str) -> Value:
         """Truncates. What the type cannot hold saturates, and a NaN gives 0."""
@@ -174,7 +174,7 @@ class Floats:
         whole = tirx.Cast(nodes.vector_type(held, lanes), x)
         inside = tirx.Select(tirx.GT(x, self.literal(float(low), wide, lanes)), whole, below)
         node = tirx.Select(tirx.GE(x, self.literal(float(high + 1), wide, lanes)), most, inside)
-        return Value(node, held, low, high, lanes=lanes, loaded=value.loaded)
+        return Value(node, held, low, high, lanes=lanes)
 
     def _rounded_to_odd(self, x: Node, lanes: int) -> Node:
         """A float64 as a float32 that a second, coarser rounding takes to the right neighbour."""

@@ -114,7 +114,7 @@ class GpuHostEmitter(HostEmitter):
 
     def _extents(self, axes: tuple[ir.LaunchAxis, ...]) -> dict[str, Value]:
         extents = dict.fromkeys(_LAUNCH_AXES, constant(1))
-        return extents | {axis.thread: self.evaluate(axis.extent) for axis in axes}
+        return extents | {axis.thread: self.definition(axis.extent) for axis in axes}
 
     def _cell(self, parameter: Parameter) -> Node:
         """Where the driver finds the parameter's value."""

@@ -58,10 +58,9 @@ class HostEmitter(Emitter):
         """A positive int64 that covers the buffer. One that overflows is made impossibly large."""
         shape = tuple(ir.index_op("max", extent, 1) for extent in buffer.shape)
         size = ir.Const(dtypes.itemsize(buffer.dtype), "int64")
-        estimate: ir.Expr = ir.Cast("float64", size)
-        for extent in shape:
-            estimate = ir.Binary("*", estimate, ir.Cast("float64", extent))
-        is_huge = ir.Binary(">", estimate, ir.Const(float(_IMPOSSIBLE_BYTES >> 4), "float64"))
+        products = zip(shape, buffer.strides) if buffer.strides else [shape]
+        limit = ir.Const(float(_IMPOSSIBLE_BYTES >> 8), "float64")
+        is_huge = ir.any_of(ir.Binary(">", _estimate([size, *p]), limit) for p in products)
         exact = ir.index_op("*", layout.cells(replace(buffer, shape=shape)), size)
         units = ir.index_op("//", ir.index_op("+", exact, multiple - 1), multiple)
         rounded = ir.index_op("*", units, multiple)
@@ -70,6 +69,14 @@ class HostEmitter(Emitter):
             return nodes.integer(min(known, _IMPOSSIBLE_BYTES), "int64")
         choice = ir.Select(is_huge, ir.Const(_IMPOSSIBLE_BYTES, "int64"), rounded)
         return self.evaluate(choice).cast_node("int64")
+
+
+def _estimate(factors: list[ir.Expr]) -> ir.Expr:
+    """Their product, in a type in which it cannot wrap."""
+    product: ir.Expr = ir.Cast("float64", factors[0])
+    for factor in factors[1:]:
+        product = ir.Binary("*", product, ir.Cast("float64", factor))
+    return product
 
 
 def _status_type() -> Node:

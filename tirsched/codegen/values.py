@@ -1,14 +1,15 @@
-"""An emitted expression, with what is known about it."""
+"""An emitted expression."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
 from tirsched.codegen import nodes
 from tirsched.codegen.nodes import Node
 from tirsched.ir import dtypes
+from tirsched.ir.ranges import Interval
 
 
 class NotVectorizable(Exception):
@@ -19,17 +20,16 @@ class NotVectorizable(Exception):
 class Value:
     """In a vectorized loop a value is the same in every lane, or a ramp (`step`), or a vector.
 
-    An integer's `dtype` is any of 32 or 64 bits that holds it, whatever its type in the program.
+    An integer's `dtype` is the machine's type that holds it, whatever its type in the program.
+    Its bounds are that type's, unless it is a literal or defines a variable.
     """
 
     node: Node  # of a ramp, the first lane
     dtype: str
-    low: int = 0  # an integer's bounds, over all lanes
+    low: int = 0
     high: int = 0
-    multiple: int = 1  # divides an integer, or the first lane of a ramp; 0 if that is 0
     step: int = 0  # from each lane of a ramp to the next
     lanes: int = 1  # of `node`
-    loaded: bool = False  # depends on memory, so is never exact
 
     @property
     def is_uniform(self) -> bool:
@@ -41,45 +41,49 @@ class Value:
         return self.low if self.low == self.high and not dtypes.is_float(self.dtype) else None
 
     def fits(self, dtype: str) -> bool:
-        low, high = dtypes.integer_range(dtype)
-        return low <= self.low and self.high <= high
+        return Interval(self.low, self.high).fits(dtype)
+
+    def within(self, bounds: Interval) -> Value:
+        low, high = Interval(self.low, self.high).meet(bounds)
+        if low == high and not dtypes.is_float(self.dtype):
+            return constant(low, self.dtype)
+        return replace(self, low=low, high=high)
 
     def cast_node(self, dtype: str) -> Node:
         """The node of an integer in another integer type, truncated if need be."""
         if dtype == self.dtype:
             return self.node
         if self.constant is not None and self.is_uniform and self.fits(dtype):
-            return nodes.integer(self.low, dtype)
+            return _literal(self.low, dtype)
         return tirx.Cast(nodes.vector_type(dtype, self.lanes), self.node)
 
 
-def carrier(low: int, high: int, declared: str = "int32") -> str:
-    """The narrowest type that holds a range. It is unsigned only if the `declared` type is."""
-    if low >= -(2**31) and high < 2**31:
-        return "int32"
-    if declared in ("uint32", "uint64") and low >= 0:
-        if high < 2**32 and declared == "uint32":
-            return "uint32"
-        if high >= 2**63:
-            return "uint64"
-    return "int64"
-
-
-def constant(value: int, declared: str = "int32") -> Value:
-    if declared == "bool":
+def constant(value: int, dtype: str = "int32") -> Value:
+    """In `dtype`, if that has 32 bits or more and holds it."""
+    if dtype == "bool":
         return Value(tirx.IntImm("bool", int(value)), "bool", int(value), int(value))
-    dtype = carrier(value, value, declared)
-    return Value(nodes.integer(value, dtype), dtype, value, value, abs(value))
+    choices = (dtype if dtypes.bits(dtype) >= 32 else "int32", "int64", "uint64", "int128")
+    dtype = next((t for t in choices if Interval(value, value).fits(t)), "uint128")
+    return Value(_literal(value, dtype), dtype, value, value)
 
 
-def unknown(node: Node, dtype: str, lanes: int = 1, loaded: bool = False) -> Value:
+def _literal(value: int, dtype: str) -> Node:
+    if dtypes.bits(dtype) < 128:
+        return nodes.integer(value, dtype)
+    # TVM's literals have 64 bits at most.
+    words = value >> 64 & 2**64 - 1, 64, value & 2**64 - 1
+    upper, count, lower = (tirx.Cast(dtype, nodes.integer(word, "uint64")) for word in words)
+    return tirx.BitwiseOr(tirx.LShift(upper, count), lower)
+
+
+def unknown(node: Node, dtype: str, lanes: int = 1) -> Value:
     """Any value of `dtype`, given a node of that type."""
     if dtypes.is_float(dtype):
-        return Value(node, dtype, lanes=lanes, loaded=loaded)
+        return Value(node, dtype, lanes=lanes)
     low, high = dtypes.integer_range(dtype)
     if dtypes.is_integer(dtype) and dtypes.bits(dtype) < 32:
         node, dtype = tirx.Cast(nodes.vector_type("int32", lanes), node), "int32"
-    return Value(node, dtype, low, high, lanes=lanes, loaded=loaded)
+    return Value(node, dtype, low, high, lanes=lanes)
 
 
 def spread(value: Value, lanes: int) -> Value:
@@ -87,9 +91,9 @@ def spread(value: Value, lanes: int) -> Value:
     if value.lanes == lanes:
         return value
     if value.step:
-        if not -(2**31) <= value.step < 2**31 or value.dtype.startswith("u"):
+        if abs(value.step) * lanes >= 2**31:
             raise NotVectorizable
         node = tirx.Ramp(value.node, nodes.integer(value.step, value.dtype), nodes.integer(lanes))
     else:
         node = nodes.splat(value.node, lanes)
-    return Value(node, value.dtype, value.low, value.high, lanes=lanes, loaded=value.loaded)
+    return Value(node, value.dtype, value.low, value.high, lanes=lanes)

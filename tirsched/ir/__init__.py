@@ -42,6 +42,7 @@ from tirsched.ir.program import Program, Requirement
 from tirsched.ir.rewrite import (
     fresh_copy,
     map_children,
+    map_each,
     map_expr,
     map_exprs,
     map_own_exprs,
@@ -176,6 +177,7 @@ __all__ = [
     "integer",
     "loads",
     "map_children",
+    "map_each",
     "map_expr",
     "map_exprs",
     "map_own_exprs",

@@ -68,8 +68,12 @@ class ExprPrinter:
     def index(self, expr: Expr) -> str:
         return self._bracketed(plain_index(expr), bare=True)
 
-    def element(self, buffer: Buffer, indices: tuple[Expr, ...]) -> str:
-        return f"{self.name(buffer)}[{', '.join([self.index(i) for i in indices]) or '()'}]"
+    def element(self, buffer: Buffer, indices: tuple[Expr, ...], offset: Expr | None = None) -> str:
+        """A placed access ends with its offset, unless that is just its index."""
+        texts = [self.index(index) for index in indices]
+        if offset is not None and indices and (offset,) != indices:
+            texts.append(f"T.offset({self.index(offset)})")
+        return f"{self.name(buffer)}[{', '.join(texts) or '()'}]"
 
     def _spelled(self, expr: Expr) -> tuple[str, int]:
         """The text and the precedence of its outermost operator."""
@@ -79,7 +83,7 @@ class ExprPrinter:
             case Const():
                 return (str(expr.value) if expr.dtype == "int32" else _typed(expr)), _ATOM
             case Load():
-                return self.element(expr.buffer, expr.indices), _ATOM
+                return self.element(expr.buffer, expr.indices, expr.offset), _ATOM
             case Binary():
                 return self._binary(expr)
             case Call():

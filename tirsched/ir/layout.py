@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tirsched.ir import dtypes
+from tirsched.ir import dtypes, fragments
 from tirsched.ir.build import constant_value, index_op, integer
 from tirsched.ir.expr import Buffer, Expr
 
@@ -25,7 +25,9 @@ def strides(buffer: Buffer) -> tuple[Expr, ...]:
 
 
 def offset(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
-    """A cell's distance from the first, in cells."""
+    """A cell's distance from the first, in cells. In a fragment, the number of its register."""
+    if buffer.fragment:
+        return fragments.register_of(buffer, indices)
     terms = list(zip(indices, strides(buffer), strict=True))
     total: Expr = integer(0)
     if buffer.swizzle:

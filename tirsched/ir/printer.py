@@ -138,7 +138,9 @@ class _Printer:
                 matched = f"T.match_buffer({handle}, {self._buffer_type(buffer)})"
                 self._line(f"{self._exprs.name(buffer)} = {matched}")
             for needed in program.requirements:
-                self._line(f"assert {self._exprs.text(needed.condition)}, {quoted(needed.message)}")
+                test = self._exprs.text(needed.condition)
+                test = f"{test} or T.dry_run()" if needed.dry_run else test
+                self._line(f"assert {test}, {quoted(needed.message)}")
             root = tuple(
                 (key.removeprefix(ROOT_PREFIX), value)
                 for key, value in program.attributes
@@ -197,7 +199,7 @@ class _Printer:
                 bare = isinstance(value, Const) and dtypes.is_integer(value.dtype)
                 text = str(constant_value(value)) if bare else exprs.text(value)
                 text = f"T.copy_async({text})" if stmt.is_async else text
-                self._line(f"{exprs.element(stmt.buffer, stmt.indices)} = {text}")
+                self._line(f"{exprs.element(stmt.buffer, stmt.indices, stmt.offset)} = {text}")
             case Let():
                 self._line(f"{exprs.name(stmt.var)}: T.{stmt.var.dtype} = {exprs.text(stmt.value)}")
             case Allocate():
@@ -263,7 +265,8 @@ class _Printer:
         return f"T.ring({quoted(ring.name)}, slots={ring.slots})[{self._exprs.index(number)}]"
 
     def _tile(self, tile: Tile) -> str:
-        return f"T.tile({self._exprs.element(tile.buffer, tile.origin)}, dims={tile.dims})"
+        origin = self._exprs.element(tile.buffer, tile.origin, tile.offset)
+        return f"T.tile({origin}, dims={tile.dims})"
 
     def _loop(self, loop: For) -> None:
         nest = _grid(loop)

@@ -106,6 +106,11 @@ class Ranges:
             return self.variable(expr)
         return wrapped(expr, unwrapped(expr, [self.of(operand) for operand in ir.operands(expr)]))
 
+    def never_wraps(self, operation: ir.Expr) -> bool:
+        """Whether an integer operation's mathematical result always fits its type."""
+        operands = [self.of(operand) for operand in ir.operands(operation)]
+        return unwrapped(operation, operands).fits(operation.dtype)
+
 
 def iterations(start: Interval, extent: Interval) -> Interval:
     return Interval(start.low, start.high + max(extent.high, 1) - 1)

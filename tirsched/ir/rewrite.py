@@ -34,16 +34,18 @@ T = TypeVar("T")
 ExprMap = Callable[[Expr], Expr]
 
 
-def _each(function: Callable[[T], T], items: tuple[T, ...]) -> tuple[T, ...]:
+def map_each(function: Callable[[T], T], items: tuple[T, ...]) -> tuple[T, ...]:
+    """The same tuple if no item changes."""
     mapped = tuple([function(item) for item in items])
     return items if all(map(operator.is_, mapped, items)) else mapped
 
 
 def updated(node: T, **fields: Any) -> T:
     """`dataclasses.replace`, but the node itself if no field changes."""
-    if all(getattr(node, name) is value for name, value in fields.items()):
-        return node
-    return replace(node, **fields)  # type: ignore[type-var]
+    for name, value in fields.items():
+        if getattr(node, name) is not value:
+            return replace(node, **fields)  # type: ignore[type-var]
+    return node
 
 
 def with_operands(expr: Expr, new: tuple[Expr, ...], width: Width | None = None) -> Expr:
@@ -101,14 +103,14 @@ def map_own_exprs(stmt: Stmt, function: ExprMap, on_value: ExprMap | None = None
     """
 
     def claim(old: Claim | None) -> Claim | None:
-        return old and updated(old, name=_each(function, old.name))
+        return old and updated(old, name=map_each(function, old.name))
 
     def region(old: BufferRegion) -> BufferRegion:
-        starts, extents = _each(function, old.starts), _each(function, old.extents)
+        starts, extents = map_each(function, old.starts), map_each(function, old.extents)
         return updated(old, starts=starts, extents=extents)
 
     def tile(old: Tile) -> Tile:
-        origin = _each(function, old.origin)
+        origin = map_each(function, old.origin)
         return old if origin is old.origin else replace(old, origin=origin, offset=None)
 
     def fields(node: T, *names: str) -> T:
@@ -116,31 +118,34 @@ def map_own_exprs(stmt: Stmt, function: ExprMap, on_value: ExprMap | None = None
 
     match stmt:
         case Store():
-            indices, value = _each(function, stmt.indices), (on_value or function)(stmt.value)
+            indices, value = map_each(function, stmt.indices), (on_value or function)(stmt.value)
             stmt = updated(stmt, value=value, claim=claim(stmt.claim))
             return stmt if indices is stmt.indices else replace(stmt, indices=indices, offset=None)
         case Let():
             return fields(stmt, "value")
         case For():
-            return fields(stmt, "start", "extent")
+            loop = fields(stmt, "start", "extent")
+            return loop if loop is stmt else updated(loop, width=None)
         case If():
             return fields(stmt, "condition")
         case Block():
             return updated(
                 stmt,
-                axes=_each(lambda axis: fields(axis, "start", "extent", "binding"), stmt.axes),
+                axes=map_each(lambda axis: fields(axis, "start", "extent", "binding"), stmt.axes),
                 guard=function(stmt.guard),
-                reads=stmt.reads and _each(region, stmt.reads),
-                writes=stmt.writes and _each(region, stmt.writes),
+                reads=stmt.reads and map_each(region, stmt.reads),
+                writes=stmt.writes and map_each(region, stmt.writes),
             )
         case Launch():
-            return updated(stmt, axes=_each(lambda axis: fields(axis, "extent"), stmt.axes))
+            return updated(stmt, axes=map_each(lambda axis: fields(axis, "extent"), stmt.axes))
         case ThreadReduce():
             return updated(stmt, claim=claim(stmt.claim))
         case IntrinsicCall():
-            return updated(stmt, tiles=_each(tile, stmt.tiles), claims=_each(claim, stmt.claims))
+            return updated(
+                stmt, tiles=map_each(tile, stmt.tiles), claims=map_each(claim, stmt.claims)
+            )
         case BulkCopy():
-            return updated(stmt, tiles=_each(tile, stmt.tiles), number=function(stmt.number))
+            return updated(stmt, tiles=map_each(tile, stmt.tiles), number=function(stmt.number))
         case Handoff():
             return fields(stmt, "number")
     return stmt
@@ -213,7 +218,7 @@ def replace_buffer(
             case Block():
                 return updated(stmt, reads=declared(stmt.reads), writes=declared(stmt.writes))
             case IntrinsicCall() | BulkCopy():
-                return updated(stmt, tiles=_each(tile, stmt.tiles))
+                return updated(stmt, tiles=map_each(tile, stmt.tiles))
         return stmt
 
     return map_stmts(body, visit)

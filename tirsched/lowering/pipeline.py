@@ -17,6 +17,7 @@ from tirsched.errors import ScheduleError
 from tirsched.hardware import bulk_copies, contracts
 from tirsched.hardware.target import Target
 from tirsched.lowering import flatten, guards, kernels, marks, queues, vectors
+from tirsched.lowering.arithmetic import with_machine_arithmetic
 from tirsched.lowering.barriers import with_barriers
 from tirsched.lowering.clearing import cleared
 from tirsched.lowering.copies import with_asynchronous_copies
@@ -117,6 +118,7 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
     if target and (unwritten := read_unwritten(model_of(placed))):
         placed = _finished(then(cleared(program.body, unwritten)), target)
     placed = replace(placed, requirements=requirements(model_of(placed), placed.reference))
+    placed = with_machine_arithmetic(placed, target)
     return Placement(scheduled, placed, target, wide)
 
 

@@ -26,7 +26,7 @@ def scale(a: T.handle, b: T.handle, small: T.int8, big: T.int64, half: T.float16
     A = T.match_buffer(a, (n,), "float64")
     B = T.match_buffer(b, (n,), "float64")
     for x in T.thread_binding(n, thread="blockIdx.y"):
-        term = T.float64(small) + T.float64(big) + T.float64(half) * A[x] + double
+        term = T.float64(big) + T.float64(small) + T.float64(half) * A[x] + double
         B[x] = T.if_then_else(flag, term, -term)
 """)
 SCALARS = (-3, 2**40, 0.5, 0.125, True)

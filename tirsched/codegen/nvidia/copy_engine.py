@@ -52,11 +52,10 @@ class CopyEngine:
 
     def _coordinate(self, index: ir.Expr) -> Node:
         """One that 32 bits cannot hold is replaced by another whose box is outside too."""
-        value = self._emitter.evaluate(index)
-        if value.low < -(2**31) or value.high > bulk_copies.MOST_EXTENT:
-            near = index_op("min", index_op("max", index, -MAX_BOX), bulk_copies.MOST_EXTENT)
-            value = self._emitter.evaluate(near)
-        return value.cast_node("int32")
+        low, high = self._emitter.ranges.of(index)
+        if low < -(2**31) or high > bulk_copies.MOST_EXTENT:
+            index = index_op("min", index_op("max", index, -MAX_BOX), bulk_copies.MOST_EXTENT)
+        return self._emitter.evaluate(index).cast_node("int32")
 
     def _tensor_map(self, plan: bulk_copies.Plan) -> Node:
         """The kernel's parameter. Copies of equal boxes share one."""

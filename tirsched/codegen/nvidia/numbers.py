@@ -46,7 +46,7 @@ class CudaFloats(Floats):
         """float16 has instructions of its own, which round alike and which ptxas can pair."""
         if args[0].dtype == "float16" and name in _NATIVE:
             a, b = args
-            return unknown(_NATIVE[name](a.node, b.node), a.dtype, a.lanes, a.loaded or b.loaded)
+            return unknown(_NATIVE[name](a.node, b.node), a.dtype, a.lanes)
         return super().apply(name, *args)
 
     def library_call(self, name: str, dtype: str, lanes: int, *args: Node) -> Node:

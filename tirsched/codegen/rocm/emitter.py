@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -19,7 +18,6 @@ from tirsched.codegen.values import NotVectorizable, Value, spread
 from tirsched.errors import ScheduleError
 from tirsched.ir import dtypes, layout
 
-_WIDEST_ACCESS = 16  # bytes
 _SPILL_BYTES = 8 * 1024  # of the stack, left for LLVM's own use
 # LLVM expands these accurately. Its sin, cos and pow are rough, and the rest it cannot compile.
 _NATIVE_IN_FLOAT32 = ("exp", "exp2", "exp10", "log", "log2", "log10")
@@ -121,7 +119,7 @@ class RocmEmitter(DeviceEmitter):
 
     def _store_in_pool(self, store: ir.Store) -> None:
         buffer, lanes = store.buffer, self.integers.width
-        offset, value = self.locate(buffer, store.indices), self.evaluate(store.value)
+        offset, value = self.locate(buffer, store.indices, store.offset), self.evaluate(store.value)
         if lanes > 1 and offset.is_uniform:
             raise NotVectorizable
         # Named, since TVM takes the reinterpretation of a literal 0 for a null pointer.
@@ -135,10 +133,7 @@ class RocmEmitter(DeviceEmitter):
         if offset.lanes > 1 or offset.step not in (0, 1):
             raise NotVectorizable
         size = dtypes.itemsize(buffer.dtype)
-        # As a product, from which TVM tells LLVM the alignment.
-        unit = math.gcd(offset.multiple, _WIDEST_ACCESS // size)
-        units = tirx.RShift(offset.cast_node("int32"), nodes.integer(unit.bit_length() - 1))
-        distance = tirx.Mul(units, nodes.integer(unit * size))
+        distance = tirx.Mul(offset.cast_node("int32"), nodes.integer(size))
         first = tirx.Add(distance, nodes.integer(self._pool_starts[buffer]))
         count = size * self.integers.lanes(offset)
         return tirx.Ramp(first, nodes.integer(1), nodes.integer(count)) if count > 1 else first

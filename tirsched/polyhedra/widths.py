@@ -1,0 +1,345 @@
+"""The machine's view of integer arithmetic: each access's offset, and each operation's width.
+
+An operation of width w computes what it means if its operands and its result fit in w. Intervals
+show that, with this help inside an access that is sure to run:
+
+    0 <= index < extent,   0 <= offset < cells <= 2**62
+
+What they cannot show becomes an `Excess`, which the caller must answer for.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
+
+from tirsched import ir
+from tirsched.ir import dtypes, layout
+from tirsched.ir.expr import COMPARISONS
+from tirsched.ir.ranges import (
+    Interval,
+    Ranges,
+    converted,
+    iterations,
+    operation_name,
+    shift_modulus,
+    type_range,
+    unwrapped,
+    wrapped,
+    wraps,
+)
+from tirsched.polyhedra.extremes import Extremes, last_iteration
+from tirsched.polyhedra.offsets import NormalForms, simple_offset
+
+RING = ("+", "-", "*", "<<", "neg", "invert")  # the result's low bits follow from the operands'
+DIVISIONS = ("//", "%", "truncdiv", "truncmod", "fmod")
+INTEGER_FUNCTIONS = ("neg", "invert", "abs", "fmod")  # the others go through float64
+_MOST_CELLS = 2**62  # no memory holds more
+
+_Facts: TypeAlias = dict[ir.Expr, Interval]
+
+
+class Excess(NamedTuple):
+    """A value that may not fit its machine type. It does if all the conditions hold."""
+
+    value: ir.Expr
+    dtype: str
+    conditions: tuple[ir.Expr, ...] | None  # on sizes and scalars; None if it rests on data
+    location: ir.Location | None
+
+
+class Widths:
+    """Gives statements their offsets and widths. A subclass may supply them instead.
+
+    With `has_int128`, the target computes in 128 bits where no 64-bit type will do.
+    """
+
+    def __init__(self, ranges: Ranges, has_int128: bool = False) -> None:
+        self.ranges, self.has_int128 = ranges, has_int128
+        self.excesses: list[Excess] = []
+        self.location: ir.Location | None = None
+        self._extremes = Extremes(ranges)
+        self._compared: list[ir.Expr] | None = None  # in a requirement, the comparisons' operands
+        self._scattered: set[ir.Var] = set()
+        self._in_device_vector = self._in_launch = False
+
+    def body(self, body: ir.Body) -> ir.Body:
+        return ir.map_each(self.statement, body)
+
+    def statement(self, stmt: ir.Stmt) -> ir.Stmt:
+        self.location = getattr(stmt, "location", None)
+        outer = self._in_device_vector, self._in_launch
+        stmt = self._own(stmt)
+        self._extremes.enter(stmt)
+        self._in_launch |= isinstance(stmt, ir.Launch)
+        self._in_device_vector |= self._in_launch and getattr(stmt, "kind", "") == "vectorized"
+        stmt = ir.map_children(stmt, self.body)
+        self._in_device_vector, self._in_launch = outer
+        return stmt
+
+    def expression(self, expr: ir.Expr) -> ir.Expr:
+        return self._visit(expr, {})[0]
+
+    def requirement(self, needed: ir.Requirement) -> ir.Requirement:
+        """The host tests it, so what it compares may take 128 bits."""
+        parts = ir.subexpressions(needed.condition)
+        tests = (part for part in parts if operation_name(part) in COMPARISONS)
+        self._compared = [_uncast(e) for test in tests for e in (test, *ir.operands(test))]
+        condition = self.expression(needed.condition)
+        self._compared = None
+        self._for_the_host().body(needed.dry_run_around())
+        return ir.updated(needed, condition=condition)
+
+    def sizes(self, buffer: ir.Buffer) -> None:
+        for size in (*buffer.shape, *(buffer.strides or ())):
+            self._for_the_host()._fitted(size, "int64")
+
+    def _for_the_host(self) -> Widths:
+        """Shapes and dry runs carry no widths. This notes the excesses of those they will get."""
+        chooser = Widths(self.ranges)
+        chooser.excesses, chooser.location = self.excesses, self.location
+        chooser._extremes = self._extremes
+        return chooser
+
+    def access(self, access: ir.Load, is_sure: bool = True) -> ir.Load:
+        """An access `is_sure` if it runs whenever its offset is computed."""
+        offset = self.offset(access)
+        facts: _Facts = {}
+        if is_sure:
+            buffer = access.buffer
+            for index, extent in zip(access.indices, buffer.shape):
+                self._learn(index, Interval(0, self.ranges.of(extent).high - 1), facts)
+            if not buffer.fragment and all(
+                self.ranges.of(s).low >= 0 for s in buffer.strides or ()
+            ):
+                cells = min(self.ranges.of(layout.cells(buffer)).high, _MOST_CELLS)
+                self._learn(offset, Interval(0, cells - 1), facts)
+        offset, values = self._visit(offset, facts)
+        self.fit(offset, values, "int64")
+        return ir.updated(access, offset=offset)
+
+    def offset(self, access: ir.Load) -> ir.Expr:
+        return simple_offset(access.buffer, access.indices, self.ranges)
+
+    def width(self, expr: ir.Expr, operands: Sequence[Interval], result: Interval) -> ir.Width:
+        """The narrowest that will do."""
+        name, everything = operation_name(expr), result
+        for values in operands:
+            everything = everything.join(values)
+        spelled = ir.operands(expr)[-1].dtype
+        choices = ["int32", *(["uint32"] if spelled == "uint32" else []), "int64", "uint64"]
+        if isinstance(expr, ir.Cast) and expr.dtype == "bfloat16":
+            choices.insert(0, "int16")  # which float32 holds exactly
+        if name in ("<<", ">>") and greatest_shift(expr, operands[1]) >= 32:
+            choices = ["int64", "uint64"]
+        dtype = next((choice for choice in choices if everything.fits(choice)), None)
+        is_division = name in DIVISIONS
+        signs = is_division and operands[0].low >= 0, is_division and operands[-1].low > 0
+        own = f"int{shift_modulus(spelled)}"
+        overflows = not everything.fits("int32") and not everything.fits(spelled)
+        takes_operands = name in RING or all(values.fits(own) for values in operands)
+        if overflows and takes_operands and may_wrap(expr, own):
+            return ir.Width(own, True, *signs)
+        return ir.Width(dtype or self._widest(expr, operands, everything), False, *signs)
+
+    def loop_width(self, loop: ir.For, values: Interval, extents: Interval) -> ir.Width:
+        if values.join(extents).fits("int32"):
+            return ir.Width("int32")
+        is_unsigned = not self.ranges.of(loop.start).fits("int64") and values.low >= 0
+        return ir.Width("uint64" if is_unsigned else "int64")
+
+    def _widest(self, expr: ir.Expr, operands: Sequence[Interval], everything: Interval) -> str:
+        """For values that intervals cannot confine to 64 bits.
+
+        Ordinary arguments keep them there, and 64 bits are quicker. But no argument confines data,
+        a hash or a product of constants, and a difference of two uint64 values needs 65 bits.
+        """
+        is_unsigned, is_wide = not all(values.fits("int64") for values in operands), False
+        if self._compared is not None:
+            is_wide = any(expr is part for part in self._compared)
+        elif self.has_int128 and not isinstance(expr, ir.Cast):
+            bounds = self._extremes.of(expr)
+            is_fixed = bounds is None or not ir.variables(*bounds)
+            is_wide = is_fixed or is_unsigned and everything.low < 0 or self._is_scattered(expr)
+        for dtype in ("int128", "uint128") if is_wide else ():
+            if everything.fits(dtype):
+                return dtype
+        return "uint64" if everything.low >= 0 and is_unsigned else "int64"
+
+    def _is_scattered(self, expr: ir.Expr) -> bool:
+        """Whether a part may be anywhere in a 64-bit type, whatever the arguments."""
+        for part in ir.subexpressions(expr):
+            if isinstance(part, ir.Var) and part in self._scattered:
+                return True
+            is_wide = part.dtype in ("int64", "uint64")
+            if is_wide and wraps(part) and not self.ranges.never_wraps(part):
+                return True
+        return False
+
+    def _own(self, stmt: ir.Stmt) -> ir.Stmt:
+        """One statement without its children."""
+        match stmt:
+            case ir.Store():
+                target = self.access(ir.Load(stmt.buffer, stmt.indices, stmt.offset))
+                # A vector instruction or an asynchronous copy takes an address, used or not.
+                is_instruction = stmt.is_async or self._in_device_vector
+                is_sure = not (is_instruction and isinstance(stmt.value, ir.Select))
+                value = self._visit(stmt.value, {}, is_sure)[0]
+                return ir.updated(stmt, value=value, offset=target.offset)
+            case ir.Let():
+                value, values = self._visit(stmt.value, {})
+                self.ranges.variables[stmt.var] = converted(values, stmt.var.dtype)
+                if dtypes.is_integer(stmt.var.dtype) and self._is_scattered(value):
+                    self._scattered.add(stmt.var)
+                return ir.updated(stmt, value=value)
+            case ir.For():
+                return self._loop(stmt)
+            case ir.Allocate():
+                self.sizes(stmt.buffer)
+            case ir.Launch():
+                self.ranges.enter(stmt)
+                return ir.map_own_exprs(stmt, lambda extent: self._fitted(extent, "int64"))
+            case ir.IntrinsicCall():
+                return ir.updated(stmt, tiles=ir.map_each(self._tile, stmt.tiles))
+        own = ir.expressions(stmt)  # not a claim
+        return ir.map_own_exprs(
+            stmt, lambda e: self.expression(e) if any(e is other for other in own) else e
+        )
+
+    def _tile(self, tile: ir.Tile) -> ir.Tile:
+        """An instruction may work out other cells' addresses from the origin."""
+        first = self.access(ir.Load(tile.buffer, tile.origin, tile.offset), is_sure=False)
+        origin = ir.map_each(self.expression, tile.origin)
+        return ir.updated(tile, origin=origin, offset=first.offset)
+
+    def _loop(self, loop: ir.For) -> ir.For:
+        (start, starts), (extent, extents) = (self._visit(e, {}) for e in (loop.start, loop.extent))
+        values, last = iterations(starts, extents), last_iteration(start, extent)
+        if not values.fits("int32"):  # the start cancels out of `start + (stop - start)`
+            values = values.meet(Interval(values.low, NormalForms(self.ranges).of(last).bounds[1]))
+        width = self.loop_width(loop, values.join(starts), extents)
+        self.fit(start, starts, width.dtype)
+        self.fit(extent, extents, counter_type(width))
+        self.ranges.variables[loop.var] = self.fit(last, values, width.dtype)
+        loop = ir.updated(loop, start=start, extent=extent)
+        return loop if width == loop.width else replace(loop, width=width)
+
+    def _fitted(self, expr: ir.Expr, dtype: str) -> ir.Expr:
+        expr, values = self._visit(expr, {})
+        self.fit(expr, values, dtype)
+        return expr
+
+    def _visit(
+        self, expr: ir.Expr, facts: _Facts, is_sure: bool = True
+    ) -> tuple[ir.Expr, Interval]:
+        """The expression with its widths, and its values."""
+        fact = facts.get(expr) if facts else None
+        if isinstance(expr, ir.Load):
+            expr, values = self.access(expr, is_sure), type_range(expr.dtype)
+        elif isinstance(expr, ir.Var | ir.Const):
+            values = self.ranges.of(expr)
+        else:
+            old = ir.operands(expr)
+            parts, operands = zip(*[self._visit(part, facts, is_sure) for part in old])
+            values, width = unwrapped(expr, operands), None
+            values = values.meet(fact) if fact and not wraps(expr) else values
+            if has_width(expr):
+                first = int(isinstance(expr, ir.Select))
+                result = operands[0] if isinstance(expr, ir.Cast) else values
+                width = self.width(expr, operands[first:], result)
+                if not (width.wraps and operation_name(expr) in RING):
+                    for part, each in zip(old[first:], operands[first:]):
+                        self.fit(part, each, width.dtype)
+                if not width.wraps:
+                    values = self.fit(expr, values, width.dtype)
+            if width != expr.width or not all(map(operator.is_, parts, old)):
+                expr = ir.with_operands(expr, parts, width)
+            values = converted(values, width.dtype) if width and width.wraps else values
+            values = wrapped(expr, values)
+        return expr, values.meet(fact) if fact else values
+
+    def fit(self, expr: ir.Expr, values: Interval, dtype: str) -> Interval:
+        """Notes the excess, if there is one, and gives the values that are then left."""
+        if values.fits(dtype):
+            return values
+        least, most = whole = type_range(dtype)
+        conditions = None
+        if bounds := self._extremes.of(expr):
+            conditions = (
+                *(_limits(">=", bounds.low, least) if values.low < least else ()),
+                *(_limits("<=", bounds.high, most) if values.high > most else ()),
+            )
+        self.excesses.append(Excess(expr, dtype, conditions, self.location))
+        return whole.meet(values)
+
+    def _learn(self, expr: ir.Expr, fact: Interval, facts: _Facts) -> None:
+        """Notes that a value lies in an interval, and what follows for its operands."""
+        values = self._known(expr, facts)
+        if values.meet(fact) == values:
+            return
+        facts[expr] = fact = values.meet(fact)
+        if isinstance(expr, ir.Cast) and expr.exact:
+            self._learn(expr.value, fact, facts)
+        if not isinstance(expr, ir.Binary) or not expr.exact:
+            return
+        a, b = self._known(expr.a, facts), self._known(expr.b, facts)
+        if expr.op == "+":
+            self._learn(expr.a, Interval(fact.low - b.high, fact.high - b.low), facts)
+            self._learn(expr.b, Interval(fact.low - a.high, fact.high - a.low), facts)
+        elif expr.op == "-":
+            self._learn(expr.a, Interval(fact.low + b.low, fact.high + b.high), facts)
+            self._learn(expr.b, Interval(a.low - fact.high, a.high - fact.low), facts)
+        elif expr.op == "*":
+            for factor, other in ((expr.a, b), (expr.b, a)):
+                if other.low > 0:
+                    ends = min(fact.low, 0) // other.low, max(fact.high, 0) // other.low
+                    self._learn(factor, Interval(*ends), facts)
+
+    def _known(self, expr: ir.Expr, facts: _Facts) -> Interval:
+        if not facts:
+            return self.ranges.of(expr)
+        if isinstance(expr, ir.Binary | ir.Cast) and expr.exact and expr not in facts:
+            return unwrapped(expr, [self._known(part, facts) for part in ir.operands(expr)])
+        return facts.get(expr) or self.ranges.of(expr)
+
+
+def has_width(expr: ir.Expr) -> bool:
+    """Whether the machine computes the node on integers. An integer cast only drops bits."""
+    parts = ir.operands(expr)
+    if isinstance(expr, ir.Load) or not parts or not dtypes.is_integer(parts[-1].dtype):
+        return False
+    if isinstance(expr, ir.Call):
+        return expr.name in INTEGER_FUNCTIONS
+    return not isinstance(expr, ir.Cast) or dtypes.is_float(expr.dtype)
+
+
+def may_wrap(expr: ir.Expr, dtype: str) -> bool:
+    """Whether an operation means only bits that `dtype` keeps, and can be computed in spite of
+    an overflow.
+    """
+    can_overflow = operation_name(expr) in (*RING, "//", "truncdiv", "abs")
+    return can_overflow and wraps(expr) and dtypes.bits(expr.dtype) <= dtypes.bits(dtype)
+
+
+def counter_type(loop: ir.Width) -> str:
+    """A loop counts from 0 to its extent, and its variable is the start plus that."""
+    return "int32" if loop.dtype == "int32" else "int64"
+
+
+def greatest_shift(shift: ir.Expr, counts: Interval) -> int:
+    modulus = shift_modulus(shift.dtype)
+    return counts.high if counts.low >= 0 and counts.high < modulus else modulus - 1
+
+
+def _limits(op: str, bound: ir.Expr, limit: int) -> list[ir.Expr]:
+    """`bound op limit` as comparisons, each of one operation on 64-bit values."""
+    bound, extreme = _uncast(bound), "max" if op == "<=" else "min"
+    if isinstance(bound, ir.Binary) and bound.exact and bound.op == extreme:
+        return _limits(op, bound.a, limit) + _limits(op, bound.b, limit)
+    return [ir.index_op(op, bound, ir.Const(limit, "int64" if limit < 2**63 else "uint64"))]
+
+
+def _uncast(expr: ir.Expr) -> ir.Expr:
+    return _uncast(expr.value) if isinstance(expr, ir.Cast) and expr.exact else expr
