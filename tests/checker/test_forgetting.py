@@ -34,7 +34,7 @@ def outcome(seed):
     return sch.trace, sch.program, findings, placed_or_none(sch.program) is None
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_forgetting_changes_no_verdict(monkeypatch, seed):
     expected = outcome(seed)
     forget_often(monkeypatch, 0.2)

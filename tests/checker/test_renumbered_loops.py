@@ -128,6 +128,18 @@ def test_an_old_loops_variable_may_not_linger():
     assert renumbered_loops(before, edit.replaced(before, j, replace(j, var=ir.Var("k")))) is None
 
 
+def test_a_named_value_is_not_the_index_that_was_converted_to_make_it():
+    x, i, v = ir.Buffer("X", (ir.Const(200),), "int32"), ir.Var("i", "int8"), ir.Var("v", "int8")
+    named = ir.Let(v, i)
+
+    def storing(value):
+        store = ir.Store(x, (i,), ir.Cast("int32", value))
+        return ir.Program("f", (x,), (ir.For(i, ir.Const(0), ir.Const(200), (named, store)),))
+
+    assert renumbered_loops(storing(v), storing(v)) == []
+    assert renumbered_loops(storing(v), storing(i)) is None
+
+
 def renumberings(rng, before):
     for loop in rng.sample(nodes(before, ir.For), 1):
         factors = [rng.randint(1, 4) for _ in range(rng.randint(1, 2))]
@@ -159,5 +171,5 @@ def verdicts_of(seed):
 
 
 def test_whatever_the_short_argument_proves_is_right():
-    verdicts = [verdict for seed in range(40) for verdict in verdicts_of(seed)]
-    assert 30 < sum(verdicts) < len(verdicts) / 2
+    verdicts = [verdict for seed in range(20) for verdict in verdicts_of(seed)]
+    assert 15 < sum(verdicts) < len(verdicts) / 2

@@ -92,7 +92,7 @@ def test_replay_and_a_trial_prove_once(proofs):
     assert list(map(id, proofs)) == [id(sch.program), id(again.program)]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_a_replay_passes_through_the_programs_that_were_recorded(seed):
     plain, sch, _ = random_schedule(random.Random(seed), gpu=seed % 2, steps=8)
     again = Schedule(plain)

@@ -169,6 +169,7 @@ def _nearest_first(searches: list[_Search]) -> Iterator[tuple[int, bool, list[_S
 
 
 def _later_of(these: list[Answer], those: list[Answer]) -> list[Answer]:
+    """The pointwise lexicographic maximum of two piecewise answers."""
     if not these or not those:
         return these or those
 

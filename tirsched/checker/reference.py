@@ -121,6 +121,9 @@ def factor(
 ) -> tuple[Reference, int, int]:
     """The one rule that adds equations: a reduction may be taken in groups.
 
+        total(key) = seed op (op over g of partial(key, g))
+        partial(key, g) = op over { term : assignment(key, term) = g } of operand(key, term)
+
     `groups` lists the groups of each key, and `assignment` gives each term's group. Returns the
     new reference and two definitions: the partial results, named by key, group and term, and their
     combination, named by key and group. Where `x op x` is `x`, the groups may start `from_seed`.

@@ -63,8 +63,8 @@ class _Comparison:
         for a, b in zip(old, new):
             if a is not b or limit is not ir.TRUE:
                 self._statements(scope, a, b, limit)
-            if isinstance(b, ir.Let):
-                scope = _bound(scope, b.var, b.value)
+            if isinstance(b, ir.Let):  # its variable stays unknown, and so equals only itself
+                _require(b.var not in scope.env)
 
     def _statements(self, scope: Scope, old: ir.Stmt, new: ir.Stmt, limit: ir.Expr) -> None:
         match old, new:
@@ -161,7 +161,7 @@ def _entered(scope: Scope, loop: ir.For) -> Scope:
 
 
 def _bound(scope: Scope, var: ir.Var, value: ir.Expr) -> Scope:
-    """A variable that holds data stays unknown, and so equals only itself."""
+    """An iterator that holds data stays unknown."""
     _require(var not in scope.env)
     with suppress(NotAffine):
         return scopes.bind(scope, var, value)

@@ -24,6 +24,7 @@ def require_signature(params: Sequence[object], original: Sequence[object]) -> N
 
 
 def require_allocations(params: Collection[object], body: ir.Body) -> None:
+    """Each buffer is a parameter or is allocated once, and is used only within that scope."""
     counts = Counter((*params, *(buffer for stmt in body for buffer in _allocated_in(stmt))))
     if twice := [getattr(buffer, "name", "") for buffer, count in counts.items() if count > 1]:
         raise ScheduleError(f"{twice[0]} would be allocated twice")
