@@ -1,0 +1,172 @@
+"""The last proof refuses a vector or an asynchronous store that the target does not have."""
+
+from dataclasses import replace
+
+import pytest
+from support.vector_loops import kernel
+from support.workloads import nodes, program, stage
+
+from tirsched import Schedule, ir, lowering, parse
+from tirsched.checker.placed import placed_faults
+from tirsched.hardware.target import Target
+
+AMPERE, TURING = Target("cuda", "sm_80"), Target("cuda", "sm_75")
+CDNA3 = Target("rocm", "gfx942")
+
+
+def kinds(placement, body=None, target=None):
+    """The kinds of the errors in the placed program, with another body or on another target."""
+    placed = replace(placement.program, body=body or placement.program.body)
+    faults = placed_faults(placement.scheduled, placed, target or placement.target)
+    return {fault.kind for fault in faults if fault.severity == "error"}
+
+
+def lowered(scheduled, target=AMPERE):
+    placement = lowering.lower(
+        parse(scheduled) if isinstance(scheduled, str) else scheduled, target
+    )
+    assert not list(placement.faults())
+    return placement
+
+
+def realigned(placement, name, alignment):
+    placed = placement.program
+    buffers = (*placed.buffers, *(stmt.buffer for stmt in nodes(placed, ir.Allocate)))
+    old = next(buffer for buffer in buffers if buffer.name == name)
+    new = replace(old, alignment=alignment)
+    params = tuple(new if param is old else param for param in placed.params)
+    body = ir.replace_buffer(placed.body, old, new)
+    return replace(placement, program=replace(placed, params=params, body=body))
+
+
+def forced(body, lanes=4, dtype="float32"):
+    """A right program whose plain loop is marked as vectorized after lowering."""
+    text = kernel(body, lanes, dtype).replace("T.vectorized", "range")
+    placement = lowered(text)
+    for name in "ABXY":
+        placement = realigned(placement, name, 64)
+    (loop,) = nodes(placement.program, ir.For)
+    marked = replace(loop, kind="vectorized")
+    return kinds(placement, ir.replace_stmt(placement.program.body, loop, marked))
+
+
+def test_a_whole_aligned_copy_is_an_instruction():
+    assert forced("X[b, c] = A[b + 1, c + 8]") == set()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "A[b, c + 2]",
+        "A[b, c + b]",
+        "A[b, c + k % 2]",
+        "A[b, 2 * c]",
+        "A[b, 19 - c]",
+        "A[b, t * 4]",
+        "A[b, t * 4 + v // 2 * 4 + v % 2]",
+        "A[b, t * 4 + T.min(v, 2)]",
+        "A[b, t * 4 + T.if_then_else(v < 3, v, 7)]",
+        "A[v % 3, c]",
+        "A[b, I[0] % 2 * 2 + c]",
+    ],
+)
+def test_cells_that_are_misaligned_or_not_consecutive(source):
+    assert forced(f"X[b, c] = {source}") == {"alignment"}
+
+
+def test_a_target_that_is_not_consecutive():
+    assert forced("X[b, t * 4 + 3 - v] = A[b, c]") == {"alignment"}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("X[b, c] = A[b, c]", 8),
+        ("X[b, c] = A[b, c]", 3),
+        ("X[b, c] = A[b, c] + B[b, c]",),
+        ("X[b, c] = A[b, c]\nY[b, c] = B[b, c]",),
+        ("if c < 13:\n X[b, c] = A[b, c]",),
+        ("X[b, c] = T.if_then_else(b > 0, A[b, c], T.float32(0))",),  # only registers are padded
+    ],
+    ids=["too wide", "odd", "arithmetic", "two stores", "guarded lanes", "padded memory"],
+)
+def test_a_loop_that_is_no_instruction(case):
+    assert forced(*case) == {"contract"}
+
+
+@pytest.fixture(scope="module")
+def rounding():
+    return lowered(kernel("X[b, c] = T.float16(T.float32(A[b, c]) * 0.3)", 8, "float16"))
+
+
+@pytest.mark.parametrize(
+    "name, alignment", [("A", 8), ("X", 8), ("A_lanes", 8), ("X_lanes", 2), ("unrounded", 4)]
+)
+def test_a_buffer_that_is_less_aligned_than_its_vectors(rounding, name, alignment):
+    assert kinds(realigned(rounding, name, alignment)) == {"alignment"}
+
+
+def test_an_older_device_cannot_round_pairs(rounding):
+    assert kinds(rounding, target=TURING) == {"contract"}
+
+
+def fetch(value, dtype="float32", lanes=4, target=AMPERE):
+    """Shared memory is filled with a value by ordinary stores, which are then marked."""
+    size = 32 * lanes
+    fill = stage(
+        "S", f"i:32 j:{lanes}", f"S[i * {lanes} + j] = {value}".replace("#", f"i * {lanes} + j")
+    )
+    use = stage("Y", f"i:32 j:{lanes}", f"Y[i, j] = S[{size - 1} - i * {lanes} - j]")
+    buffers = f"X[{size}] I[32]:int32 Y[32, {lanes}] | S[{size}]@shared"
+    sch = Schedule(program(buffers, fill, use, dtype=dtype))
+    for block in "SY":
+        sch.bind(sch.get_loops(block)[0], "threadIdx.x")
+    placement = realigned(realigned(lowered(sch.program, target), "X", 16), "S", 16)
+
+    def mark(stmt):
+        if isinstance(stmt, ir.Store) and stmt.buffer.is_shared:
+            return replace(stmt, is_async=True)
+        if isinstance(stmt, ir.For) and lanes > 1 and ir.written_buffers(stmt)[0].is_shared:
+            return replace(stmt, kind="vectorized")
+        is_barrier = isinstance(stmt, ir.Barrier)
+        return (ir.Commit("copy"), ir.Wait("copy", 0), stmt) if is_barrier else stmt
+
+    return kinds(placement, ir.map_stmts(placement.program.body, mark))
+
+
+@pytest.mark.parametrize("lanes", [1, 4])
+@pytest.mark.parametrize("value", ["X[#]", "T.if_then_else(i < 20, X[#], T.float32(0))"])
+def test_the_asynchronous_copies_that_there_are(value, lanes):
+    assert fetch(value, lanes=lanes) == set()
+
+
+IMPOSSIBLE = {
+    "arithmetic": {"value": "X[#] * 2.0"},
+    "a constant": {"value": "T.float32(0)"},
+    "two bytes": {"value": "X[#]", "dtype": "float16"},
+    "padding with ones": {"value": "T.if_then_else(i < 20, X[#], T.float32(1))"},
+    "padding with minus zero": {"value": "T.if_then_else(i < 20, X[#], T.float32(-0.0))"},
+    "a guarded load in the address": {
+        "value": "T.if_then_else(i < 20, X[I[i + 12] % 32], T.float32(0))"
+    },
+    "before sm_80": {"value": "X[#]", "target": TURING},
+    "on ROCm": {"value": "X[#]", "target": CDNA3},
+}
+
+
+@pytest.mark.parametrize("name", IMPOSSIBLE)
+def test_an_impossible_asynchronous_store(name):
+    assert "asynchrony" in fetch(lanes=1, **IMPOSSIBLE[name])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"value": "X[#]", "lanes": 8},
+        {"value": "X[#]", "lanes": 2, "dtype": "int8"},
+        {"value": "T.if_then_else(# < 101, X[#], T.float32(0))"},
+    ],
+    ids=["32 bytes", "2 bytes", "lanes that disagree"],
+)
+def test_an_impossible_asynchronous_vector(options):
+    assert fetch(**options) == {"contract"}
