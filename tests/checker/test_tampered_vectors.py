@@ -170,3 +170,22 @@ def test_an_impossible_asynchronous_store(name):
 )
 def test_an_impossible_asynchronous_vector(options):
     assert fetch(**options) == {"contract"}
+
+
+def test_an_asynchronous_store_in_one_of_two_branches_that_data_picks():
+    """The proof takes the two for one ordinary store, so would ask for no wait."""
+    branches = "if I[i] > 0:", "    S[i] = X[i]", "else:", "    S[i] = X[31 - i]"
+    fill, use = stage("S", "i:32", *branches), stage("Y", "i:32", "Y[i] = S[31 - i]")
+    sch = Schedule(program("X[32] I[32] Y[32] | S[32]@shared", fill, use))
+    for block in "SY":
+        sch.bind(sch.get_loops(block)[0], "threadIdx.x")
+    placement = lowered(sch.program)
+    store = nodes(placement.program, ir.Store)[0]
+    body = ir.replace_stmt(placement.program.body, store, replace(store, is_async=True))
+    assert kinds(placement, body) == {"asynchrony"}
+
+
+def test_rocm_takes_any_vector_that_is_aligned():
+    placement = lowered(kernel("X[b, c] = A[b, c] + B[b, 2 * c]"), CDNA3)
+    assert [loop.kind for loop in nodes(placement.program, ir.For)] == ["vectorized"]
+    assert kinds(realigned(placement, "A", 8)) == {"alignment"}

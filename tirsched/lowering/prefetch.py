@@ -7,14 +7,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tirsched import ir
+from tirsched.hardware.vectors import FETCH
 from tirsched.primitives import edit
 
-_NARROWEST_COPY = 4  # bytes
+_NARROWEST_COPY = min(FETCH.sizes)
 _MOST_REGISTERS = 64
 
 
 def as_hardware_allows(stmt: ir.Stmt) -> ir.Stmt:
-    """A copy of narrow cells can be asynchronous only if its lanes take neighbouring ones."""
+    """A copy of narrow cells can be asynchronous only if its lanes take neighbouring ones.
+
+    This is a forecast, so that the others can go through registers. `vectors` has the last word.
+    """
     for path in ir.walk_paths((stmt,)):
         store = path[-1]
         if isinstance(store, ir.Store) and store.is_async and not _is_wide(path, store):
