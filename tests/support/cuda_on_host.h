@@ -42,6 +42,7 @@ using float4 = uint4;
 template <class T> T min(T a, T b) { return a < b ? a : b; }
 template <class T> T max(T a, T b) { return a > b ? a : b; }
 inline double __longlong_as_double(int64_t bits) { return __builtin_bit_cast(double, bits); }
+inline half __hmul_rn(half a, half b) { return a * b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 
