@@ -44,7 +44,7 @@ class Caches:
                     found = table.setdefault(args, function(*args))
             return found
 
-        return cast(Function, unique)
+        return cast(Function, self.memo()(unique))  # a weak table is slow to search
 
     def trim(self) -> None:
         """Starts afresh if the tables together are too large.

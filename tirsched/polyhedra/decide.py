@@ -18,7 +18,9 @@ _BEYOND_ANY_SIZE = 2**80
 @CACHES.memo()
 def is_empty(region: Region) -> bool:
     """Decides exactly, or raises Undecided."""
-    return region is EMPTY or any(map(_is_empty, region.components()))
+    if region is EMPTY or _holds_at_a_corner(region):
+        return region is EMPTY
+    return any(map(_is_empty, region.components()))
 
 
 @CACHES.memo()
