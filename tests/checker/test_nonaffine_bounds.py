@@ -234,6 +234,12 @@ def test_a_check_does_not_overflow(stride):
     assert out.tolist() == [1, 0] * 5
 
 
+def test_sizes_of_64_bits_are_checked_too():
+    lines = ["C[i * n + j] = 1"]
+    program = parse(SYMBOLIC.replace("T.int32", "T.int64"), "n * m", *lines)
+    assert set(compare_calls(lines, tirsched.build(program))) == {0, 1}
+
+
 def test_a_dry_run_evaluates_floats():
     index = 'T.Cast("int32", T.exp(T.Cast("float32", i)))'
     kernel = tirsched.build(parse(SYMBOLIC, "n * m", f"C[{index}] = 1"))
@@ -290,6 +296,7 @@ def f(A: T.Buffer((16,), "int32"), C: T.Buffer((16,), "int32")):
     "fill, use",
     [
         ("if i < 8: U[i] = A[i]", "C[i] = U[i * i % 7 + 1 ^ 2]"),
+        ("if i < 4: U[i] = A[i]", "C[i] = U[i * i % 7 + 1 ^ 2]"),
         ("U[(i ^ 1) % 8] = A[i]", "C[i] = U[i % 4]"),
         ("if i * i < 64: U[i] = A[i]", "if i * i < 64: C[i] = U[i]"),
         ("if i * i < 64: U[i] = A[i]", "C[i] = T.if_then_else(i * i < 16, U[i], 0)"),
@@ -297,17 +304,17 @@ def f(A: T.Buffer((16,), "int32"), C: T.Buffer((16,), "int32")):
         ("for k in range(i * i // 28): U[k] = A[i]", "C[i] = U[i % 4]"),
         ("if i < 4: U[i] = A[i]", "C[i] = T.Select(i < 2, U[i * i % 7 + 1 ^ 2], 0)"),
     ],
-    ids=["gather", "scatter", "guarded", "guarded store", "by data", "loop bound", "unused read"],
+    ids=["gather", "unwritten", "scatter", "guard", "one guard", "data", "loop bound", "unused"],
 )
-def test_scratch_that_is_made_too_small_is_refused(fill, use):
+def test_scratch_that_is_made_too_small_is_refused(fill, use, monkeypatch):
+    def too_narrow(program, *_):
+        (scratch,) = (s.buffer for s in ir.walk(*program.body) if isinstance(s, ir.Allocate))
+        return ir.replace_buffer(program.body, scratch, replace(scratch, shape=(ir.integer(5),)))
+
     program = tirsched.parse(ROOM.replace("FILL", fill).replace("USE", use))
-    placement = lowering.lower(program, None)
-    assert not any(fault.is_fatal for fault in placement.faults())
-    body = placement.program.body
-    (scratch,) = (stmt.buffer for stmt in ir.walk(*body) if isinstance(stmt, ir.Allocate))
-    body = ir.replace_buffer(body, scratch, replace(scratch, shape=(ir.integer(5),)))
-    tampered = replace(placement, program=replace(placement.program, body=body))
-    kinds = {fault.kind for fault in tampered.faults() if fault.is_fatal}
+    lowering.place(program, None)
+    monkeypatch.setattr("tirsched.lowering.pipeline.narrowed", too_narrow)
+    kinds = {fault.kind for fault in lowering.lower(program, None).faults() if fault.is_fatal}
     assert kinds and kinds <= {"bounds", "assumption", "value"}
 
 
