@@ -5,6 +5,7 @@ import pytest
 from support.reading import Reading
 
 import tirsched
+from tirsched.intrinsics import Intrinsic
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -153,3 +154,30 @@ def test_scratch_of_a_symbolic_size_that_data_fills():
     )
     rows = np.arange(192, dtype="int32").reshape(3, 64)
     assert_compiles_right(source, L=np.array([2, 3], "int32"), x=rows, Y=np.zeros(2, "int32"))
+
+
+@pytest.mark.parametrize("index", ["Y[vo] * 4 + vi", "vi + Y[vo]"])
+def test_a_tensorized_tile_may_start_where_data_says(index):
+    def nest(params, loops, axes, store):
+        block = ['with T.block("b"):', f"    {axes}", f"    {store}"]
+        indent = "    " * len(loops)
+        heads = ["    " * n + loop for n, loop in enumerate(loops)]
+        return text(params, *heads, *(indent + line for line in block))
+
+    meaning = nest(
+        'A: T.Buffer((4,), "int32"), C: T.Buffer((4,), "int32")',
+        ["for i in range(4):"],
+        "vi = T.axis.remap('S', [i])",
+        "C[vi] = A[vi] + 1",
+    )
+    Intrinsic("add_one_to_four", tirsched.parse(meaning)).register()
+    source = nest(
+        'Y: T.Buffer((2,), "int32"), X: T.Buffer((16,), "int32"), C: T.Buffer((2, 4), "int32")',
+        ["for o in range(2):", "for i in range(4):"],
+        "vo, vi = T.axis.remap('SS', [o, i])",
+        f"C[vo, vi] = X[{index}] + 1",
+    )
+    sch = tirsched.Schedule(tirsched.parse(source))
+    sch.tensorize(sch.get_loops(sch.get_block("b"))[1], "add_one_to_four")
+    starts, table = np.array([3, 1], "int32"), np.arange(16, dtype="int32")
+    assert_compiles_right(source, sch.program, Y=starts, X=table, C=np.zeros((2, 4), "int32"))

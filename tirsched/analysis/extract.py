@@ -93,26 +93,35 @@ def _store(scope: Scope, store: ir.Store) -> tuple[Item, ...]:
     # A scatter is modelled cell by cell, so what it reads must be read beforehand.
     items: list[Item] = []
     parts = []
-    for part in (store.value, *store.indices):
+    for part, extent in zip((store.value, *store.indices), (None, *store.buffer.shape)):
         parts.append(ir.Var("operand", part.dtype))
-        found, scope = _let(scope, parts[-1], part, store.location)
+        found, scope = _let(scope, parts[-1], part, store.location, extent)
         items += found
     return *items, describe_store(scope, replace(store, value=parts[0], indices=tuple(parts[1:])))
 
 
-def _let(scope: Scope, var: ir.Var, value: ir.Expr, location: ir.Location | None) -> Found:
+def _let(
+    scope: Scope,
+    var: ir.Var,
+    value: ir.Expr,
+    location: ir.Location | None,
+    extent: ir.Expr | None = None,
+) -> Found:
+    """With an `extent`, the value is a subscript of a dimension of that extent."""
     try:
         return (), scopes.bind(scope, var, value)
     except NotAffine:
-        return _temporary(scope, var, value, location)
+        return _temporary(scope, var, value, location, extent)
 
 
 @CACHES.memo()
-def _temporary(scope: Scope, var: ir.Var, value: ir.Expr, location: ir.Location | None) -> Found:
+def _temporary(
+    scope: Scope, var: ir.Var, value: ir.Expr, location: ir.Location | None, extent: ir.Expr | None
+) -> Found:
     buffer = ir.Buffer(var.name, (), value.dtype, "local")
     scope = scopes.allocate(scope, buffer)
     store = ir.Store(buffer, (), value, location)
-    statement = describe_store(scope, store, temporary=True)
+    statement = describe_store(scope, store, temporary=True, extent=extent)
     temporaries = {**scope.temporaries, var: buffer}
     intervals = {**scope.intervals, var: ScopeRanges(scope).of(value)}
     return (statement,), replace(scope, temporaries=temporaries, intervals=intervals)

@@ -25,9 +25,11 @@ _ONE, _ZERO = Index(poly.constant(1)), Index(poly.ZERO)
 _UNALLOCATED = Storage()
 
 
-def describe_store(scope: Scope, store: ir.Store, *, temporary: bool = False) -> Statement:
+def describe_store(
+    scope: Scope, store: ir.Store, *, temporary: bool = False, extent: ir.Expr | None = None
+) -> Statement:
     """A store that data may skip writes back the old value instead, and so does a scatter at
-    every cell but one.
+    every cell but one. A temporary that holds a subscript is told the dimension's `extent`.
     """
     if store.value.dtype != store.buffer.dtype:
         kinds = f"{store.value.dtype} in {store.buffer.name}, which holds {store.buffer.dtype}"
@@ -39,6 +41,7 @@ def describe_store(scope: Scope, store: ir.Store, *, temporary: bool = False) ->
     write = terms.access(store.buffer, store.indices, scope.domain, conditional, is_write=True)
     value = store.value if temporary else terms.ranges.converted(store.value)
     term = terms.term(value, scope.domain, conditional)
+    term = terms.in_bounds(term, value, extent) if extent else term
     tests = [] if temporary else [terms.term(g, scope.domain, False) for g in scope.guards]
     tests += [Operation("==", "bool", (index, Index(dim.value))) for dim, index in write.unknowns]
     scattered = tuple(dim for dim, _ in write.unknowns)
@@ -111,7 +114,8 @@ class _Terms:
                 values.append(self.scope.cases(index))
             except NotAffine:
                 dim = Dim("index", -INFINITY, INFINITY)
-                unknowns.append((dim, self.term(index, regions, conditional)))
+                term = self.term(index, regions, conditional)
+                unknowns.append((dim, self.in_bounds(term, index, extent)))
                 values.append(poly.everywhere(dim.value))
                 within = poly.intersect(within, _below(dim, self.scope.cases(extent)))
         storage = self.scope.storage.get(buffer, _UNALLOCATED)
@@ -119,6 +123,17 @@ class _Terms:
         return Access(
             self.statement, buffer, is_write, storage, pieces, tuple(unknowns), conditional
         )
+
+    def in_bounds(self, term: Term, index: ir.Expr, extent: ir.Expr) -> Term:
+        """A subscript `a + b`, in a signed type that holds a, b and the extent, with b >= 0.
+
+        If the sum overflows, it is out of bounds both as it is and wrapped to below zero.
+        """
+        if not isinstance(term, Operation) or not isinstance(index, ir.Binary) or index.op != "+":
+            return term
+        a, b, size = (self.ranges.of(expr) for expr in (index.a, index.b, extent))
+        is_held = a.join(b).join(size).fits(index.dtype) and not index.dtype.startswith("u")
+        return replace(term, fits=True) if is_held and max(a.low, b.low) >= 0 else term
 
     def term(self, expr: ir.Expr, regions: Sequence[Region], conditional: bool) -> Term:
         """`regions` is where `expr` is evaluated."""

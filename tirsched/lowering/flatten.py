@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
@@ -24,12 +25,19 @@ def with_calls(program: ir.Program) -> ir.Body:
 def from_zero(body: ir.Body) -> ir.Body:
     """Shifts the loops that will become thread indices or lanes."""
 
+    @cache
+    def rule() -> ir.IntegerRule:
+        """Seldom needed."""
+        told = ir.IntegerRule()
+        told.body(body)
+        return told
+
     def shift(stmt: ir.Stmt) -> ir.Stmt:
         if not isinstance(stmt, ir.For) or stmt.kind not in ("bound", "vectorized"):
             return stmt
         if ir.constant_value(stmt.start) == 0:
             return stmt
-        if ir.loads(stmt.start):
+        if rule().is_from_memory(stmt.start):
             if stmt.thread:
                 raise ScheduleError(f"bound loop {stmt.var.name} has a start that depends on data")
             return replace(stmt, kind="serial")
