@@ -105,6 +105,19 @@ def test_a_loop_variable_is_exact_wherever_its_loop_starts(step):
     assert_gives(runners(program, in_tvm=False), [np.array([10**9, 10**9 + 5], "int32")], expected)
 
 
+@pytest.mark.parametrize(("dtype", "step"), [("int64", 3), ("int64", -3), ("uint64", -3)])
+def test_a_stepped_variable_is_exact_beyond_64_bits(dtype, step):
+    program = function(
+        f'P: T.Buffer((2,), "{dtype}"), C: T.Buffer((7,), "int64")',
+        f"for k in range(P[0], P[1], {step}):\n    C[(k + k) % 7] += 1",
+    )
+    top = int(np.iinfo(dtype).max)
+    bounds = [top - 8, top][:: 1 if step > 0 else -1]
+    expected = np.bincount([2 * k % 7 for k in range(*bounds, step)], minlength=7).tolist()
+    ways = runners(program, in_tvm=False)[:2]  # TVM has no type for these
+    assert_gives(ways, [np.array(bounds, dtype)], expected)
+
+
 def test_tvm_is_given_exact_indices_in_a_type_that_holds_them():
     program = function(
         'P: T.Buffer((2,), "int8"), C: T.Buffer((7,), "int64")',

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tirsched import ir
 from tirsched.ir.ranges import Interval
 from tirsched.ir.spelling import converted, with_wrapping
-from tirsched.script.respelling import Respeller, widened
+from tirsched.script.respelling import Respeller
 
 # TVM schedules arithmetic on sizes in the type that they are declared in, and takes it not to
 # overflow. So it stays in that type, unless even sizes this small could overflow it.
@@ -20,7 +20,7 @@ def with_wide_indices(program: ir.Program) -> ir.Body:
     known.ranges.variables.update(dict.fromkeys(program.sizes, _MODEST_SIZES))
 
     def wide(expr: ir.Expr, modulo: str | None = None) -> ir.Expr:
-        return widened(expr, with_wrapping(expr), known.ranges, modulo)
+        return known.widened(expr, with_wrapping(expr), modulo)
 
     def value(expr: ir.Expr) -> ir.Expr:
         return converted(wide(expr, expr.dtype), expr.dtype)

@@ -41,6 +41,12 @@ class IntegerRule:
     def __init__(self) -> None:
         self._from_memory: set[Var] = set()
 
+    def with_loaded(self, var: Var) -> IntegerRule:
+        """A copy, for which one more variable comes from memory."""
+        other = IntegerRule()
+        other._from_memory = {*self._from_memory, var}
+        return other
+
     def index(self, expr: Expr) -> Expr:
         return self._decided(expr, True)[0]
 

@@ -3,9 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tirsched.ir import Body, Const, Expr, For, Location, Var, constant_value, index_op, loads
+from tirsched.ir import (
+    Binary,
+    Body,
+    Const,
+    Expr,
+    For,
+    Location,
+    Var,
+    constant_value,
+    index_op,
+    loads,
+)
+from tirsched.ir.spelling import converted
 from tirsched.script.declarations import in_type
 from tirsched.script.respelling import Respeller
 from tirsched.script.values import Loop
@@ -20,13 +32,34 @@ class OpenLoop:
     counter: Var  # the variable of the For
     start: Expr
     extent: Expr
-    value: Expr  # of `var`, in terms of `counter`
+    first: Expr  # the first value of `var`
 
     def close(self, body: Body, respeller: Respeller, location: Location | None) -> For:
         if self.var is not self.counter:
-            body = respeller.substituted(body, self.var, self.value)
+            value = index_op("+", self.first, index_op("*", self.counter, self.loop.step))
+            if respeller.rule.is_from_memory(value) and not respeller.can_be_data(body, self.var):
+                body = (self._once(body, respeller, location),)
+            else:
+                body = respeller.substituted(body, self.var, value)
         marks = self.loop.kind, self.loop.thread, self.loop.annotations
         return For(self.counter, self.start, self.extent, body, *marks, location)
+
+    def _once(self, body: Body, respeller: Respeller, location: Location | None) -> For:
+        """A loop of one iteration is the only text that makes an exact index of a loaded value."""
+        first, step = self.first, self.loop.step
+        is_natural = first.dtype == "uint64" and (step > 0 or self.loop.stop.dtype[0] == "u")
+        dtype = "uint64" if is_natural else "int64"
+        one, stride = Const(1, dtype), Const(abs(step), dtype)
+        distance = Binary("*", converted(self.counter, dtype), stride)
+        value = Binary("+" if step > 0 else "-", converted(first, dtype), distance)
+        var = self.var
+        # The neighbour on the side of the stop is sure to lie within the type.
+        start, stop = value, Binary("+", value, one)
+        if step < 0:
+            start, stop, var = Binary("-", value, one), value, replace(var)
+            respeller.define_stepped(var, first, respeller.rule.index(self.loop.stop))
+            body = respeller.substituted(body, self.var, index_op("+", var, 1))
+        return For(var, start, respeller.rule.extent(start, stop), body, location=location)
 
 
 def open_loop(name: str, loop: Loop, respeller: Respeller, let: Callable[[Expr], Var]) -> OpenLoop:
@@ -42,10 +75,9 @@ def open_loop(name: str, loop: Loop, respeller: Respeller, let: Callable[[Expr],
     start, extent = in_type(start, loop.dtype), in_type(extent, loop.dtype)
     respeller.define_loop(counter, start, extent)
     if loop.step == 1:
-        return OpenLoop(loop, counter, counter, start, extent, counter)
+        return OpenLoop(loop, counter, counter, start, extent, start)
     if loads(first):  # the body may change what it reads
         first = respeller.named(first, let)
-    value = index_op("+", first, index_op("*", counter, loop.step))
     var = Var(name, loop.dtype)
-    respeller.define_stepped(var, value)
-    return OpenLoop(loop, var, counter, start, extent, value)
+    respeller.define_stepped(var, first, stop)
+    return OpenLoop(loop, var, counter, start, extent, first)

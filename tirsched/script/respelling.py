@@ -40,9 +40,10 @@ class _Ranges(Ranges):
 class Respeller:
     """What it takes has its `exact` flags as they are meant. What it gives means that as text."""
 
-    def __init__(self) -> None:
-        self.rule = ir.IntegerRule()
-        self.ranges = _Ranges()
+    def __init__(self, rule: ir.IntegerRule | None = None, ranges: _Ranges | None = None) -> None:
+        self.rule = rule or ir.IntegerRule()
+        self.ranges = ranges or _Ranges()
+        self.widened = Widener(self.ranges)
 
     def define_loop(self, var: Var, start: Expr, extent: Expr) -> None:
         first, stop = (
@@ -50,8 +51,8 @@ class Respeller:
         )
         self.ranges.define(var, Interval(first.low, max(first.low, stop.high - 1)))
 
-    def define_stepped(self, var: Var, value: Expr) -> None:
-        self.ranges.define(var, self.ranges.of(value))
+    def define_stepped(self, var: Var, start: Expr, stop: Expr) -> None:
+        self.ranges.define(var, self.ranges.of(start).join(self.ranges.of(stop)))
 
     def define_axis(self, var: Var, binding: Expr) -> None:
         self.ranges.define(var, self.ranges.of(self.rule.define(var, binding, is_index=True)))
@@ -68,11 +69,11 @@ class Respeller:
         return var
 
     def index(self, expr: Expr, modulo: str | None = None) -> Expr:
-        return widened(expr, self.rule.index(expr), self.ranges, modulo)
+        return self.widened(expr, self.rule.index(expr), modulo)
 
     def data(self, expr: Expr) -> Expr:
         """For a store or a name, which converts it to its type."""
-        wide = widened(expr, self.rule.data(expr), self.ranges, expr.dtype)
+        wide = self.widened(expr, self.rule.data(expr), expr.dtype)
         return converted(wide, expr.dtype)
 
     def offset(self, start: Expr, index: Expr, extent: Expr) -> Expr:
@@ -83,7 +84,7 @@ class Respeller:
     def named(self, index: Expr, name: Callable[[Expr], Var]) -> Var:
         """Evaluates an index once. `name` makes a named value."""
         index = self.rule.index(index)
-        value = widened(index, self.rule.data(index), self.ranges)
+        value = self.widened(index, self.rule.data(index))
         return name(value if self.ranges.of(value).fits(value.dtype) else _as_int64(value))
 
     def header(self, expr: Expr, name: Callable[[Expr], Var]) -> Expr:
@@ -110,6 +111,12 @@ class Respeller:
         span = Binary("-", converted(high, "uint64"), converted(low, "uint64"))
         count = Binary("+", Binary("//", Binary("-", span, one), divisor), one)
         return Select(_less(low, high), Cast("int64", count), Const(0, "int64"))
+
+    def can_be_data(self, body: ir.Body, var: Var) -> bool:
+        """Whether 64 bits keep the indices of `body` exact, if a loop's variable came from memory."""
+        trial = Respeller(self.rule.with_loaded(var), self.ranges)
+        trial._body(self.rule.body(body))
+        return not trial.widened.may_overflow
 
     def substituted(self, body: ir.Body, var: Var, value: Expr) -> ir.Body:
         """`body` with an index in the place of a loop's variable."""
@@ -153,34 +160,48 @@ class Respeller:
         return first, self.rule.extent(first, stop)
 
 
-def widened(expr: Expr, text: Expr, ranges: Ranges, modulo: str | None = None) -> Expr:
-    """`expr`, in int64 wherever it is exact and `text`, which is spelled alike, could wrap.
+class Widener:
+    def __init__(self, ranges: Ranges) -> None:
+        self.ranges = ranges
+        self.may_overflow = False  # whether even 64 bits may have been too few
 
-    With `modulo`, only the bits of that type are wanted of the result.
-    """
-    parts, texts = ir.operands(expr), ir.operands(text)
-    if not parts:
-        return expr
-    name = operation_name(expr)
-    is_modular = name in _MODULAR and (not is_exact(expr) or modulo == expr.dtype)
-    moduli = [expr.dtype if is_modular else None] * len(parts)
+    def __call__(self, expr: Expr, text: Expr, modulo: str | None = None) -> Expr:
+        """`expr`, in int64 wherever it is exact and `text`, which is spelled alike, could wrap.
+
+        With `modulo`, only the bits of that type are wanted of the result.
+        """
+        parts, name = ir.operands(expr), operation_name(expr)
+        if not parts:
+            return expr
+        new = tuple(map(self, parts, ir.operands(text), _moduli(expr, modulo)))
+        grows = any(a.dtype != b.dtype for a, b in zip(new, parts))
+        if is_exact(expr) and not is_exact(text) and modulo != expr.dtype:
+            values = unwrapped(expr, [self.ranges.of(part) for part in parts])
+            is_cramped = dtypes.bits(expr.dtype) < 64 or expr.dtype == "uint64" and name in _SIGNED
+            grows = grows or is_cramped and not values.fits(expr.dtype)
+            self.may_overflow |= not (modulo or values.fits("int64" if grows else expr.dtype))
+        if not grows or isinstance(expr, Load) or isinstance(expr, Cast) and not expr.exact:
+            return ir.with_operands(expr, new)
+        wide = [part if part.dtype == "bool" else _as_int64(part) for part in new]
+        if name in ("<<", ">>"):
+            wide[1] = index_op("%", wide[1], shift_modulus(expr.dtype))
+        result = wide[0] if isinstance(expr, Cast) else ir.with_operands(expr, tuple(wide))
+        wraps = isinstance(expr, Binary | Call) and not expr.exact
+        return converted(result, expr.dtype) if wraps or modulo == expr.dtype else result
+
+
+def _moduli(expr: Expr, modulo: str | None) -> list[str | None]:
+    """For each operand, the type whose bits are wanted of it."""
     if isinstance(expr, Load):
-        moduli = [_subscript_modulus(extent) for extent in expr.buffer.shape]
-    new = tuple([widened(a, b, ranges, m) for a, b, m in zip(parts, texts, moduli)])
-    would_wrap = is_exact(expr) and not is_exact(text) and modulo != expr.dtype
-    is_cramped = dtypes.bits(expr.dtype) < 64 or expr.dtype == "uint64" and name in _SIGNED
-    grows = would_wrap and is_cramped and not _fits(expr, ranges)
-    grows = grows or any(a.dtype != b.dtype for a, b in zip(new, parts))
-    if not grows or isinstance(expr, Load) or isinstance(expr, Cast) and not expr.exact:
-        return ir.with_operands(expr, new)
-    if isinstance(expr, Cast):
-        return _as_int64(new[0])
-    wide = [part if part.dtype == "bool" else _as_int64(part) for part in new]
-    if name in ("<<", ">>"):
-        wide[1] = index_op("%", wide[1], shift_modulus(expr.dtype))
-    result = ir.with_operands(expr, tuple(wide))
-    wraps = isinstance(expr, Binary | Call) and not expr.exact
-    return converted(result, expr.dtype) if wraps else result
+        return [_subscript_modulus(extent) for extent in expr.buffer.shape]
+    is_modular = operation_name(expr) in _MODULAR
+    if is_modular and (not is_exact(expr) or modulo == expr.dtype):
+        modulo = expr.dtype
+    elif modulo and is_exact(expr) and (is_modular or isinstance(expr, Cast)):
+        modulo = "int64"
+    else:
+        modulo = None
+    return [modulo] * len(ir.operands(expr))
 
 
 def _fits(operation: Expr, ranges: Ranges) -> bool:
@@ -192,10 +213,10 @@ def _as_int64(expr: Expr) -> Expr:
     return ir.as_type(expr, "int64")
 
 
-def _subscript_modulus(extent: Expr) -> str | None:
-    """A subscript is in bounds, so if int32 holds the extent, it holds the subscript."""
+def _subscript_modulus(extent: Expr) -> str:
+    """A subscript is in bounds, so a type that holds the extent holds the subscript."""
     extent = plain_index(extent)
-    return "int32" if isinstance(extent, Var | Const) and extent.dtype == "int32" else None
+    return "int32" if isinstance(extent, Var | Const) and extent.dtype == "int32" else "int64"
 
 
 def _less(a: Expr, b: Expr) -> Expr:

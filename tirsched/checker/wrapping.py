@@ -1,0 +1,66 @@
+"""Data that grows with a symbolic size, such as `i * 4` for `i < n`, and may therefore wrap.
+
+The proof takes such a value for affine if sizes within `SIZE_LIMITS` cannot make it wrap. Each call
+is checked for what that needs, which is usually far less:
+
+    no instance exists in which value < least or value > greatest, for the value's type
+"""
+
+from __future__ import annotations
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import Model, Scope
+from tirsched.analysis.parameters import Parameter
+from tirsched.analysis.scope import ScopeRanges
+from tirsched.ir.printer import print_expr
+from tirsched.polyhedra import INFINITY, NotAffine
+from tirsched.polyhedra.caches import CACHES
+
+
+def wrapping_requirements(*models: Model) -> list[ir.Requirement]:
+    found: dict[ir.Expr, ir.Requirement] = {}
+    for model in (model for model in models if ir.Program("", model.params, ()).sizes):
+        for site in model.sites:
+            if isinstance(site.node, ir.Store | ir.Let):
+                for needed in _requirements(site.outside, site.node.value):
+                    found.setdefault(needed.condition, needed)
+    return list(found.values())
+
+
+@CACHES.memo()
+def _requirements(scope: Scope, value: ir.Expr) -> tuple[ir.Requirement, ...]:
+    found = []
+    for expr in ir.subexpressions(ScopeRanges(scope).converted(value)):
+        wraps = isinstance(expr, ir.Binary | ir.Call | ir.Cast) and not expr.exact
+        if wraps and expr.dtype in ir.dtypes.INDEX_TYPES and (bad := _wrapping_sizes(scope, expr)):
+            message = f"the sizes are too large: {print_expr(expr)} must fit in {expr.dtype}"
+            found.append(ir.Requirement(ir.negate(scope.condition(bad)), message))
+    return tuple(found)
+
+
+def _wrapping_sizes(scope: Scope, expr: ir.Expr) -> list[poly.Region]:
+    """The parameters, within their own types, for which a value that is taken for affine wraps."""
+    try:
+        cases = scope.cases(expr)
+    except NotAffine:
+        return []
+    if INFINITY not in map(abs, poly.hull(cases)):
+        return []
+    least, greatest = ir.dtypes.integer_range(expr.dtype)
+    outside = [
+        side
+        for where, form in cases
+        for side in (where.where(form, high=least - 1), where.where(form, low=greatest + 1))
+    ]
+    found = []
+    for region in poly.intersect(scope.domain, outside):
+        loops = poly.in_order(dim for dim in region.dims if not isinstance(dim, Parameter))
+        typed = region.satisfying(
+            (dim.value, *ir.dtypes.integer_range(dim.expr.dtype))
+            for dim in region.dims
+            if isinstance(dim, Parameter) and isinstance(dim.expr, ir.Var)
+        )
+        if not poly.is_empty(typed):
+            found += poly.project(poly.EVERYWHERE, region, loops)
+    return poly.simplified_union(found, [poly.EVERYWHERE])
