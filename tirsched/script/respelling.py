@@ -113,7 +113,7 @@ class Respeller:
         return Select(_less(low, high), Cast("int64", count), Const(0, "int64"))
 
     def can_be_data(self, body: ir.Body, var: Var) -> bool:
-        """Whether 64 bits keep the indices of `body` exact, if a loop's variable came from memory."""
+        """Whether 64 bits would keep the indices of `body` exact, if `var` came from memory."""
         trial = Respeller(self.rule.with_loaded(var), self.ranges)
         trial._body(self.rule.body(body))
         return not trial.widened.may_overflow
