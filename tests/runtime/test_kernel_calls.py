@@ -307,11 +307,9 @@ def test_threads_in_this_process_follow_the_environment_and_survive_a_fork():
     import os, sys
     sys.modules["torch"] = None
     import numpy as np
-    from tirsched.codegen import compile_placed
-    from tirsched.script import parse
-    from tirsched.hardware.target import Target
+    import tirsched
 
-    kernel = compile_placed(parse(sys.argv[1]), Target.resolve("cpu"))
+    kernel = tirsched.build(tirsched.parse(sys.argv[1]))
     a, b = np.ones((52, 9), "float32"), np.zeros((50, 18), "float32")
     before = len(os.listdir("/proc/self/task"))
     kernel(a, b, 1)

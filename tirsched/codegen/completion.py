@@ -11,7 +11,7 @@ from dataclasses import replace
 from tirsched import ir
 from tirsched.codegen.values import Value
 from tirsched.ir.ranges import Interval, Ranges, operation_name, type_range
-from tirsched.polyhedra.widths import RING, Widths
+from tirsched.polyhedra.widths import RING, Widths, has_width
 
 
 class EmittedRanges(Ranges):
@@ -24,6 +24,31 @@ class EmittedRanges(Ranges):
     def variable(self, var: ir.Var) -> Interval:
         value = self._lookup(var)
         return Interval(value.low, value.high)
+
+
+def is_complete(placed: ir.Program) -> bool:
+    """Whether every access has its offset, and every loop and integer operation its width."""
+    pending = [needed.condition for needed in placed.requirements]
+    for stmt in ir.walk(*placed.body):
+        if isinstance(stmt, ir.For) and not stmt.width:
+            return False
+        if isinstance(stmt, ir.Store):
+            pending += ir.Load(stmt.buffer, stmt.indices, stmt.offset), stmt.value
+        else:
+            pending += ir.expressions(stmt)
+    while pending:
+        expr = pending.pop()
+        if lacks_its_form(expr):
+            return False
+        pending += [expr.offset] if isinstance(expr, ir.Load) and expr.offset else ir.operands(expr)
+    return True
+
+
+def lacks_its_form(expr: ir.Expr) -> bool:
+    """Whether a node needs an offset or a width, and has none."""
+    if isinstance(expr, ir.Load):
+        return expr.offset is None
+    return not isinstance(expr, ir.Var | ir.Const) and expr.width is None and has_width(expr)
 
 
 class Completion(Widths):

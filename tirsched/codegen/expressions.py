@@ -10,7 +10,7 @@ from tvm import tirx
 from tirsched import ir
 from tirsched.codegen import nodes
 from tirsched.codegen.code import Cell, Code
-from tirsched.codegen.completion import Completion, EmittedRanges
+from tirsched.codegen.completion import Completion, EmittedRanges, lacks_its_form
 from tirsched.codegen.floats import Floats
 from tirsched.codegen.integers import Integers, from_bool
 from tirsched.codegen.nodes import Node
@@ -68,7 +68,7 @@ class Translator:
 
     def _evaluate(self, expr: ir.Expr) -> tuple[Value, int]:
         """The value and its depth. Compilers overflow their stacks on deep ones, so we cut them."""
-        if _is_incomplete(expr):
+        if lacks_its_form(expr):  # so it is not the program's
             expr = self.completion.expression(expr)
         if isinstance(expr, ir.Select) or isinstance(expr, ir.Binary) and expr.op in LOGICAL:
             value, depth = self._choice(expr)
@@ -265,13 +265,6 @@ class Translator:
         arms = (nodes.sequence([*setup, cell.write(node)]) for setup, node in zip(setups, results))
         self.code.add(tirx.IfThenElse(test, *arms))
         return cell.read()
-
-
-def _is_incomplete(expr: ir.Expr) -> bool:
-    """Whether it was made here. Whatever a placed program holds is complete."""
-    if isinstance(expr, ir.Load):
-        return expr.offset is None
-    return not isinstance(expr, ir.Var | ir.Const) and expr.width is None and has_width(expr)
 
 
 def _as_one_choice(outer: ir.Select) -> ir.Select:

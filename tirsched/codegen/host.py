@@ -10,6 +10,7 @@ from tvm import tirx
 from tirsched import ir
 from tirsched.codegen import nodes
 from tirsched.codegen.arguments import Arguments
+from tirsched.codegen.completion import is_complete
 from tirsched.codegen.emitter import Emitter
 from tirsched.codegen.names import is_exportable
 from tirsched.codegen.nodes import Node
@@ -24,6 +25,8 @@ _IMPOSSIBLE_BYTES = 2**62
 
 class HostEmitter(Emitter):
     def __init__(self, program: ir.Program, target: Target) -> None:
+        if not is_complete(program):
+            raise ValueError("code is generated only from a program with its offsets and widths")
         super().__init__(target, helpers={})
         self.program = program
 

@@ -25,7 +25,7 @@ def strides(buffer: Buffer) -> tuple[Expr, ...]:
 
 
 def offset(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
-    """A cell's distance from the first, in cells. In a fragment, the number of its register."""
+    """The distance of a cell in bounds from the first. In a fragment, its register's number."""
     if buffer.fragment:
         return fragments.register_of(buffer, indices)
     terms = list(zip(indices, strides(buffer), strict=True))
@@ -50,8 +50,10 @@ def _swizzled(buffer: Buffer, row: Expr, column: Expr) -> list[tuple[Expr, Expr]
     panel, chunks = panel_cells(buffer), buffer.swizzle // 16
     phase = index_op("&", index_op("//", row, SWIZZLE_ROWS // chunks), chunks - 1)
     within = index_op("^", index_op("&", column, panel - 1), index_op("*", phase, panel // chunks))
+    has_one_panel = constant_value(buffer.shape[-1]) == panel
+    number = integer(0) if has_one_panel else index_op("//", column, panel)
     return [
-        (index_op("//", column, panel), index_op("*", buffer.shape[-2], panel)),
+        (number, index_op("*", buffer.shape[-2], panel)),
         (row, integer(panel)),
         (within, integer(1)),
     ]

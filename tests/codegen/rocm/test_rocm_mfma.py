@@ -18,6 +18,7 @@ from tirsched.hardware.builtin import matrices, mfma
 from tirsched.hardware.builtin.variants import Variant
 from tirsched.hardware.target import Target
 from tirsched.intrinsics import Intrinsic, Operand, lookup
+from tirsched.lowering.arithmetic import with_machine_arithmetic
 from tirsched.simulator.arithmetic import numpy_type
 
 INSTRUCTIONS = {
@@ -293,6 +294,7 @@ def test_a_plain_load_reads_the_lanes_own_register(gpu):
     program = ir.Program("own", (source, result), (laid_out(launch),))
     a, got = np.arange(32 * 48, dtype="float16").reshape(32, 48), np.zeros(shapes[2], "float16")
     # The call stays, so it fills the registers in the order of its record's table.
-    gpu.adopt(compile_placed(program, Target("rocm", "gfx942")))(a, got)
+    target = Target("rocm", "gfx942")
+    gpu.adopt(compile_placed(with_machine_arithmetic(program, target), target))(a, got)
     number, i, j, element = np.indices(got.shape)
     np.testing.assert_array_equal(got, a[i * 16 + number % 16, j * 16 + number // 16 * 4 + element])
