@@ -8,9 +8,10 @@ import pytest
 from support.arrays import assert_same, copy_arguments, random_arguments
 from support.launches import EVERYWHERE, build, placed, with_alignment
 
+import tirsched
 from tirsched import ir
-from tirsched.codegen.emitter import MAX_UNROLLED_STATEMENTS
 from tirsched.errors import ScheduleError
+from tirsched.lowering.unrolling import MAX_UNROLLED_STATEMENTS
 from tirsched.simulator import execute
 
 # Each writes its own row of B and reads what it likes of A. `k` is 3 and `I` is an index buffer.
@@ -251,11 +252,16 @@ for io, jo in T.grid(16, 4):
     np.testing.assert_array_equal(c, a @ b)
 
 
-@pytest.mark.parametrize("where", ["cpu", "cuda"])
-def test_unrolling_has_a_limit(where):
-    body = "for i in T.unroll(1000):\n for j in T.unroll(1000): A[i, j] = 0.0"
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_unrolling_has_a_limit(target):
+    outer = "range(2)" if target == "cpu" else 'T.thread_binding(2, thread="threadIdx.x")'
+    body = f"""\
+for t in {outer}:
+    for i in T.unroll(1000):
+        for j in T.unroll(1000):
+            A[t, i, j] = 0.0"""
     with pytest.raises(ScheduleError, match=f"unrolling i .* limit is {MAX_UNROLLED_STATEMENTS}"):
-        build(function("A: T.Buffer((1000, 1000))", body), where)
+        tirsched.build(tirsched.parse(function("A: T.Buffer((2, 1000, 1000))", body)), target)
 
 
 @pytest.mark.parametrize("where", EVERYWHERE)

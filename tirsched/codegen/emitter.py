@@ -20,7 +20,6 @@ from tirsched.ir import layout
 from tirsched.ir.ranges import Interval
 from tirsched.polyhedra.widths import counter_type
 
-MAX_UNROLLED_STATEMENTS = 16384
 _UNSIGNED = ir.Width("uint64")  # TVM has no such ramps
 _WIDEST_VECTOR = 64  # lanes; LLVM is slow on more, and gains nothing
 
@@ -171,7 +170,6 @@ class Emitter(Translator):
             self.variables[loop.var] = start
             self.code.add(self.body(loop.body))
         elif count and loop.kind == "unrolled":
-            _check_expansion(loop)
             self.unrolled_loop(loop, start, count)
         elif count and loop.kind == "vectorized" and is_scalar and loop.width != _UNSIGNED:
             self.vector_loop(loop, start, count)
@@ -248,19 +246,3 @@ class Emitter(Translator):
             self.counted_loop(loop, start, constant(count))
         else:
             self.code.add(*attempt)
-
-
-def _check_expansion(loop: ir.For) -> None:
-    total = 0
-    pending: list[tuple[ir.Stmt, int]] = [(loop, 1)]
-    while pending:
-        stmt, copies = pending.pop()
-        if isinstance(stmt, ir.For) and stmt.kind == "unrolled":
-            copies *= max(ir.constant_value(stmt.extent) or 1, 1)
-        pending.extend((child, copies) for child in ir.children(stmt))
-        total += 0 if ir.children(stmt) else copies
-    if total > MAX_UNROLLED_STATEMENTS:
-        raise ScheduleError(
-            f"unrolling {loop.var.name} would make {total} statements, and the limit is "
-            f"{MAX_UNROLLED_STATEMENTS}: split the loop and unroll the inner part"
-        )

@@ -30,6 +30,7 @@ from tirsched.lowering.registers import with_register_reads
 from tirsched.lowering.shared_pool import with_shared_pools
 from tirsched.lowering.stages import pipelined
 from tirsched.lowering.thread_reductions import with_thread_reductions
+from tirsched.lowering.unrolling import require_modest_unrolling
 from tirsched.lowering.virtual_threads import without_virtual_threads
 from tirsched.lowering.warp_reductions import with_warp_reductions
 from tirsched.polyhedra import Simplifier
@@ -104,6 +105,8 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
     program = then(with_register_reads(program))
     program = then(pipelined(program.body))
     program = tidy(without_virtual_threads(program.body))
+    if target:
+        require_modest_unrolling(program.body)  # before lanes become unrolled loops too
     program = then(with_layouts(program.body))
     if target:
         program = then(with_meanings(program, target))
