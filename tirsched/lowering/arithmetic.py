@@ -8,9 +8,11 @@ from tirsched import ir
 from tirsched.hardware.target import Target
 from tirsched.ir.printer import print_expr
 from tirsched.ir.ranges import Ranges
+from tirsched.ir.recursion import deep_recursion
 from tirsched.polyhedra.widths import Widths
 
 
+@deep_recursion
 def with_machine_arithmetic(program: ir.Program, target: Target | None) -> ir.Program:
     """Whatever the program has of either is worked out afresh.
 
