@@ -8,11 +8,10 @@ the same cells.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
-
-import numpy as np
 
 from tirsched import ir, polyhedra
 from tirsched.errors import ScheduleError
@@ -219,6 +218,10 @@ class _Attempt:
         """The number of the nest's iteration that does what the meaning's current one does."""
         theirs, ours = self.iterations[statement]
         columns = [c for pair in self.pairs[statement] for c in self._columns(*pair, placements)]
+        if len(theirs) == len(ours) and theirs.active.all() and ours.active.all():
+            point = ours.point(theirs.number)  # in the same order, which needs no tables
+            if all(column[1].substitute(point) == column[0] for column in columns):
+                return theirs.number
         wanted = theirs.table([column[0] for column in columns])
         found = ours.table([column[1] for column in columns])
         if len(theirs) == len(ours):
@@ -290,11 +293,24 @@ def _reach(nest: Nest, accesses: list[tuple[ir.Load, Iterations]]) -> list[_Reac
             if (fixed - base).terms:
                 both = f"{print_expr(accesses[0][0])} and {print_expr(access)}"
                 raise _Mismatch(_BUFFERS, f"{both} are not in one tile, as the intrinsic's are")
-            offsets.append(iterations.table([moving + (fixed - base)])[iterations.active])
-        low, high = int(np.concatenate(offsets).min()), int(np.concatenate(offsets).max())
+            offsets += _extremes(moving + (fixed - base), iterations)
+        low, high = min(offsets), max(offsets)
         loops = polyhedra.in_order(frozenset().union(*(moving.dims for moving, _ in parts)))
         result.append(_Reach(base + low, high - low + 1, tuple(loops)))
     return result
+
+
+def _extremes(form: Affine, iterations: Iterations) -> list[int]:
+    """A linear form has them at corners of a box, and a large tile is slow to enumerate."""
+    is_box = len(iterations) == math.prod(iterations.extents) and iterations.active.all()
+    if form.has_quotient or not is_box:
+        values = iterations.table([form])[iterations.active]
+        return [int(values.min()), int(values.max())]
+    sides = list(zip(iterations.dims, iterations.lows, iterations.extents))
+    return [
+        form.evaluate({d: low + (n - 1) * (form.terms.get(d, 0) * sign > 0) for d, low, n in sides})
+        for sign in (-1, 1)
+    ]
 
 
 def _describe_extents(buffer: ir.Buffer, reached: list[_Reach], sizes: list[int]) -> str:
