@@ -45,7 +45,7 @@ def check(program: Program, target: str | None = None, *, arch: str | None = Non
     findings = []
     try:
         for fault in _faults(with_reference(program), machine):
-            findings.append(explained(fault).finding())
+            findings.append(fault.finding())
     except Undecided as error:
         findings.append(Finding("undecided", "undecided", str(error)))
     except ScheduleError as error:
@@ -58,12 +58,13 @@ def _faults(program: Program, target: Target | None) -> Iterator[Fault]:
         summary = "a step was taken unchecked, so the result is not proved to be the original's"
         yield Fault("unchecked", summary, severity="warning")
     faults = list(program_faults(program))
-    yield from faults
+    yield from (explained(fault, program) for fault in faults)
     yield from label_faults(model_of(program), program.reference)
     if target:
         yield from unhonoured(program)
         if not any(fault.is_fatal for fault in faults):
-            yield from (f for f in lowering.lower(program, target).faults() if f.is_fatal)
+            placement = lowering.lower(program, target)
+            yield from (explained(f, placement.program) for f in placement.faults() if f.is_fatal)
 
 
 @deep_recursion
@@ -88,7 +89,8 @@ def _placed(program: Program, target: Target) -> Program:
     placement = lowering.lower(program, target)
     for fault in placement.faults():
         if fault.kind in ("limit", "contract") and fault.severity == "error":
-            raise explained(fault).error()  # it could not even be compiled or launched
+            # It could not even be compiled or launched.
+            raise explained(fault, placement.program).error()
     return placement.program
 
 

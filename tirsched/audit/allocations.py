@@ -13,6 +13,7 @@ from tirsched import ir
 from tirsched.analysis import model_of
 from tirsched.checker import Fault
 from tirsched.checker.independence import can_be_private, race_on
+from tirsched.diagnostics import explained
 
 
 def risky_moves(program: ir.Program) -> list[tuple[ir.Allocate, ir.For]]:
@@ -43,7 +44,7 @@ def unshielded_races(
             if not (race := race_on(model.site(loop), buffer)):
                 continue
             if stays(buffer) or any(loop not in path for path in uses):
-                yield buffer, race
+                yield buffer, explained(race, program)
             elif loop not in _loops_entered(uses):
                 yield buffer, replace(race, severity="undecided")
 

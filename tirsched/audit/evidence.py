@@ -15,8 +15,9 @@ from tirsched import polyhedra as poly
 from tirsched.analysis import Model, Statement, model_of
 from tirsched.audit.evaluation import Budget, Evaluator, NoValue, OverBudget, Uninitialised
 from tirsched.audit.inputs import SEEDS, Inputs
-from tirsched.audit.suspects import Cell, downstream, fixed_sizes, sample, sizes_to_try
+from tirsched.audit.suspects import Cell, fixed_sizes, sample, sizes_to_try
 from tirsched.checker.faults import cell_text, details, who
+from tirsched.diagnostics.downstream import downstream
 from tirsched.errors import Event, SimulationError, Witness
 from tirsched.simulator import execute
 
@@ -58,7 +59,8 @@ class Search:
         return None
 
     def _try(self, inputs: Inputs, suspect: Witness | None) -> Evidence | None:
-        leads = downstream(self.new, inputs, suspect) if suspect else ()
+        sizes = {dim: value.constant for dim, value in fixed_sizes(self.new, inputs).items()}
+        leads = downstream(self.new, sizes, suspect) if suspect else ()
         suspected = list(islice(leads, _CELLS_AT_A_TIME))
         cells: Iterable[Cell] = (*suspected, *sample(self.old, self.new, inputs))
         if _is_small(self.old, inputs) and _is_small(self.new, inputs):

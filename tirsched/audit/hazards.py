@@ -11,6 +11,7 @@ from tirsched.analysis import Access, Model, model_of
 from tirsched.checker import Fault
 from tirsched.checker.bounds import bounds_faults
 from tirsched.checker.independence import independence_faults
+from tirsched.diagnostics import explained
 from tirsched.errors import IllegalSchedule, ScheduleError, Undecided
 from tirsched.lowering import place
 from tirsched.polyhedra import INFINITY, Dim, Region
@@ -22,7 +23,7 @@ def hazards(before: ir.Program, after: ir.Program, *, proved: bool) -> Iterator[
     Threads may share a reduction, so their races are sure only once the claims are `proved`.
     """
     old, new = model_of(before), model_of(after)
-    yield from _bounds(old, new)
+    yield from (explained(fault, after) for fault in _bounds(old, new))
     inherited = None
     for fault in independence_faults(new, after.reference, placed=False):
         loop = _loop(new, fault)
@@ -33,8 +34,9 @@ def hazards(before: ir.Program, after: ir.Program, *, proved: bool) -> Iterator[
             inherited = {_race_key(old, known) for known in faults}
         key = _race_key(new, fault)
         if key not in inherited:
-            is_familiar = any(key[0] == known[0] for known in inherited)
-            yield _doubted(fault, "the original has a race there too") if is_familiar else fault
+            if any(key[0] == known[0] for known in inherited):
+                fault = _doubted(fault, "the original has a race there too")
+            yield explained(fault, after)
 
 
 def check_placement(before: ir.Program, after: ir.Program) -> None:
@@ -86,14 +88,10 @@ def _bounds(old: Model, new: Model) -> Iterator[Fault]:
     for fault in bounds_faults(new):
         assert fault.witness
         action = fault.witness.events[0].action
-        if not inherited and fault.is_fatal:
+        if not inherited:
             yield fault
         elif not _strays_as_before(old, new, fault, is_write=action == "writes"):
-            if fault.is_fatal:
-                yield _doubted(fault, "the original goes out of bounds too, though elsewhere")
-            else:
-                reason = "an access stays in bounds only if the data allow it"
-                yield replace(fault, summary=reason, severity="undecided")
+            yield _doubted(fault, "the original goes out of bounds too, though elsewhere")
 
 
 def _strays_as_before(old: Model, new: Model, fault: Fault, is_write: bool) -> bool:
@@ -106,6 +104,7 @@ def _strays_as_before(old: Model, new: Model, fault: Fault, is_write: bool) -> b
             for statement in model.statements
             for access in statement.accesses
             if access.is_write == is_write
+            and not access.conditional  # it may never happen
             and (
                 access.buffer is model.params[key]
                 if isinstance(key, int)
@@ -119,15 +118,10 @@ def _strays_as_before(old: Model, new: Model, fault: Fault, is_write: bool) -> b
         return False
     cell = [Dim("cell", -INFINITY, INFINITY) for _ in range(ranks.pop())]
     try:
-        for access in mine:
-            # What only data can bring about excuses nothing that is sure to happen.
-            excuses = [a for a in theirs if access.conditional or not a.conditional]
-            allowed = [region for excuse in excuses for region in _strays(excuse, cell)]
-            if poly.subtract(_strays(access, cell), allowed):
-                return False
+        allowed = [region for access in theirs for region in _strays(access, cell)]
+        return not any(poly.subtract(_strays(access, cell), allowed) for access in mine)
     except Undecided:
         return False
-    return True
 
 
 def _strays(access: Access, cell: list[Dim]) -> list[Region]:

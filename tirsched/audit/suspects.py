@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-from collections import deque
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -17,7 +16,6 @@ from tirsched.polyhedra import Affine, Dim
 Cell: TypeAlias = tuple[int, tuple[int, ...]]  # a parameter's position, and indices
 
 _OTHER_SIZES = (5, 3, 7, 4)
-_MAX_HOPS = 64
 _RANDOM_CELLS = 4
 
 
@@ -38,38 +36,6 @@ def sizes_to_try(model: Model, witness: Witness | None) -> list[dict[ir.Var, int
 def fixed_sizes(model: Model, inputs: Inputs) -> dict[Dim, Affine]:
     names = model.root.names.items()
     return {d: poly.constant(inputs.sizes[var]) for d, var in names if isinstance(var, ir.Var)}
-
-
-def downstream(model: Model, inputs: Inputs, witness: Witness) -> Iterator[Cell]:
-    """Some cells of the result that the witness's cell may flow into."""
-    sizes = fixed_sizes(model, inputs)
-    buffers = dict.fromkeys((*model.params, *model.writers, *model.readers))
-    pending = deque(
-        (buffer, witness.cell)
-        for buffer in buffers
-        if isinstance(buffer, ir.Buffer)
-        and (buffer.name, len(buffer.shape)) == (witness.buffer, len(witness.cell))
-    )
-    seen = set(pending)
-    while pending and len(seen) < _MAX_HOPS:
-        buffer, cell = pending.popleft()
-        if buffer in model.params and all(0 <= i < n for i, n in zip(cell, inputs.shape(buffer))):
-            yield model.params.index(buffer), cell
-        for read in model.readers[buffer]:
-            write = read.statement.write
-            assert write
-            for region, indices in read.indices:
-                for where, written in write.indices:
-                    hit = (region & where).equating(indices, map(poly.constant, cell))
-                    if poly.is_empty(hit := hit.substitute(sizes)):
-                        continue
-                    forms = [form.substitute(sizes) for form in written]
-                    dims = poly.in_order(frozenset().union(*(form.dims for form in forms)))
-                    point = poly.smallest_point([hit], dims)
-                    target = write.buffer, tuple(form.evaluate(point) for form in forms)
-                    if target not in seen:
-                        seen.add(target)
-                        pending.append(target)
 
 
 def sample(before: Model, after: Model, inputs: Inputs) -> Iterator[Cell]:

@@ -19,6 +19,7 @@ from tirsched.audit.tracing import traced_claims
 from tirsched.checker import Fault, with_reference
 from tirsched.checker.assumptions import assumption_faults
 from tirsched.checker.dataflow import dataflow_fault
+from tirsched.checker.faults import published
 from tirsched.checker.programs import unproved_assumption
 from tirsched.checker.reference import require_lineage
 from tirsched.checker.structure import require_allocations
@@ -136,7 +137,7 @@ def _attempt(
         claimed = guess(before, after)
         require_lineage(before, claimed)
         fault = dataflow_fault(model_of(claimed), claimed.reference)
-        return explained(fault) if fault else claimed
+        return explained(fault, claimed) if fault else claimed
     except Undecided as error:
         return Fault("undecided", str(error), severity="undecided")
 
@@ -173,4 +174,5 @@ def _refute(before: ir.Program, after: ir.Program, failures: list[Fault]) -> NoR
 
 
 def _differs(lines: tuple[str, ...], witness: Witness | None) -> IllegalSchedule:
-    return IllegalSchedule("\n  ".join(("the result differs from the original's", *lines)), witness)
+    message = "\n  ".join(("the result differs from the original's", *lines))
+    return IllegalSchedule(message, published(witness))

@@ -1,4 +1,4 @@
-"""Pairs of accesses that meet at a cell."""
+"""Memory-based dependences: pairs of accesses to one cell, of which at least one writes."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Pair:
                 yield region & self.their_region(other), a, self.theirs(b)
 
     def meetings(self) -> list[Region]:
-        """Where they touch one cell of one incarnation of the buffer."""
+        """{ (a, b) : cell(a) = cell(b), in one allocation of the buffer and with one owner }"""
         mine, theirs = self.first.storage, self.second.storage
         prefixes = mine.lifetime + mine.owner, self.theirs(theirs.lifetime + theirs.owner)
         return [r.equating(prefixes[0] + a, prefixes[1] + b) for r, a, b in self.instances()]
@@ -79,4 +79,5 @@ def rivals(accesses: list[Access]) -> Iterator[tuple[Access, Access]]:
 
 
 def unequal(regions: Iterable[Region], a: Point, b: Point) -> list[Region]:
+    """{ x in regions : a(x) != b(x) }"""
     return [part for r in poly.inhabited(regions) for part in poly.differing(r, a, b)]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, replace
 from types import MappingProxyType
 from typing import Literal
 
@@ -16,11 +16,30 @@ from tirsched.errors import Event, Finding, IllegalSchedule, ScheduleError, Unde
 from tirsched.polyhedra import Affine, Dim, Region
 
 Severity = Literal["error", "undecided", "warning", "note"]
+Sampler = Callable[[Sequence[Region]], Iterable[list[Region]]]  # gives some parts of a union
 
 # The loops as the user last saw them. A refused `reorder` lists an iteration in that order.
 familiar_order: ContextVar[Mapping[ir.Var | None, int]] = ContextVar(
     "familiar_order", default=MappingProxyType({})
 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Execution(Event):
+    """An event, with the instance that it names, so that it can be replayed."""
+
+    statement: Statement = field(compare=False, repr=False)
+    point: tuple[int, ...] = field(compare=False, repr=False)
+    access: Access | None = field(compare=False, repr=False)
+
+
+def published(witness: Witness | None) -> Witness | None:
+    """The witness that a user gets, which holds nothing of the model."""
+    if not witness:
+        return None
+    names = [part.name for part in fields(Event)]
+    events = (Event(*(getattr(event, name) for name in names)) for event in witness.events)
+    return replace(witness, events=tuple(events))
 
 
 @dataclass(frozen=True)
@@ -35,6 +54,7 @@ class Fault:
     identity: Hashable = None  # equal for the same fault before and after a step
     requirement: ir.Requirement | None = None  # of a note: what each call must be checked for
     unproved: tuple[Model, Reference] | None = None  # of a dataflow proof, for diagnostics to study
+    others: Callable[[Sampler], Iterator[Fault]] | None = None  # the same, with other witnesses
 
     @property
     def is_fatal(self) -> bool:
@@ -42,7 +62,7 @@ class Fault:
 
     def finding(self) -> Finding:
         message = "\n  ".join((self.summary, *self.details))
-        return Finding(self.severity, self.kind, message, self.location, self.witness)
+        return Finding(self.severity, self.kind, message, self.location, published(self.witness))
 
     def error(self, step: str | None = None, advice: Iterable[str] = ()) -> ScheduleError:
         headline = self.summary
@@ -53,7 +73,7 @@ class Fault:
         message = "\n  ".join((headline, *self.details, *advice))
         if self.severity == "undecided":
             return Undecided(message)
-        return IllegalSchedule(message, self.witness)
+        return IllegalSchedule(message, published(self.witness))
 
 
 class Example:
@@ -73,7 +93,9 @@ class Example:
     def at(self, point: Iterable[Affine]) -> tuple[int, ...]:
         return tuple(form.evaluate(self.values) for form in point)
 
-    def event(self, statement: Statement, point: Point, writes: bool) -> Event:
+    def event(
+        self, statement: Statement, point: Point, writes: bool, access: Access | None = None
+    ) -> Event:
         iteration: dict[str, int] = {}
         thread, ranges = {}, {}
         loops, order = list(zip(statement.loops, self.at(point))), familiar_order.get()
@@ -90,11 +112,12 @@ class Example:
             if loop.dim.high - loop.dim.low < 2**30:  # or else a symbolic size bounds it
                 ranges[name] = range(int(loop.dim.low), int(loop.dim.high) + 1)
         action: Literal["reads", "writes"] = "writes" if writes else "reads"
-        return Event(action, iteration, statement.scope.block, statement.location, thread, ranges)
+        said = action, iteration, statement.scope.block, statement.location, thread, ranges
+        return Execution(*said, statement=statement, point=self.at(point), access=access)
 
     def access(self, access: Access, point: Point | None = None) -> Event:
         at = access.statement.point if point is None else point
-        return self.event(access.statement, at, access.is_write)
+        return self.event(access.statement, at, access.is_write, access)
 
     def witness(self, kind: str, buffer: ir.Buffer, indices: Point, *events: Event) -> Witness:
         return Witness(kind, buffer.name, self.at(indices), events, self.sizes)

@@ -1,8 +1,17 @@
-"""The iterations of each parallel, vectorized or bound loop may run at the same time."""
+"""The iterations of each parallel, vectorized or bound loop may run at the same time.
+
+These are Bernstein's conditions: the loop carries no dependence. For a loop at depth d,
+
+    { (a, b) : a or b writes, cell(a) = cell(b), a[:d] = b[:d], a[d] < b[d] }  is empty.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import repeat, zip_longest
+from typing import TypeAlias
 
 from tirsched import ir
 from tirsched import polyhedra as poly
@@ -18,13 +27,14 @@ from tirsched.analysis import (
     before_by_level,
 )
 from tirsched.checker.conflicts import Pair, by_buffer, rivals
-from tirsched.checker.faults import Example, Fault, cell_text, details, doubt, who
+from tirsched.checker.faults import Example, Fault, Sampler, cell_text, details, doubt, who
 from tirsched.checker.reference import Reduction, Reference
 from tirsched.checker.values import Side
 from tirsched.polyhedra import Dim, Region
 from tirsched.polyhedra.caches import CACHES
 
 CONCURRENT = ("parallel", "vectorized", "bound")
+Conflicts: TypeAlias = Iterator[tuple[Pair, list[Region]]]
 
 
 def independence_faults(model: Model, reference: Reference, *, placed: bool) -> Iterator[Fault]:
@@ -35,24 +45,24 @@ def independence_faults(model: Model, reference: Reference, *, placed: bool) -> 
         if loop.kind not in CONCURRENT:
             continue
         yield from _cooperation_faults(model, site, loop)
-        for buffer, accesses in _contested(site):
+        for buffer, accesses in _shared_accesses(site):
             if not placed and can_be_private(model, site, buffer):
                 continue
-            found = conflicts(site, accesses)
+            found = partial(conflicts, site, accesses)
             if loop.thread in ir.THREAD_AXES:
-                found = _unorderable(model, reference, site, found)
-            if first := next(found, None):
-                yield _race(loop, *first)
+                found = partial(_unorderable, model, reference, site, found)
+            if fault := _first_race(loop, found):
+                yield fault
 
 
 @CACHES.memo()
-def _contested(site: Site) -> tuple[tuple[ir.Buffer, list[Access]], ...]:
-    """The accesses to each buffer whose indices do not plainly keep the iterations apart."""
+def _shared_accesses(site: Site) -> tuple[tuple[ir.Buffer, list[Access]], ...]:
+    """The accesses to each buffer whose indices do not plainly differ between iterations."""
     return tuple(
         (buffer, accesses)
         for buffer, accesses in by_buffer(Model.under(site)).items()
         if not all(
-            _tells_apart(*pair, level) for level in levels(site) for pair in rivals(accesses)
+            _is_digit_of_index(*pair, level) for level in levels(site) for pair in rivals(accesses)
         )
     )
 
@@ -60,16 +70,16 @@ def _contested(site: Site) -> tuple[tuple[ir.Buffer, list[Access]], ...]:
 def race_on(site: Site, buffer: ir.Buffer) -> Fault | None:
     """Between the iterations of a loop, if they all use the one copy of a buffer."""
     assert isinstance(site.node, ir.For)
-    first = next(conflicts(site, dict(_contested(site)).get(buffer, [])), None)
-    return _race(site.node, *first) if first else None
+    accesses = dict(_shared_accesses(site)).get(buffer, [])
+    return _first_race(site.node, partial(conflicts, site, accesses))
 
 
 def levels(site: Site) -> range:
     return range(len(site.outside.loops), len(site.inside.loops))
 
 
-def conflicts(site: Site, accesses: list[Access]) -> Iterator[tuple[Pair, list[Region]]]:
-    """Where an access meets one of a later iteration."""
+def conflicts(site: Site, accesses: list[Access]) -> Conflicts:
+    """The dependences that a loop carries, by pair of accesses."""
     for level in levels(site):
         for first, second in rivals(accesses):
             if len(first.storage.lifetime) <= level and (found := _carried(first, second, level)):
@@ -78,7 +88,7 @@ def conflicts(site: Site, accesses: list[Access]) -> Iterator[tuple[Pair, list[R
 
 @CACHES.memo(1 << 16)
 def _carried(first: Access, second: Access, level: int) -> tuple[Region, ...]:
-    if _tells_apart(first, second, level):
+    if _is_digit_of_index(first, second, level):
         return ()
     pair = Pair(first, second, level)
     a, b = pair.points
@@ -89,8 +99,11 @@ def _carried(first: Access, second: Access, level: int) -> tuple[Region, ...]:
     return tuple(poly.inhabited(regions))
 
 
-def _tells_apart(first: Access, second: Access, level: int) -> bool:
-    """Whether the loop is a digit of an index that both accesses share, as in any plain tiling."""
+def _is_digit_of_index(first: Access, second: Access, level: int) -> bool:
+    """Whether the loop is a digit of an index that both accesses share, as in any plain tiling.
+
+    index = outer + weight * loop + rest,  where max(rest) - min(rest) < |weight|
+    """
     if len(first.indices) != 1 or len(second.indices) != 1:
         return False
     outer, dim = set(first.dims[:level]), first.dims[level]
@@ -105,7 +118,10 @@ def _tells_apart(first: Access, second: Access, level: int) -> bool:
 
 
 def can_be_private(model: Model, site: Site, buffer: ir.Buffer) -> bool:
-    """Whether no value in a scratch buffer enters or leaves an iteration of the loop."""
+    """Array privatisation: no value of a scratch buffer enters or leaves an iteration.
+
+    for each read r:  r is in the loop  <=>  source(r) is, and then in the same iteration
+    """
     if buffer in model.params:
         return False
     depth, inside = len(site.inside.loops), set(model.under(site))
@@ -131,13 +147,16 @@ def reduces_across(side: Side, statement: Statement, dims: set[Dim]) -> bool:
 
 
 def _unorderable(
-    model: Model, reference: Reference, site: Site, found: Iterator[tuple[Pair, list[Region]]]
-) -> Iterator[tuple[Pair, list[Region]]]:
-    """The conflicts between threads that neither barriers nor a reduction can resolve."""
+    model: Model, reference: Reference, site: Site, found: Callable[[], Conflicts]
+) -> Conflicts:
+    """The conflicts between threads that neither barriers nor a reduction can resolve.
+
+    { (a, b) in conflict : a does not precede b in the serial loops and the text inside the loop }
+    """
     side, depth = Side(model, reference, False), len(site.inside.loops)
     dims = {site.inside.dims[level] for level in levels(site)}
     reductions = [s for s in model.under(site) if reduces_across(side, s, dims)]
-    for pair, regions in found:
+    for pair, regions in found():
         first, second = pair.first.statement, pair.second.statement
         if any(_is_part_of(pair.first, s) and _is_part_of(pair.second, s) for s in reductions):
             continue
@@ -159,6 +178,17 @@ def _is_part_of(access: Access, update: Statement) -> bool:
     assert update.write
     is_init = access.is_write and statement.scope.block == update.scope.block
     return access.buffer is update.write.buffer and (statement is update or is_init)
+
+
+def _first_race(loop: ir.For, found: Callable[[], Conflicts]) -> Fault | None:
+    def others(sample: Sampler) -> Iterator[Fault]:
+        yield from (_race(loop, pair, regions) for pair, regions in found())
+        parts = (zip(repeat(pair), sample(regions)) for pair, regions in found())
+        for row in zip_longest(*parts):  # each pair in turn
+            yield from (_race(loop, *conflict) for conflict in row if conflict)
+
+    first = next(found(), None)
+    return replace(_race(loop, *first), others=others) if first else None
 
 
 def _race(loop: ir.For, pair: Pair, regions: list[Region]) -> Fault:
@@ -189,7 +219,10 @@ def _race(loop: ir.For, pair: Pair, regions: list[Region]) -> Fault:
 
 
 def _cooperation_faults(model: Model, site: Site, loop: ir.For) -> Iterator[Fault]:
-    """Under two loops on one axis, a thread runs only the iteration where they are equal."""
+    """Under two loops on one axis, a thread runs only the iteration where they are equal.
+
+    So for each store s in both:  cell(s) and value(s) are invariant in the outer loop.
+    """
     if loop.thread is None or loop.thread in ir.VIRTUAL_AXES:
         return
     for outer in site.outside.loops:
@@ -203,7 +236,8 @@ def _cooperation_faults(model: Model, site: Site, loop: ir.For) -> Iterator[Faul
                     poly.subtract(statement.domain, apart) or statement.domain, statement
                 )
                 event = example.access(statement.write)
-                indices = statement.write.indices[0][1]
+                pieces = statement.write.indices
+                indices = next((at for r, at in pieces if r.contains(example.values)), pieces[0][1])
                 witness = example.witness("cooperation", statement.write.buffer, indices, event)
                 names = f"{outer.dim.name} and {loop.var.name}"
                 lines = details(

@@ -90,7 +90,8 @@ def _refuse_random_indices(program: ir.Program, missing: list[ir.Buffer | ir.Var
     exprs = (expr for stmt in ir.walk(*program.body) for expr in ir.expressions(stmt))
     read = {load.buffer for load in ir.loads(*exprs)}
     integers = [p for p in missing if p in read and not ir.dtypes.is_float(p.dtype)]
-    if integers and any(finding.severity == "note" for finding in tirsched.check(program)):
+    findings = tirsched.check(program) if integers else []
+    if any(finding.severity == "note" and "assumed" in finding.message for finding in findings):
         name = integers[0].name
         raise BadInput(f"{name} may hold indices, so it cannot be random: --set {name}=FILE.npy")
 

@@ -8,7 +8,7 @@ from typing import Literal
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Access, Model, Point, Source, Statement
-from tirsched.checker.faults import Example
+from tirsched.checker.faults import Example, published
 from tirsched.errors import Witness
 from tirsched.polyhedra import Affine, Region
 
@@ -55,7 +55,8 @@ def _witness(read: Access, source: Source, regions: list[Region]) -> Witness | N
         return None
     example = Example(regions, read.statement)
     writer = example.event(source.answer.statement, source.answer.point, writes=True)
-    return example.witness("exchange", read.buffer, source.indices, writer, example.access(read))
+    events = writer, example.access(read)
+    return published(example.witness("exchange", read.buffer, source.indices, *events))
 
 
 def _place(model: Model, statement: Statement, point: Point) -> dict[str, Affine]:

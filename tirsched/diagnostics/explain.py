@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tirsched import polyhedra as poly
@@ -11,30 +12,54 @@ from tirsched.checker.faults import Example, Fault, cell_text, details, doubt, w
 from tirsched.checker.liveness import is_live
 from tirsched.checker.reference import Reduction, Reference
 from tirsched.checker.values import Frame, Mismatch, Partial, Step, as_update
+from tirsched.diagnostics.replay import NO_EFFECT, Replay, samples
 from tirsched.errors import Event, Witness
-from tirsched.polyhedra import Region
+from tirsched.polyhedra import Dim, Region
 
-_TRIES_FOR_A_LIVE_POINT = 24
 Label = tuple[int, tuple[int, ...]]
 
 
 def dataflow_counterexample(model: Model, reference: Reference) -> Fault | None:
-    undecided = None
+    undecided, replay = None, Replay(model, reference.model)
     for statement, found, is_followed in live_mismatches(model, reference):
-        mismatch, example = _smallest_live(model, statement, found)
-        fault = _Story(model, statement, mismatch, example).tell()
-        steps = (*mismatch.new.trail, *(mismatch.old.trail if mismatch.old else ()))
-        writers = [step.source.answer.statement for step in steps if step.source.answer]
-        reason = doubt(example, *(s for s in (statement, *writers) if s.is_scatter))
-        if mismatch.inexact:
-            reason = reason or doubt(example, statement, *writers) or "an index depends on data"
-        reason = reason or _beyond_reach(model, reference, [statement, *writers])
-        if not is_followed:
-            reason = "a value changes, and its uses are too many to follow to the end"
-        if not reason:
-            return fault
-        undecided = undecided or replace(fault, summary=reason, severity="undecided")
+        for mismatch, example in _examples(model, statement, found):
+            fault = _Story(model, statement, mismatch, example).tell()
+            steps = (*mismatch.new.trail, *(mismatch.old.trail if mismatch.old else ()))
+            writers = [step.source.answer.statement for step in steps if step.source.answer]
+            reason = doubt(example, *(s for s in (statement, *writers) if s.is_scatter))
+            if mismatch.inexact:
+                reason = reason or doubt(example, statement, *writers) or "an index depends on data"
+            reason = reason or _beyond_reach(model, reference, [statement, *writers])
+            if not is_followed:
+                reason = "a value changes, and its uses are too many to follow to the end"
+            is_final = bool(reason)
+            if not reason and not is_live(model, statement, [_instance(example, statement)]):
+                reason = NO_EFFECT
+            assert fault.witness
+            may_hide = _may_hide(model, reference.model, [statement, *writers])
+            if not (reason := reason or replay.doubt(fault.witness, to_the_end=may_hide)):
+                return fault
+            undecided = undecided or replace(fault, summary=reason, severity="undecided")
+            if is_final or replay.is_spent:
+                break
     return undecided
+
+
+def _may_hide(model: Model, original: Model, involved: list[Statement]) -> bool:
+    """Whether a condition that is not affine has a say in these values, or in what they become."""
+    for statement in involved:  # which grows
+        readers = model.readers[statement.write.buffer] if statement.write else []
+        involved += {read.statement: None for read in readers if read.statement not in involved}
+    names = {access.buffer.name for s in involved for access in s.accesses}
+    statements = (*model.statements, *original.statements)
+    return any(_is_conditional(s) for s in statements if s.write and s.write.buffer.name in names)
+
+
+def _is_conditional(statement: Statement) -> bool:
+    """Whether the model has it make an access that it may not."""
+    accesses = [((a.buffer, a.is_write, a.indices), a) for a in statement.accesses]
+    sure = [key for key, access in accesses if not access.conditional and not access.unknowns]
+    return any(key not in sure for key, _ in accesses)
 
 
 def _beyond_reach(model: Model, reference: Reference, involved: list[Statement]) -> str | None:
@@ -60,24 +85,56 @@ def _writers(model: Model, reader: Statement) -> list[Statement]:
     return list(dict.fromkeys(source.answer.statement for source in sources if source.answer))
 
 
-def _smallest_live(
+def _examples(
     model: Model, statement: Statement, found: list[Mismatch]
-) -> tuple[Mismatch, Example]:
-    regions, first = [mismatch.region for mismatch in found], None
-    for _ in range(_TRIES_FOR_A_LIVE_POINT):
-        instance = Example(regions, statement)
-        dims = (*instance.parameters, *statement.dims)
-        fixed = [poly.constant(instance.values[dim]) for dim in dims]
-        point = poly.EVERYWHERE.equating((dim.value for dim in dims), fixed)
-        mismatch = next(m for m in found if not poly.is_empty(m.region & point))
-        example = Example([mismatch.region & point], statement)
-        first = first or (mismatch, example)
-        if is_live(model, statement, [point]) is not False:
-            return mismatch, example
-        if not (regions := poly.subtract(regions, [point])):
-            break
-    assert first
-    return first
+) -> Iterator[tuple[Mismatch, Example]]:
+    """The first instance that is wrong and live, and then some others that are wrong."""
+    regions = [mismatch.region for mismatch in found]
+    example = Example(regions, statement)
+    if is_live(model, statement, [_instance(example, statement)]) is False:
+        for dim in (*example.parameters, *statement.dims):
+            regions = _least_live(model, statement, regions, dim)
+        example = Example(regions, statement)
+    point = _instance(example, statement)
+    for mismatch in (m for m in found if not poly.is_empty(m.region & point)):
+        yield mismatch, Example([mismatch.region & point], statement)
+    for mismatch in found:
+        for part in samples([mismatch.region]):
+            yield mismatch, Example(part, statement)
+
+
+def _instance(example: Example, statement: Statement) -> Region:
+    dims = (*example.parameters, *statement.dims)
+    values = _constants(example.at(dim.value for dim in dims))
+    return poly.EVERYWHERE.equating((dim.value for dim in dims), values)
+
+
+def _least_live(
+    model: Model, statement: Statement, regions: list[Region], dim: Dim
+) -> list[Region]:
+    """The slice of `regions` at the least value of `dim` that has a live instance, by bisection."""
+
+    def between(low: poly.Bound, high: poly.Bound) -> list[Region]:
+        return poly.inhabited(region.where(dim.value, low, high) for region in regions)
+
+    def has_live(low: poly.Bound, high: poly.Bound) -> bool:
+        return is_live(model, statement, between(low, high)) is not False
+
+    is_natural = has_live(0, poly.INFINITY)
+    if not is_natural and not has_live(-poly.INFINITY, -1):
+        return regions
+    # Distances from zero: as in `smallest_point`, a negative value is the last resort.
+    span = (lambda n: (0, n)) if is_natural else (lambda n: (-n - 1, -1))
+    low, high = 0, 0
+    while not has_live(*span(high)):
+        low, high = high + 1, high * 2 + 1
+        if high.bit_length() > 64:
+            return regions
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if has_live(*span(middle)) else (middle + 1, high)
+    value = low if is_natural else -low - 1
+    return between(value, value)
 
 
 class _Story:
@@ -241,7 +298,8 @@ class _Story:
         statement = step.read.statement
         if not statement.write:
             return None
-        return self.example.event(statement, step.frame.point(statement.point), writes=False)
+        access = None if step.read.implicit else step.read
+        return self.example.event(statement, step.frame.point(statement.point), False, access)
 
     def _origin(self, step: Step) -> Event | None:
         answer = step.source.answer

@@ -9,6 +9,7 @@ from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Model, Statement, model_of
 from tirsched.checker.grouping import regroup
+from tirsched.diagnostics import explained
 from tirsched.diagnostics.labels import why_not_a_reduction
 from tirsched.errors import ScheduleError
 from tirsched.primitives import edit, regions
@@ -85,7 +86,7 @@ def rfactor(program: ir.Program, loop: ir.For, factor_axis: int) -> Proposals:
     if not update.domain:
         raise ScheduleError(f'block "{block.name}" never runs, so has no terms to factor')
     if fault := why_not_a_reduction(model, program.reference, update, model.site(loop)):
-        raise fault.error(f"rfactor({loop.var.name})")
+        raise explained(fault, program).error(f"rfactor({loop.var.name})")
     chain = _perfect_nest(path)
     spatial = [axis for axis in block.axes if axis.kind != "reduce"]
     reducing = ir.variables(*(axis.binding for axis in block.axes if axis.kind == "reduce"))

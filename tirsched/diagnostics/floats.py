@@ -1,0 +1,75 @@
+"""The IR's float operations, on Python's floats. Each result is rounded to its type."""
+
+from __future__ import annotations
+
+import math
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tirsched import ir
+from tirsched.ir.ranges import operation_name, type_range
+
+_FORMATS = {"float16": ("e", 11), "bfloat16": ("f", 8), "float32": ("f", 24), "float64": ("d", 53)}
+# Those that `math` lacks, or knows by another name.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "min": min,
+    "max": max,
+    "neg": operator.neg,
+    "abs": abs,
+    "round": round,
+    "nearbyint": round,
+    "rsqrt": lambda x: 1 / math.sqrt(x),
+    "exp10": lambda x: 10.0**x,
+    "sigmoid": lambda x: 1 / (1 + math.exp(-x)),
+}
+
+
+def rounded(value: float, dtype: str) -> float:
+    code, bits = _FORMATS[dtype]
+    try:
+        if dtype == "bfloat16" and math.isfinite(value):
+            fraction, exponent = math.frexp(value)
+            value = math.ldexp(round(fraction * 2**bits), exponent - bits)
+        return float(struct.unpack(f"<{code}", struct.pack(f"<{code}", value))[0])
+    except OverflowError:
+        return math.copysign(math.inf, value)
+
+
+def apply(expr: ir.Expr, args: Sequence[float]) -> float | None:
+    """An operation that takes or gives a float. None where it has no value, or only a NaN."""
+    name = operation_name(expr)
+    try:
+        if isinstance(expr, ir.Cast):
+            result = args[0]
+        else:
+            result = (_FUNCTIONS.get(name) or getattr(math, name))(*args)
+    except (ArithmeticError, AttributeError, ValueError):
+        return None
+    if math.isnan(result):
+        return None
+    if ir.dtypes.is_float(expr.dtype):
+        return rounded(result, expr.dtype)
+    low, high = type_range(expr.dtype)
+    return int(result != 0) if expr.dtype == "bool" else int(min(max(result, low), high))
+
+
+def differ(a: float, b: float, dtype: str) -> bool:
+    """By more than the order of a sum could account for."""
+    if not ir.dtypes.is_float(dtype):
+        return a != b
+    slack = 2.0 ** -(_FORMATS[dtype][1] // 2)
+    return not math.isclose(a, b, rel_tol=slack, abs_tol=slack)

@@ -1,0 +1,188 @@
+"""Replays a witness on concrete values.
+
+The model takes a guard or a loop bound that is not affine to allow anything, so a point of it may
+be one that no run reaches. A witness stands only if, at its sizes, there are inputs such that
+
+    for each event e:  the loops around e have its iteration, the guards around e hold,
+                       and e's indices give the witness's cell
+
+and, where such a guard could also hide a wrong value, some cell of a parameter ends differently.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain, islice, product
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import Model
+from tirsched.checker.faults import Execution
+from tirsched.diagnostics import floats
+from tirsched.diagnostics.concrete import Budget, Cell, NoValue, Number, Outline, OverBudget, Run
+from tirsched.diagnostics.downstream import downstream
+from tirsched.errors import Witness
+from tirsched.polyhedra import Dim, Region
+
+# Limits for one fault: instances evaluated, and witnesses tried.
+_STEPS, _WITNESSES = 20_000, 48
+# For one witness: inputs tried if it is the first and if not, and runs compared to their ends.
+_FIRST_GUESSES, _GUESSES, _COMPARISONS = 200, 16, 4
+_LIKELY_CELLS, _OTHER_CELLS = 8, 128
+_SAMPLES = 32
+
+NOT_REACHED = "no inputs were found on which the iterations in question run"
+NO_EFFECT = "no inputs were found on which the result changes"
+TOO_LONG = "the example below takes too long to replay"
+
+
+class Replay:
+    """Of the witnesses of one fault of `model`. Some events may be the `original`'s."""
+
+    def __init__(self, model: Model, original: Model | None = None) -> None:
+        self.outlines = [Outline(m) for m in (model, original) if m]
+        self.budget = Budget(_STEPS)
+        self.tried = 0
+        self.constants = _constants([outline.model for outline in self.outlines])
+
+    @property
+    def is_spent(self) -> bool:
+        return self.budget.steps <= 0 or self.tried >= _WITNESSES
+
+    def doubt(self, witness: Witness, *, to_the_end: bool = False) -> str | None:
+        """Why a witness does not stand, if it does not."""
+        events = [event for event in witness.events if isinstance(event, Execution)]
+        if not events:
+            return None
+        names = self.outlines[0].model.root.names
+        sizes = {dim: witness.sizes[dim.name] for dim in names}
+        numbers = [*witness.cell, *sizes.values(), *(x for event in events for x in event.point)]
+        self.tried += 1
+        inputs = _Inputs([*numbers, *self.constants], self.tried)
+        reason, comparisons = NOT_REACHED, 0
+        for _ in range(_FIRST_GUESSES if self.tried == 1 else _GUESSES):
+            runs = [Run(outline, sizes, inputs.cell, self.budget) for outline in self.outlines]
+            try:
+                if all(_replays(runs, witness, event) for event in events):
+                    if not to_the_end or _end_differently(runs, sizes, witness, inputs):
+                        return None
+                    reason, comparisons = NO_EFFECT, comparisons + 1
+                    if comparisons == _COMPARISONS:
+                        break
+                    inputs.forget()
+                    continue
+            except NoValue:
+                pass
+            except OverBudget:
+                return TOO_LONG if reason == NOT_REACHED else reason
+            if not inputs.change_one():
+                break
+        return reason
+
+
+def _replays(runs: Sequence[Run], witness: Witness, event: Execution) -> bool:
+    run = next((run for run in runs if run.outline.path(event.statement)), None)
+    if not run:
+        return False
+    if event.access and event.access.buffer.name == witness.buffer:
+        return run.touches(event.access, event.point, witness.cell)
+    is_absent = witness.kind == "divergence" and event is witness.events[-1]
+    return run.happens(event.statement, event.point) != is_absent
+
+
+def _end_differently(
+    runs: Sequence[Run], sizes: Mapping[Dim, int], witness: Witness, inputs: _Inputs
+) -> bool:
+    new, old = runs
+    model = new.outline.model
+
+    def defined(key: int | str, cell: Cell, dtype: str) -> Number:
+        if isinstance(key, str):  # where the original reads unwritten scratch, any value will do
+            raise NoValue
+        return inputs.cell(key, cell, dtype)
+
+    old = Run(old.outline, sizes, defined, old.budget)
+    others = (
+        (position, cell)
+        for position, params in enumerate(zip(model.params, old.outline.model.params))
+        if any(
+            isinstance(p, ir.Buffer) and r.outline.model.writers[p] for p, r in zip(params, runs)
+        )
+        for cell in islice(product(*map(range, new.shape(position))), _OTHER_CELLS)
+    )
+    has_value = False
+    for position, cell in chain(islice(downstream(model, sizes, witness), _LIKELY_CELLS), others):
+        with suppress(NoValue):
+            values = old.final(position, cell), new.final(position, cell)
+            if floats.differ(*values, model.params[position].dtype):
+                return True
+            has_value = True
+    if not has_value:
+        raise NoValue
+    return False
+
+
+class _Inputs:
+    """A random walk over the contents of the cells that are read, with a fixed seed."""
+
+    def __init__(self, hints: Sequence[Number], seed: int) -> None:
+        self.random = random.Random(seed)
+        self.hints = list(dict.fromkeys(hints))
+        self.values: dict[tuple[int | str, Cell], Number] = {}
+        self.read: dict[tuple[int | str, Cell], None] = {}  # in this try, the latest last
+
+    def cell(self, key: int | str, cell: Cell, dtype: str) -> Number:
+        if (key, cell) not in self.values:
+            self.values[key, cell] = self._guess(dtype)
+        self.read.pop((key, cell), None)
+        self.read[key, cell] = None
+        return self.values[key, cell]
+
+    def _guess(self, dtype: str) -> Number:
+        """A small number, or one at or beside a number of the witness or of the program."""
+        value: Number = self.random.randint(-3, 8)
+        if self.hints and self.random.random() < 0.6:
+            value = self.random.choice(self.hints) + self.random.choice((-1, 0, 0, 1))
+        if ir.dtypes.is_float(dtype):
+            return floats.rounded(value * self.random.choice((1, 1, 1, 0.5, -1, 0.125)), dtype)
+        low, high = ir.dtypes.integer_range(dtype)
+        return low + (int(value) - low) % (high - low + 1)
+
+    def change_one(self) -> bool:
+        """Likeliest the cell read last, since that led to the failure. False if none was read."""
+        read, self.read = list(self.read), {}
+        if read:
+            del self.values[read[-1 - int(self.random.expovariate(0.6)) % len(read)]]
+        return bool(read)
+
+    def forget(self) -> None:
+        self.values, self.read = {}, {}
+
+
+def _constants(models: Sequence[Model]) -> list[Number]:
+    """The finite numbers that the programs hold."""
+    exprs = (e for model in models for site in model.sites for e in ir.expressions(site.node))
+    found = (expr.value for expr in ir.subexpressions(*exprs) if isinstance(expr, ir.Const))
+    return [value for value in dict.fromkeys(found) if math.isfinite(value)]
+
+
+def samples(regions: Sequence[Region]) -> Iterator[list[Region]]:
+    """Some single points of a union, near its least, for when that one does not replay."""
+    rng, seen = random.Random(0), set()
+    dims = poly.in_order(frozenset().union(*(region.dims for region in regions)))
+    for attempt in range(_SAMPLES):
+        part, point = list(regions), []
+        for dim in rng.sample(dims, len(dims)):
+            natural = poly.inhabited(region.where(dim.value, low=0) for region in part)
+            low = poly.minimum(natural, dim.value) if natural else poly.maximum(part, dim.value)
+            near = [region.where(dim.value, high=low + 4 + 2 * attempt) for region in part]
+            wanted = rng.randint(int(low), int(poly.maximum(near, dim.value)))
+            value = poly.minimum([r.where(dim.value, low=wanted) for r in part], dim.value)
+            part = poly.inhabited(region.where(dim.value, value, value) for region in part)
+            point.append((dim, value))
+        if frozenset(point) not in seen:
+            seen.add(frozenset(point))
+            yield part
