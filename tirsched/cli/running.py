@@ -6,6 +6,7 @@ import argparse
 import io
 import math
 import time
+import zipfile
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -164,8 +165,6 @@ def _summary(array: np.ndarray) -> dict[str, Any]:
 
 def _archive(arrays: dict[str, np.ndarray]) -> bytes:
     """As `numpy.savez`, which cannot save arrays called `file` or `allow_pickle`."""
-    import zipfile
-
     import numpy as np
 
     data = io.BytesIO()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import repeat, zip_longest
 
 from tirsched import polyhedra as poly
 from tirsched.analysis import Access, Model, Point, Statement
@@ -12,7 +13,7 @@ from tirsched.checker.faults import Example, Fault, cell_text, details, doubt, w
 from tirsched.checker.liveness import is_live
 from tirsched.checker.reference import Reduction, Reference
 from tirsched.checker.values import Frame, Mismatch, Partial, Step, as_update
-from tirsched.diagnostics.replay import NO_EFFECT, Replay, samples
+from tirsched.diagnostics.replay import NO_EFFECT, Replay
 from tirsched.errors import Event, Witness
 from tirsched.polyhedra import Dim, Region
 
@@ -22,7 +23,7 @@ Label = tuple[int, tuple[int, ...]]
 def dataflow_counterexample(model: Model, reference: Reference) -> Fault | None:
     undecided, replay = None, Replay(model, reference.model)
     for statement, found, is_followed in live_mismatches(model, reference):
-        for mismatch, example in _examples(model, statement, found):
+        for mismatch, example in _examples(model, statement, found, replay):
             fault = _Story(model, statement, mismatch, example).tell()
             steps = (*mismatch.new.trail, *(mismatch.old.trail if mismatch.old else ()))
             writers = [step.source.answer.statement for step in steps if step.source.answer]
@@ -36,7 +37,9 @@ def dataflow_counterexample(model: Model, reference: Reference) -> Fault | None:
             if not reason and not is_live(model, statement, [_instance(example, statement)]):
                 reason = NO_EFFECT
             assert fault.witness
-            may_hide = _may_hide(model, reference.model, [statement, *writers])
+            # Two expressions that are written differently may yet be equal.
+            may_hide = fault.kind == "value"
+            may_hide = may_hide or _may_hide(model, reference.model, [statement, *writers])
             if not (reason := reason or replay.doubt(fault.witness, to_the_end=may_hide)):
                 return fault
             undecided = undecided or replace(fault, summary=reason, severity="undecided")
@@ -86,7 +89,7 @@ def _writers(model: Model, reader: Statement) -> list[Statement]:
 
 
 def _examples(
-    model: Model, statement: Statement, found: list[Mismatch]
+    model: Model, statement: Statement, found: list[Mismatch], replay: Replay
 ) -> Iterator[tuple[Mismatch, Example]]:
     """The first instance that is wrong and live, and then some others that are wrong."""
     regions = [mismatch.region for mismatch in found]
@@ -98,9 +101,9 @@ def _examples(
     point = _instance(example, statement)
     for mismatch in (m for m in found if not poly.is_empty(m.region & point)):
         yield mismatch, Example([mismatch.region & point], statement)
-    for mismatch in found:
-        for part in samples([mismatch.region]):
-            yield mismatch, Example(part, statement)
+    parts = (zip(repeat(mismatch), replay.samples([mismatch.region])) for mismatch in found)
+    for row in zip_longest(*parts):  # each mismatch in turn
+        yield from ((other[0], Example(other[1], statement)) for other in row if other)
 
 
 def _instance(example: Example, statement: Statement) -> Region:

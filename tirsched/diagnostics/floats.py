@@ -67,9 +67,7 @@ def apply(expr: ir.Expr, args: Sequence[float]) -> float | None:
     return int(result != 0) if expr.dtype == "bool" else int(min(max(result, low), high))
 
 
-def differ(a: float, b: float, dtype: str) -> bool:
-    """By more than the order of a sum could account for."""
-    if not ir.dtypes.is_float(dtype):
-        return a != b
-    slack = 2.0 ** -(_FORMATS[dtype][1] // 2)
-    return not math.isclose(a, b, rel_tol=slack, abs_tol=slack)
+def are_close(a: float, b: float, dtype: str) -> bool:
+    """Whether the order of a sum could account for their difference."""
+    slack = 2.0 ** -(_FORMATS[dtype][1] // 2) if ir.dtypes.is_float(dtype) else 0
+    return bool(slack) and math.isclose(a, b, rel_tol=slack, abs_tol=slack)

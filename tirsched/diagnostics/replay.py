@@ -30,9 +30,9 @@ from tirsched.polyhedra import Dim, Region
 # Limits for one fault: instances evaluated, and witnesses tried.
 _STEPS, _WITNESSES = 20_000, 48
 # For one witness: inputs tried if it is the first and if not, and runs compared to their ends.
-_FIRST_GUESSES, _GUESSES, _COMPARISONS = 200, 16, 4
+_FIRST_GUESSES, _GUESSES, _COMPARISONS = 200, 24, 4
 _LIKELY_CELLS, _OTHER_CELLS = 8, 128
-_SAMPLES = 32
+_SAMPLES = 48
 
 NOT_REACHED = "no inputs were found on which the iterations in question run"
 NO_EFFECT = "no inputs were found on which the result changes"
@@ -51,6 +51,19 @@ class Replay:
     @property
     def is_spent(self) -> bool:
         return self.budget.steps <= 0 or self.tried >= _WITNESSES
+
+    def samples(self, regions: Sequence[Region]) -> Iterator[list[Region]]:
+        """Some single points of a union, with small coordinates, for when its least will not do."""
+        rng, seen = random.Random(0), set()
+        dims = poly.in_order(
+            set(self.outlines[0].model.root.names).union(*(r.dims for r in regions))
+        )
+        for attempt in range(_SAMPLES):
+            point = _near_zero(regions, rng.sample(dims, len(dims)), rng, 3 + attempt // 2)
+            if (values := tuple(point[dim] for dim in dims)) not in seen:
+                seen.add(values)
+                here = poly.EVERYWHERE.equating((d.value for d in dims), map(poly.constant, values))
+                yield [next(region for region in regions if region.contains(point)) & here]
 
     def doubt(self, witness: Witness, *, to_the_end: bool = False) -> str | None:
         """Why a witness does not stand, if it does not."""
@@ -83,6 +96,25 @@ class Replay:
         return reason
 
 
+def _near_zero(
+    regions: Sequence[Region], dims: Sequence[Dim], rng: random.Random, reach: int
+) -> dict[Dim, int]:
+    """A random point. Each coordinate is one of the first `reach` from its least, if it can be."""
+    point = {}
+    for dim in dims:
+        least = int(min(max(0, dim.low), dim.high))
+        values = rng.sample(range(least, int(min(least + reach, dim.high + 1))), k=1)
+        values += rng.sample(range(least, values[0]), k=min(values[0] - least, 2))
+        for value in values:
+            if rest := poly.inhabited(r.substitute({dim: poly.constant(value)}) for r in regions):
+                break
+        else:
+            value = poly.smallest_point(regions, [dim])[dim]
+            rest = poly.inhabited(r.substitute({dim: poly.constant(value)}) for r in regions)
+        point[dim], regions = value, rest
+    return point
+
+
 def _replays(runs: Sequence[Run], witness: Witness, event: Execution) -> bool:
     run = next((run for run in runs if run.outline.path(event.statement)), None)
     if not run:
@@ -113,11 +145,15 @@ def _end_differently(
         )
         for cell in islice(product(*map(range, new.shape(position))), _OTHER_CELLS)
     )
+    blocks = (site.node for site in old.outline.model.sites if isinstance(site.node, ir.Block))
+    may_reassociate = any(axis.kind == "reduce" for block in blocks for axis in block.axes)
     has_value = False
     for position, cell in chain(islice(downstream(model, sizes, witness), _LIKELY_CELLS), others):
         with suppress(NoValue):
             values = old.final(position, cell), new.final(position, cell)
-            if floats.differ(*values, model.params[position].dtype):
+            if values[0] != values[1] and not (
+                may_reassociate and floats.are_close(*values, model.params[position].dtype)
+            ):
                 return True
             has_value = True
     if not has_value:
@@ -147,7 +183,7 @@ class _Inputs:
         if self.hints and self.random.random() < 0.6:
             value = self.random.choice(self.hints) + self.random.choice((-1, 0, 0, 1))
         if ir.dtypes.is_float(dtype):
-            return floats.rounded(value * self.random.choice((1, 1, 1, 0.5, -1, 0.125)), dtype)
+            return floats.rounded(value * self.random.choice((1, 1, 1, 0.5, -1, 0.3)), dtype)
         low, high = ir.dtypes.integer_range(dtype)
         return low + (int(value) - low) % (high - low + 1)
 
@@ -167,22 +203,3 @@ def _constants(models: Sequence[Model]) -> list[Number]:
     exprs = (e for model in models for site in model.sites for e in ir.expressions(site.node))
     found = (expr.value for expr in ir.subexpressions(*exprs) if isinstance(expr, ir.Const))
     return [value for value in dict.fromkeys(found) if math.isfinite(value)]
-
-
-def samples(regions: Sequence[Region]) -> Iterator[list[Region]]:
-    """Some single points of a union, near its least, for when that one does not replay."""
-    rng, seen = random.Random(0), set()
-    dims = poly.in_order(frozenset().union(*(region.dims for region in regions)))
-    for attempt in range(_SAMPLES):
-        part, point = list(regions), []
-        for dim in rng.sample(dims, len(dims)):
-            natural = poly.inhabited(region.where(dim.value, low=0) for region in part)
-            low = poly.minimum(natural, dim.value) if natural else poly.maximum(part, dim.value)
-            near = [region.where(dim.value, high=low + 4 + 2 * attempt) for region in part]
-            wanted = rng.randint(int(low), int(poly.maximum(near, dim.value)))
-            value = poly.minimum([r.where(dim.value, low=wanted) for r in part], dim.value)
-            part = poly.inhabited(region.where(dim.value, value, value) for region in part)
-            point.append((dim, value))
-        if frozenset(point) not in seen:
-            seen.add(frozenset(point))
-            yield part

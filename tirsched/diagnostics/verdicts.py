@@ -10,7 +10,7 @@ from tirsched.analysis import model_of
 from tirsched.checker import Fault, introduced_faults
 from tirsched.checker.faults import familiar_order
 from tirsched.diagnostics.explain import dataflow_counterexample
-from tirsched.diagnostics.replay import Replay, samples
+from tirsched.diagnostics.replay import Replay
 
 
 def explained(fault: Fault, program: ir.Program | None = None) -> Fault:
@@ -22,7 +22,7 @@ def explained(fault: Fault, program: ir.Program | None = None) -> Fault:
     replay = Replay(model_of(program))
     if not (reason := replay.doubt(fault.witness)):
         return fault
-    for other in fault.others(samples) if fault.others else ():
+    for other in fault.others(replay.samples) if fault.others else ():
         if replay.is_spent:
             break
         if other.severity == "error" and other.witness and not replay.doubt(other.witness):

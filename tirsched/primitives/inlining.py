@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from tirsched import ir
 from tirsched import polyhedra as poly
-from tirsched.analysis import Model
+from tirsched.analysis import Model, Scope
 from tirsched.checker.bounds import is_assumed
 from tirsched.errors import ScheduleError
 from tirsched.primitives import edit, regions
 from tirsched.primitives.edit import Proposal, Proposals
-from tirsched.primitives.regions import Detached
+from tirsched.primitives.regions import Detached, Image
 
 Indices = Sequence[ir.Expr]
 
@@ -163,32 +163,65 @@ def _inverse(
 ) -> tuple[Callable[[Indices], dict[ir.Var, ir.Expr]], Callable[[Indices], ir.Expr]]:
     """Given a cell: the instance of the block that touches it, and whether there is one."""
     block, variables = moved.block, [ir.Var("cell") for _ in indices]
-    point = tuple(regions.affine(moved.scope, index) for index in indices)
     dims = [poly.Dim("cell", -poly.INFINITY, poly.INFINITY) for _ in indices]
     scope = regions.with_dims(moved.scope, variables, dims)
-    meeting = poly.EVERYWHERE.equating(point, (dim.value for dim in dims))
-    solved = poly.fixed_values(meeting, moved.dims) or {}
-    if len(solved) < len(moved.dims):
-        solutions = [
-            values
-            for region in moved.domain
-            for _, values in poly.greatest(poly.EVERYWHERE, region & meeting, moved.dims)
-        ]
-        if not solutions or any(values != solutions[0] for values in solutions):
-            raise ScheduleError(f'the iterators of "{block.name}" cannot be told from {what}')
-        solved = solutions[0]
-    values = {axis.var: scope.expression(solved[dim]) for axis, dim in zip(block.axes, moved.dims)}
+    cases = poly.combine(regions.cases(moved.scope, index) for index in indices)
+    pieces = _preimages(moved, cases, dims)
+    if not pieces:
+        raise ScheduleError(f'the iterators of "{block.name}" cannot be told from {what}')
+    values = {}
+    for axis, dim in zip(block.axes, moved.dims):
+        values[axis.var] = _piecewise(scope, [(where, solved[dim]) for where, solved in pieces])
 
     def at(expr: ir.Expr, cell: Indices) -> ir.Expr:
         if isinstance(expr, ir.Binary) and expr.op not in ir.expr.LOGICAL:
             return ir.index_op(expr.op, at(expr.a, cell), at(expr.b, cell))
+        if isinstance(expr, ir.Select):  # a cell's indices may be wider than its variables
+            then, otherwise = at(expr.then, cell), at(expr.otherwise, cell)
+            return _select(at(expr.condition, cell), then, otherwise)
         if isinstance(expr, ir.Var):
             return dict(zip(variables, cell)).get(expr, expr)
         return ir.with_operands(expr, tuple(at(operand, cell) for operand in ir.operands(expr)))
 
     def condition(cell: Indices) -> ir.Expr:
-        images = [(region, point) for region in moved.domain]
+        images = [(region & where, point) for region in moved.domain for where, point in cases]
         touched = regions.covered(images, dims, frozenset(moved.scope.names) - set(moved.dims))
         return at(scope.condition(poly.simplified_union(touched, moved.scope.domain)), cell)
 
     return lambda cell: {var: at(value, cell) for var, value in values.items()}, condition
+
+
+def _preimages(
+    moved: Detached, cases: Sequence[Image], cell: list[poly.Dim]
+) -> list[poly.Solution]:
+    """lexmax { v in the block's domain : index(v) = cell }, in pieces over the cell."""
+    systems = [where.equating(point, (dim.value for dim in cell)) for where, point in cases]
+    if len(systems) == 1:  # equations alone give the plainest answer, if they give one
+        solved = poly.fixed_values(systems[0], moved.dims) or {}
+        if len(solved) == len(moved.dims):
+            return [(poly.EVERYWHERE, solved)]
+    return [
+        piece
+        for system in poly.intersect(moved.domain, systems)
+        for piece in poly.greatest(poly.EVERYWHERE, system, moved.dims)
+    ]
+
+
+def _piecewise(scope: Scope, pieces: list[tuple[poly.Region, poly.Affine]]) -> ir.Expr:
+    """An expression that has each piece's value in its region, with as few tests as it can."""
+
+    def served(form: poly.Affine) -> list[poly.Region]:
+        return [r for r, value in pieces if value == form or not poly.differing(r, [value], [form])]
+
+    best = max((form for _, form in pieces), key=lambda form: len(served(form)))
+    covered = served(best)
+    rest = [piece for piece in pieces if piece[0] not in covered]
+    if not rest:
+        return scope.expression(best)
+    test = scope.condition(poly.simplified_union(covered, [region for region, _ in pieces]))
+    return _select(test, scope.expression(best), _piecewise(scope, rest))
+
+
+def _select(test: ir.Expr, then: ir.Expr, otherwise: ir.Expr) -> ir.Expr:
+    dtype = max(then.dtype, otherwise.dtype, key=ir.dtypes.bits)
+    return ir.Select(test, ir.as_type(then, dtype), ir.as_type(otherwise, dtype))

@@ -154,14 +154,17 @@ def cell_axes(buffer: ir.Buffer) -> tuple[ir.Axis, ...]:
     )
 
 
-def affine(scope: Scope, expr: ir.Expr) -> Affine:
+def cases(scope: Scope, expr: ir.Expr) -> poly.Cases:
     try:
-        cases = scope.cases(expr)
+        return scope.cases(expr)
     except NotAffine:
-        cases = ()
-    if len(cases) != 1:
+        raise Undecided(f"{print_expr(expr)} is not affine") from None
+
+
+def affine(scope: Scope, expr: ir.Expr) -> Affine:
+    if len(found := cases(scope, expr)) != 1:
         raise Undecided(f"{print_expr(expr)} is not affine")
-    return cases[0][1]
+    return found[0][1]
 
 
 def with_dims(scope: Scope, variables: Sequence[ir.Var], dims: Sequence[Dim]) -> Scope:
@@ -196,9 +199,9 @@ def bindings(model: Model, block: ir.Block) -> list[Image]:
     inside = model.site(block).inside
     if any(axis.var not in inside.env for axis in block.axes):
         raise Undecided(f'a binding of block "{block.name}" depends on data or is not affine')
-    cases = poly.combine(inside.env[axis.var] for axis in block.axes)
+    found = poly.combine(inside.env[axis.var] for axis in block.axes)
     return [
-        (r & where, point) for where, point in cases for r in poly.intersect(inside.domain, [where])
+        (r & where, point) for where, point in found for r in poly.intersect(inside.domain, [where])
     ]
 
 

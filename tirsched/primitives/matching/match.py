@@ -203,12 +203,12 @@ class _Attempt:
         """The store's claim in the iteration that corresponds to each one of the meaning."""
         point = self.iterations[statement][1].point(self._counterpart(statement, placements))
         found = self.found.statements[statement]
-        names = {**self.found.names, **self.wanted.names}
 
         def rewritten(expr: ir.Expr) -> ir.Expr:
             form = self.found.form(expr) if ir.dtypes.is_integer(expr.dtype) else None
             if form is None:
                 return ir.with_operands(expr, tuple(map(rewritten, ir.operands(expr))))
+            names = {**self.found.names, **self.wanted.names}  # `form` may have added one
             return _as_type(polyhedra.to_expr(form.substitute(point), names), expr.dtype)
 
         claim = found.store.claim
