@@ -23,6 +23,7 @@ Label = tuple[int, tuple[int, ...]]
 def dataflow_counterexample(model: Model, reference: Reference) -> Fault | None:
     undecided, replay = None, Replay(model, reference.model)
     for statement, found, is_followed in live_mismatches(model, reference):
+        replay.start_over()
         for mismatch, example in _examples(model, statement, found, replay):
             fault = _Story(model, statement, mismatch, example).tell()
             steps = (*mismatch.new.trail, *(mismatch.old.trail if mismatch.old else ()))

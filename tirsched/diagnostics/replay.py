@@ -27,10 +27,10 @@ from tirsched.diagnostics.downstream import downstream
 from tirsched.errors import Witness
 from tirsched.polyhedra import Dim, Region
 
-# Limits for one fault: instances evaluated, and witnesses tried.
-_STEPS, _WITNESSES = 20_000, 48
-# For one witness: inputs tried if it is the first and if not, and runs compared to their ends.
-_FIRST_GUESSES, _GUESSES, _COMPARISONS = 200, 24, 4
+# Limits for one fault: instances evaluated, witnesses tried, and runs compared to their ends.
+_STEPS, _WITNESSES, _ALL_COMPARISONS = 20_000, 48, 24
+# For one witness: inputs tried if it is the first and if not, and runs compared.
+_FIRST_GUESSES, _GUESSES, _COMPARISONS = 200, 24, 3
 _LIKELY_CELLS, _OTHER_CELLS = 8, 128
 _SAMPLES = 48
 
@@ -44,13 +44,18 @@ class Replay:
 
     def __init__(self, model: Model, original: Model | None = None) -> None:
         self.outlines = [Outline(m) for m in (model, original) if m]
-        self.budget = Budget(_STEPS)
-        self.tried = 0
         self.constants = _constants([outline.model for outline in self.outlines])
+        self.budget = Budget(_STEPS)
+        self.tried = self.compared = 0
+
+    def start_over(self) -> None:
+        """For another statement's witnesses. The limit on instances stays shared."""
+        self.tried = self.compared = 0
 
     @property
     def is_spent(self) -> bool:
-        return self.budget.steps <= 0 or self.tried >= _WITNESSES
+        is_tried = self.tried >= _WITNESSES or self.compared >= _ALL_COMPARISONS
+        return is_tried or self.budget.steps <= 0
 
     def samples(self, regions: Sequence[Region]) -> Iterator[list[Region]]:
         """Some single points of a union, with small coordinates, for when its least will not do."""
@@ -75,15 +80,15 @@ class Replay:
         numbers = [*witness.cell, *sizes.values(), *(x for event in events for x in event.point)]
         self.tried += 1
         inputs = _Inputs([*numbers, *self.constants], self.tried)
-        reason, comparisons = NOT_REACHED, 0
+        reason, enough = NOT_REACHED, self.compared + _COMPARISONS
         for _ in range(_FIRST_GUESSES if self.tried == 1 else _GUESSES):
             runs = [Run(outline, sizes, inputs.cell, self.budget) for outline in self.outlines]
             try:
                 if all(_replays(runs, witness, event) for event in events):
                     if not to_the_end or _end_differently(runs, sizes, witness, inputs):
                         return None
-                    reason, comparisons = NO_EFFECT, comparisons + 1
-                    if comparisons == _COMPARISONS:
+                    reason, self.compared = NO_EFFECT, self.compared + 1
+                    if self.compared == enough:
                         break
                     inputs.forget()
                     continue

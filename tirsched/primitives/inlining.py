@@ -16,6 +16,12 @@ from tirsched.primitives.regions import Detached, Image
 
 Indices = Sequence[ir.Expr]
 
+# Only indices are simplified, but an iterator may stand in a value, where a detour such as
+# `n + 2 - 2` might wrap. So until `_tidied`, what replaces an iterator is a subscript of these.
+_HOLDERS = {
+    dtype: ir.Buffer("iterator", (ir.integer(1),), dtype) for dtype in ir.dtypes.INDEX_TYPES
+}
+
 
 def compute_inline(program: ir.Program, block: ir.Block) -> Proposals:
     path = edit.path_to(program, block)
@@ -118,10 +124,25 @@ def _lift(stmt: ir.Stmt, added: Sequence[ir.If]) -> ir.Stmt:
     return edit.guarded((bare,), test)[0]
 
 
+def _held(value: ir.Expr, dtype: str) -> ir.Expr:
+    is_plain = not ir.operands(value) or dtype not in _HOLDERS
+    return value if is_plain else ir.Load(_HOLDERS[dtype], (value,))
+
+
+def _released(expr: ir.Expr) -> ir.Expr:
+    if isinstance(expr, ir.Load) and expr.buffer is _HOLDERS.get(expr.dtype):
+        return ir.as_type(expr.indices[0], expr.dtype)
+    return expr
+
+
 def _tidied(program: ir.Program, body: ir.Body) -> ir.Program:
+    def tidy(stmt: ir.Stmt) -> ir.Stmt:
+        (stmt,) = edit.simplified(program, (), stmt)
+        (released,) = ir.map_exprs((stmt,), _released)
+        return stmt if released is stmt else edit.simplified(program, (), released)[0]
+
     old = set(program.body)
-    tidy = (stmt if stmt in old else edit.simplified(program, (), stmt)[0] for stmt in body)
-    return replace(program, body=tuple(tidy))
+    return replace(program, body=tuple(stmt if stmt in old else tidy(stmt) for stmt in body))
 
 
 def _single_store(model: Model, path: edit.Path) -> tuple[Detached, ir.Store]:
@@ -188,7 +209,10 @@ def _inverse(
         touched = regions.covered(images, dims, frozenset(moved.scope.names) - set(moved.dims))
         return at(scope.condition(poly.simplified_union(touched, moved.scope.domain)), cell)
 
-    return lambda cell: {var: at(value, cell) for var, value in values.items()}, condition
+    def iterators(cell: Indices) -> dict[ir.Var, ir.Expr]:
+        return {var: _held(at(value, cell), var.dtype) for var, value in values.items()}
+
+    return iterators, condition
 
 
 def _preimages(
@@ -196,10 +220,18 @@ def _preimages(
 ) -> list[poly.Solution]:
     """lexmax { v in the block's domain : index(v) = cell }, in pieces over the cell."""
     systems = [where.equating(point, (dim.value for dim in cell)) for where, point in cases]
-    if len(systems) == 1:  # equations alone give the plainest answer, if they give one
-        solved = poly.fixed_values(systems[0], moved.dims) or {}
-        if len(solved) == len(moved.dims):
-            return [(poly.EVERYWHERE, solved)]
+    if len(cases) == 1:
+        # Equations alone give the plainest answer. With an unknown for each quotient they are
+        # linear: x // 4 = a and x % 4 = b become q = a and x - 4q = b.
+        atoms = (atom for form in cases[0][1] for atom in form.terms if atom not in moved.dims)
+        unknown = (atom for atom in atoms if not atom.dims.isdisjoint(moved.dims))
+        fresh = {atom: poly.Dim("quotient", -poly.INFINITY, poly.INFINITY) for atom in unknown}
+        point = (form.substitute({a: q.value for a, q in fresh.items()}) for form in cases[0][1])
+        linear = poly.EVERYWHERE.equating(point, (dim.value for dim in cell))
+        for system, more in ((linear, fresh.values()), (systems[0], ())):
+            solved = poly.fixed_values(system, [*moved.dims, *more]) or {}
+            if solved.keys() >= set(moved.dims):
+                return [(poly.EVERYWHERE, solved)]
     return [
         piece
         for system in poly.intersect(moved.domain, systems)
