@@ -312,7 +312,7 @@ def test_scratch_that_is_made_too_small_is_refused(fill, use, monkeypatch):
         return ir.replace_buffer(program.body, scratch, replace(scratch, shape=(ir.integer(5),)))
 
     program = tirsched.parse(ROOM.replace("FILL", fill).replace("USE", use))
-    lowering.place(program, None)
+    tirsched.lower(program)
     monkeypatch.setattr("tirsched.lowering.pipeline.narrowed", too_narrow)
     kinds = {fault.kind for fault in lowering.lower(program, None).faults() if fault.is_fatal}
     assert kinds and kinds <= {"bounds", "assumption", "value"}

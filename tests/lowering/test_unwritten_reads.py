@@ -115,3 +115,39 @@ def test_simulating_a_schedule_still_finds_a_read_that_matters():
     sch.bind(sch.get_loops("B")[0], "blockIdx.x")
     with pytest.raises(tirsched.SimulationError, match="uninitialised"):
         result(lambda *arrays: tirsched.simulate(sch.program, *arrays))
+
+
+@pytest.mark.parametrize("guard", ["i * i < 64", "A[i] < 8"])
+def test_scratch_under_a_guard_that_is_not_affine(guard):
+    text = f"""
+@T.prim_func
+def f(A: T.Buffer((16,), "int32"), C: T.Buffer((8,), "int32")):
+    U = T.alloc_buffer((8,), "int32")
+    for i in range(16):
+        if {guard}:
+            U[i] = A[i] + 1
+    for i in range(8):
+        C[i] = U[i]
+"""
+    c = np.zeros(8, "int32")
+    tirsched.build(tirsched.parse(text))(np.arange(16, dtype="int32"), c)
+    assert c.tolist() == list(range(1, 9))
+
+
+def test_scratch_whose_size_and_use_come_from_data():
+    text = """
+@T.prim_func
+def f(L: T.Buffer((3,), "int32"), A: T.Buffer((3, 4), "int32"), C: T.Buffer((3,), "int32")):
+    for b in range(3):
+        if A[L[b], 0] > 0:
+            if b > 0:
+                S = T.alloc_buffer((4,), "int32")
+                for i in range(L[b]):
+                    S[i] = A[b, i]
+                for i in range(L[b]):
+                    C[b] = C[b] + S[L[b] - 1 - i]
+"""
+    c = np.zeros(3, "int32")
+    a = np.arange(12, dtype="int32").reshape(3, 4)
+    tirsched.build(tirsched.parse(text))(np.array([1, 2, 1], "int32"), a, c)
+    assert c.tolist() == [0, 9, 8]

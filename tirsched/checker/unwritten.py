@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tirsched import ir
-from tirsched.analysis import Model
+from tirsched import polyhedra as poly
+from tirsched.analysis import Access, Model, Scope
 from tirsched.checker.faults import Fault
 
 
@@ -29,17 +30,32 @@ def read_unwritten(model: Model) -> list[ir.Buffer]:
         b for stmt in filter(_is_assembly, nodes) for b in ir.own_buffers(stmt) if b.is_shared
     }
     is_gpu = any(isinstance(node, ir.Launch) for node in nodes)
+    allocations = [
+        (site.node.buffer, site.inside)
+        for site in model.sites
+        if isinstance(site.node, ir.Allocate)
+    ]
     return [
         buffer
-        for buffer in (node.buffer for node in nodes if isinstance(node, ir.Allocate))
+        for buffer, scope in allocations
         if buffer not in hidden and not (is_gpu and buffer.scope == "global")
         if buffer in loaded or not buffer.is_fragment  # tensor cores branch on nothing
-        if any(
-            not source.answer
-            for access in model.readers[buffer]
-            for source in model.sources(access)
-        )
+        if any(_lacks_source(model, read, scope) for read in model.readers[buffer])
     ]
+
+
+def _lacks_source(model: Model, read: Access, allocation: Scope) -> bool:
+    scope = read.statement.scope
+    if read.implicit and not read.statement.is_scatter and scope.guards == allocation.guards:
+        return False  # the store is skipped only where the allocation is
+    for source in (source for source in model.sources(read) if not source.answer):
+        # Data is assumed to keep the access in bounds.
+        for region, shape in poly.combine(map(scope.cases, read.buffer.shape)):
+            for index, extent in zip(source.indices[len(source.indices) - len(shape) :], shape):
+                region = region.where(index, low=0).where(extent - index, low=1)
+            if not poly.is_empty(source.region & region):
+                return True
+    return False
 
 
 def _is_assembly(stmt: ir.Stmt) -> bool:

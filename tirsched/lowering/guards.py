@@ -91,6 +91,8 @@ def _hoist(stmt: ir.Stmt) -> ir.Body:
         case ir.If(body=(), otherwise=()) | ir.For(body=()):
             return ()
         case ir.If(body=(ir.If(otherwise=()) as inner,), otherwise=()):
+            if ir.loads(stmt.condition):  # an assumption about a load is known by its location
+                return (stmt,)
             tests = dict.fromkeys(ir.conjuncts(stmt.condition) + ir.conjuncts(inner.condition))
             return (replace(inner, condition=ir.all_of(tests)),)
         case ir.For(body=(ir.If() as inner,)):
