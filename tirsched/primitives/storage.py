@@ -73,7 +73,7 @@ def transform_layout(
     body = ir.replace_buffer(
         program.body, buffer, laid_out, IndexMap(index_map.params, tuple(shifted))
     )
-    if pad_value is not None:
+    if pad_value is not None and scope.domain:
         used = [(r, tuple(f - low for f, (low, _) in zip(forms, limits))) for r in scope.domain]
         body = _padded(body, outside, laid_out, used, pad_value)
     yield Proposal(replace(program, body=edit.simplified(program, (), *body)))
@@ -83,6 +83,8 @@ def _limits(
     outside: Scope, scope: Scope, buffer: ir.Buffer, form: poly.Affine
 ) -> tuple[int, poly.Affine]:
     """The least index along a new dimension, if it is negative, and the greatest."""
+    if not scope.domain:  # no cells before, so none after
+        return 0, poly.constant(-1)
     low, high = poly.minimum(scope.domain, form), poly.maximum(scope.domain, form)
     if low == -poly.INFINITY:
         raise ScheduleError("the index map gives negative indices, without limit")
