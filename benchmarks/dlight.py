@@ -3,11 +3,12 @@
     python benchmarks/dlight.py                    # build on every core, and measure
     python benchmarks/dlight.py 'float16.*Matmul'  # only the cases that match
     python benchmarks/dlight.py --build FOLDER     # needs no GPU
-    python benchmarks/dlight.py --measure FOLDER
+    python benchmarks/dlight.py --measure FOLDER [--earlier FOLDER]  # as another release built it
 
 Both results are compared with a float64 reference. The kernels take turns in one process, each as a
 CUDA graph of up to 50 calls on the same tensors, and the median of 9 rounds counts. It fails if a
-result of ours is wrong, or if a kernel has less than 0.9 times the speed of TVM's.
+result of ours is wrong, or if a kernel has less than 0.9 times the speed of TVM's or 0.97 times
+the earlier release's.
 """
 
 import argparse
@@ -34,7 +35,7 @@ from tvm.support import nvcc
 import tirsched
 from tirsched import ir
 
-LEAST_RATIO = 0.9
+LEAST_RATIO, LEAST_OF_EARLIER = 0.9, 0.97
 ROUNDS, MOST_CALLS, GRAPH_MICROSECONDS = 9, 50, 2000
 ROUNDING = {"float32": 1e-5, "float16": 2e-3}
 CLEARLY_WRONG = 0.05  # long float16 sums round, in both builds, by up to about 0.02
@@ -170,13 +171,16 @@ def captured(kernel, tensors, calls):
     return graph
 
 
-def measure(case, folder):
+def measure(case, folder, earlier):
     """A row of the table, and whether it passes."""
     if not is_built(case, folder):
         return f"| {case} | not built |", False
     *inputs, output = tensors = tensors_for(case)
     expected = reference(case.workload, *inputs)
-    modules = [tvm.runtime.load_module(str(folder / f"{case}.{by}.so")) for by in case.builds]
+    paths = [folder / f"{case}.{by}.so" for by in case.builds]
+    if earlier:
+        paths.append(earlier / f"{case}.ours.so")
+    modules = [tvm.runtime.load_module(str(path)) for path in paths]
     kernels, errors = [module["main"] for module in modules], []
     for kernel in kernels:
         output.fill_(-1000)
@@ -187,10 +191,14 @@ def measure(case, folder):
     graphs = [captured(kernel, tensors, calls) for kernel in kernels]
     rounds = [[microseconds(graph) / calls for graph in graphs] for _ in range(ROUNDS)]
     theirs, *ours = map(statistics.median, zip(*rounds))
-    their_error, *our_errors = errors
+    before = ours.pop() if earlier else ours[0]
+    their_error, *our_errors = errors[: len(case.builds)]
     allowed = min(max(ROUNDING[case.dtype], 2 * their_error), CLEARLY_WRONG)
     is_right, is_fast = all(e <= allowed for e in our_errors), theirs / ours[-1] >= LEAST_RATIO
     notes = [f"{theirs / time:.2f} with fast_math" for time in ours[1:]]
+    if earlier:
+        is_fast &= before / ours[0] >= LEAST_OF_EARLIER
+        notes.append(f"{before / ours[0]:.3f} of the earlier release")
     notes += ["wrong"] * (not is_right) + ["slow"] * (not is_fast)
     notes += ["TVM's is wrong"] * (not their_error <= CLEARLY_WRONG)
     cells = [f"{x:.2f}" for x in (ours[0], theirs, theirs / ours[0])]
@@ -204,7 +212,7 @@ def device_name():
     return torch.cuda.get_device_name()
 
 
-def measure_all(cases, folder):
+def measure_all(cases, folder, earlier=None):
     """In a process of its own, which is replaced if a kernel's fault has spoilt it."""
 
     def worker():
@@ -220,7 +228,7 @@ def measure_all(cases, folder):
     print("|---" * 7 + "|")
     for case in sorted(cases):
         try:
-            row, passes = pool.submit(measure, case, folder).result()
+            row, passes = pool.submit(measure, case, folder, earlier).result()
         except Exception as error:
             row, passes = f"| {case} | failed: {' '.join(str(error).split())[:200]} |", False
             if isinstance(error, RuntimeError):
@@ -252,6 +260,7 @@ def main():
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--build", type=Path, metavar="FOLDER", help="only export the libraries")
     mode.add_argument("--measure", type=Path, metavar="FOLDER", help="time what --build exported")
+    parser.add_argument("--earlier", type=Path, metavar="FOLDER", help="another release's --build")
     options = parser.parse_args()
     # The tensor-core cases go first, since they take longest.
     dtypes = "float16", "float32"
@@ -263,7 +272,7 @@ def main():
             is_built(case, options.build) for case in list(build_all(cases, options.build))
         )
     if folder := options.measure:
-        return bool(measure_all([c for c in cases if is_built(c, folder)], folder))
+        return bool(measure_all([c for c in cases if is_built(c, folder)], folder, options.earlier))
     with tempfile.TemporaryDirectory() as name:
         return bool(measure_all(build_all(cases, Path(name)), Path(name)))
 
