@@ -129,6 +129,18 @@ def test_a_loop_with_bounds_that_are_not_affine_may_leave_its_type():
     assert_compiles_right(exact, C=np.zeros(1, "int64"))
 
 
+@pytest.mark.parametrize("index", ["s % n", "(s * s + i - i) % n"])
+def test_a_remainder_of_parameters_is_below_its_divisor(index):
+    source = text(
+        's: T.int32, a: T.handle, C: T.Buffer((2,), "int32")',
+        "n = T.int32()",
+        'A = T.match_buffer(a, (n,), "int32")',
+        "for i in range(2):",
+        f"    C[i] = A[{index}]",
+    )
+    assert_compiles_right(source, s=-100003, a=np.arange(5, dtype="int32"), C=np.zeros(2, "int32"))
+
+
 def test_a_gather_whose_indices_are_equal():
     source = text(
         'P: T.Buffer((2,), "int32"), B: T.Buffer((4, 2), "int32"), C: T.Buffer((4,), "int32")',

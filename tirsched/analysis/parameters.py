@@ -117,4 +117,7 @@ def operate(op: str, a: Affine, b: Affine, dtype: str) -> Cases:
     try:
         return poly.operate(op, a, b, dtype)
     except NotAffine:
-        return poly.everywhere(_abstracted(op, a, b, dtype))
+        value = _abstracted(op, a, b, dtype)
+    if op == "%" and b.bounds[0] >= 1:  # a % b = min(a % b, b - 1), which tells what it is below
+        return poly.operate("min", value, b - 1, dtype)
+    return poly.everywhere(value)
