@@ -57,14 +57,14 @@ def is_for_gpu(program: ir.Program) -> bool:
 def place(program: ir.Program, target: Target | None) -> ir.Program:
     """The placed program, once it is proved. With no target, no machine's limits apply."""
     program = with_reference(program)
-    _raise_first(program_faults(program))
+    _raise_first(program_faults(program), program)
     placement = lower(program, target)
-    _raise_first(placement.faults())
+    _raise_first(placement.faults(), placement.program)
     return placement.program
 
 
-def _raise_first(faults: Iterator[Fault]) -> None:
-    if fault := decisive(faults):
+def _raise_first(faults: Iterator[Fault], program: ir.Program) -> None:
+    if fault := decisive(faults, program):
         raise fault.error()
 
 
