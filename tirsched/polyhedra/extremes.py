@@ -7,6 +7,7 @@ Where `Ranges` can only say that `i * n + j` is below 2**126, this says `(m - 1)
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from itertools import islice
@@ -14,7 +15,16 @@ from typing import NamedTuple
 
 from tirsched import ir
 from tirsched.ir import dtypes
-from tirsched.ir.ranges import Interval, Ranges, operation_name, shift_modulus, type_range, wraps
+from tirsched.ir.ranges import (
+    Interval,
+    Ranges,
+    operation_name,
+    shift_modulus,
+    type_range,
+    unwrapped,
+    wrapped,
+    wraps,
+)
 
 _MOST_NODES = 400  # bounds can double in size at each operation
 _SMALL = 2**32  # a constant bound up to this leaves room for arithmetic
@@ -40,7 +50,8 @@ class Extremes:
     def __init__(self, ranges: Ranges) -> None:
         self._ranges = ranges
         self._definitions: dict[ir.Var, tuple[ir.Expr, ...]] = {}
-        self._known: dict[ir.Var, Bounds | None] = {}
+        # By identity, since hashing a long sum at each of its terms would take quadratic time.
+        self._known: dict[int, tuple[ir.Expr, Bounds | None, Interval]] = {}
 
     def enter(self, stmt: ir.Stmt) -> None:
         match stmt:
@@ -53,44 +64,52 @@ class Extremes:
                     self._define(axis.var, ir.integer(0), ir.index_op("-", axis.extent, 1))
 
     def _define(self, var: ir.Var, *ends: ir.Expr) -> None:
+        if var in self._definitions:
+            self._known.clear()
         self._definitions[var] = ends
-        self._known.pop(var, None)
 
     def of(self, expr: ir.Expr) -> Bounds | None:
         """None if the value rests on 64 bits of data, or of a float, which no argument bounds."""
-        if dtypes.is_float(expr.dtype):
-            return None
-        bounds = self._symbolic(expr)
-        if bounds and not any(islice(ir.subexpressions(*bounds), _MOST_NODES, None)):
-            return bounds
-        values = self._ranges.of(expr)
-        return _constants(values) if values.reach <= _SMALL else None
+        return self._study(expr)[0]
 
-    def _symbolic(self, expr: ir.Expr) -> Bounds | None:
+    def _study(self, expr: ir.Expr) -> tuple[Bounds | None, Interval]:
+        if dtypes.is_float(expr.dtype):
+            return None, type_range(expr.dtype)
+        if id(expr) not in self._known:
+            if isinstance(expr, ir.Var | ir.Const | ir.Load):
+                bounds, values = self._leaf(expr), self._ranges.of(expr)
+            else:
+                operands, intervals = zip(*map(self._study, ir.operands(expr)))
+                bounds = _operation(expr, operands, intervals) if all(operands) else None
+                values = wrapped(expr, unwrapped(expr, intervals))
+            if not bounds or _is_too_long(bounds):
+                bounds = _constants(values) if values.reach <= _SMALL else None
+            self._known[id(expr)] = expr, bounds, values
+        return self._known[id(expr)][1:]
+
+    def _leaf(self, expr: ir.Expr) -> Bounds | None:
         if isinstance(expr, ir.Var) and expr in self._definitions:
-            if expr not in self._known:
-                first, *rest = map(self.of, self._definitions[expr])
-                last = rest[0] if rest else first
-                self._known[expr] = first and last and Bounds(first.low, last.high)
-            return self._known[expr]
-        if isinstance(expr, ir.Var | ir.Const):
-            return Bounds(expr, expr)
-        if isinstance(expr, ir.Load):
-            return None
+            ends = [self.of(end) for end in self._definitions[expr]]
+            return ends[0] and ends[-1] and Bounds(ends[0].low, ends[-1].high)
+        return None if isinstance(expr, ir.Load) else Bounds(expr, expr)
+
+
+def _operation(
+    expr: ir.Expr, operands: Sequence[Bounds], values: Sequence[Interval]
+) -> Bounds | None:
+    if all(bounds.is_uniform for bounds in operands):
         parts = ir.operands(expr)
-        operands = [bounds for bounds in map(self.of, parts) if bounds]
-        if len(operands) < len(parts):
-            return None
-        if all(bounds.is_uniform for bounds in operands):
-            values = (_spelled(bounds.low, e.dtype) for bounds, e in zip(operands, parts))
-            same = ir.with_operands(expr, tuple(values))
-            return Bounds(same, same)
-        if expr.dtype == "bool":
-            return None
-        bounds = _unwrapped(expr, operands, [self._ranges.of(part) for part in parts])
-        if bounds and wraps(expr) and not self._ranges.never_wraps(expr):
-            return _converted(bounds, expr.dtype) if dtypes.bits(expr.dtype) == 64 else None
-        return bounds
+        same = tuple(_spelled(bounds.low, part.dtype) for bounds, part in zip(operands, parts))
+        expr = expr if all(map(operator.is_, same, parts)) else ir.with_operands(expr, same)
+        return Bounds(expr, expr)
+    bounds = None if expr.dtype == "bool" else _unwrapped(expr, operands, values)
+    if bounds and wraps(expr) and not unwrapped(expr, values).fits(expr.dtype):
+        return _converted(bounds, expr.dtype) if dtypes.bits(expr.dtype) == 64 else None
+    return bounds
+
+
+def _is_too_long(bounds: Bounds) -> bool:
+    return any(islice(ir.subexpressions(*bounds.ends), _MOST_NODES, None))
 
 
 def last_iteration(start: ir.Expr, extent: ir.Expr) -> ir.Expr:
@@ -114,7 +133,9 @@ def _converted(bounds: Bounds, dtype: str) -> Bounds:
     return Bounds(ir.Select(fits, low, least), ir.Select(fits, high, most))
 
 
-def _unwrapped(expr: ir.Expr, operands: list[Bounds], values: list[Interval]) -> Bounds | None:
+def _unwrapped(
+    expr: ir.Expr, operands: Sequence[Bounds], values: Sequence[Interval]
+) -> Bounds | None:
     name, a, b = operation_name(expr), operands[0], operands[-1]
     if isinstance(expr, ir.Cast):
         return a

@@ -75,7 +75,10 @@ class Widths:
         self._extremes.enter(stmt)
         self._in_launch |= isinstance(stmt, ir.Launch)
         self._in_device_vector |= self._in_launch and getattr(stmt, "kind", "") == "vectorized"
+        count = len(self.excesses)
         stmt = ir.map_children(stmt, self.body)
+        if isinstance(stmt, ir.For) and self.ranges.of(stmt.extent).high < 1:
+            del self.excesses[count:]  # its body never runs
         self._in_device_vector, self._in_launch = outer
         return stmt
 
