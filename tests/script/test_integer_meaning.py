@@ -216,6 +216,18 @@ def test_a_tvm_loop_with_a_step_reads_its_start_once():
     assert_gives(runners(tirsched.from_tvm(f)), [np.zeros(1, "int32")], [1, 0] * 4)
 
 
+def test_a_tvm_view_starts_where_data_says():
+    @T.prim_func(s_tir=True)
+    def f(P: T.Buffer((1,), "int32"), A: T.Buffer((8,), "int64"), C: T.Buffer((2,), "int64")):
+        for i in range(2):
+            with T.sblock("b"):
+                vi = T.axis.spatial(2, i)
+                V = T.match_buffer(A[P[0] : P[0] + 2], (2,), "int64", offset_factor=1)
+                C[vi] = V[vi]
+
+    assert_gives(runners(tirsched.from_tvm(f)), [np.array([3], "int32"), np.arange(8)], [3, 4])
+
+
 def test_a_bare_float_in_a_comparison_is_typed_otherwise_than_in_tvm():
     """As docs/language.md says. The float16 nearest to 0.1 is less than the float32 nearest."""
     params = 'A: T.Buffer((1,), "float16"), C: T.Buffer((1,), "int64")'
