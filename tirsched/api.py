@@ -64,7 +64,11 @@ def _faults(program: Program, target: Target | None) -> Iterator[Fault]:
         yield from unhonoured(program)
         if not any(fault.is_fatal for fault in faults):
             placement = lowering.lower(program, target)
-            yield from (explained(f, placement.program) for f in placement.faults() if f.is_fatal)
+            yield from (
+                explained(f, placement.program)
+                for f in placement.faults()
+                if f.is_fatal or f.kind == "overflow"
+            )
 
 
 @deep_recursion

@@ -115,3 +115,21 @@ def test_an_index_matters_even_if_what_it_gathers_in_place_does_not():
 
     with pytest.raises(ScheduleError):
         tirsched.verify(gathering(6), gathering(600))
+
+
+@pytest.mark.parametrize("producer", ["X[P[i]]", "X[i * i]", "X[P[i]] + 1"])
+@pytest.mark.parametrize(
+    "consumer",
+    [
+        ("Y[i] = U[i] * P[i]",),
+        ("Y[i] = T.Select(P[i] > 0, U[i], X[P[7 - i]])",),
+        ("Y[i] = T.Select(i < 3, U[i], X[P[7 - i]])",),
+        ("y = U[i] + X[P[7 - i]]", "Y[i] = T.if_then_else(i < 3, y, 0)"),
+    ],
+    ids=["product", "select", "affine select", "binding"],
+)
+def test_inlining_makes_no_gather_for_cells_that_were_never_written(producer, consumer):
+    stages = stage("U", "i:3", f"U[i] = {producer}"), stage("Y", "i:8", *consumer)
+    sch = Schedule(program("X[8] P[8] Y[8] | U[8]", *stages))
+    with refused(sch, error=ScheduleError):
+        sch.compute_inline("U")

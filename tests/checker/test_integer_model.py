@@ -193,3 +193,20 @@ def test_a_tensorized_tile_may_start_where_data_says(index):
     sch.tensorize(sch.get_loops(sch.get_block("b"))[1], "add_one_to_four")
     starts, table = np.array([3, 1], "int32"), np.arange(16, dtype="int32")
     assert_compiles_right(source, sch.program, Y=starts, X=table, C=np.zeros((2, 4), "int32"))
+
+
+def test_a_call_is_refused_only_if_its_sizes_make_an_affine_value_wrap():
+    def kernel(*lines):
+        head = "n = T.int32()", 'C = T.match_buffer(c, (n,), "int8")', "for i in range(n - 2, n):"
+        body = "    if i >= 0:", *(f"        {line}" for line in lines)
+        return tirsched.build(tirsched.parse(text("c: T.handle", *head, *body)))
+
+    fitting, larger = np.zeros(2**27, "int8"), np.zeros(2**27 + 1, "int8")
+    named = kernel("x = i * 16", "C[x // 16] = 1")
+    named(fitting)
+    assert fitting[-3:].tolist() == [0, 1, 1]
+    with pytest.raises(ValueError, match=r"i \* 16 must fit in int32"):
+        named(larger)
+    assert larger[-3:].tolist() == [0, 0, 0]
+    kernel("C[i] = (i + 1) % 7")(larger)
+    assert larger[-1] == len(larger) % 7

@@ -6,6 +6,7 @@ import pytest
 from support.workloads import nodes, program, row_sum, stage
 
 from tirsched import Schedule, ir, lowering
+from tirsched.hardware.target import Target
 
 
 def is_proved(placement, old=None, *new):
@@ -90,3 +91,21 @@ def test_a_barrier_between_the_lanes_of_a_vector():
     assert is_proved(placement)
     (loop,) = nodes(placement.program, ir.For)
     assert not is_proved(placement, loop, replace(loop, kind="vectorized", body=loop.body[::-1]))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"warp_size": 64}, {"axes": "xy"}, {"axes": "xx"}],
+    ids=["wide warps", "axes out of order", "one axis twice"],
+)
+def test_a_launch_numbers_its_threads_as_the_machine_does(change):
+    sch = Schedule(program("X[2, 32] Y[2, 32]", stage("Y", "i:2 j:32", "Y[i, j] = X[i, j]")))
+    for loop, axis in zip(sch.get_loops("Y"), "yx"):
+        sch.bind(loop, f"threadIdx.{axis}")
+    placement = lowering.lower(sch.program, Target.resolve("cuda", "sm_80"))
+    (launch,) = placement.program.body
+    axes = zip(launch.axes, change.get("axes", "yx"))
+    change = {**change, "axes": tuple(replace(a, thread=f"threadIdx.{name}") for a, name in axes)}
+    broken = replace(placement.program, body=(replace(launch, **change),))
+    assert is_proved(placement)
+    assert [fault.kind for fault in replace(placement, program=broken).faults()] == ["contract"]

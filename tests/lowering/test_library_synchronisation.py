@@ -87,7 +87,7 @@ def expected_instructions(body, launch):
             case ir.Handoff():
                 yield from ["__syncwarp"] * (stmt.action == "release") + ["mbarrier.arrive"]
             case ir.ThreadReduce():
-                yield from ["__shfl_sync"] * (stmt.segment.bit_length() - 1)
+                yield from ["__shfl_xor_sync"] * (stmt.segment.bit_length() - 1)
             case ir.Producer() if not launch.specialized:
                 yield from (*expected_instructions(stmt.body, launch), "__syncwarp")
             case ir.For() | ir.If():
@@ -95,7 +95,7 @@ def expected_instructions(body, launch):
 
 
 INSTRUCTION = re.compile(
-    r"__sync\w+|__shfl_sync|bar\.sync|wgmma\.fence|fence\.(?:proxy\.async(?:\.shared)?|\w+)|membar"
+    r"__sync\w+|__shfl_xor_sync|bar\.sync|wgmma\.fence|fence\.(?:proxy\.async(?:\.shared)?|\w+)|membar"
     r"|(?:cp\.async(?:\.bulk)?|wgmma)\.(?:commit_group|wait_\w+(?:\.read)?(?:\S* \d+)?)"
     r"|mbarrier\.(?:try_wait|arrive)"
 )

@@ -96,8 +96,9 @@ inline void __syncwarp(uint32_t mask) {
   meet(warps[current / 32], present);
 }
 
-inline uint32_t __shfl_sync(uint32_t mask, uint32_t word, int lane) {
+inline uint32_t __shfl_xor_sync(uint32_t mask, uint32_t word, int flipped) {
   using namespace on_host;
+  int lane = current % 32 ^ flipped;
   threads[current].word = word;
   __syncwarp(mask);
   word = mask >> (lane & 31) & 1 ? threads[current / 32 * 32 + (lane & 31)].word : 0x7A7A7A7A;

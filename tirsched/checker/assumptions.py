@@ -7,6 +7,7 @@ room: a gather's is shown when its cells are matched, and the others' here.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from tirsched import ir
@@ -17,12 +18,14 @@ from tirsched.checker.faults import Fault
 from tirsched.checker.naming import inverse
 from tirsched.checker.reference import Reference, within
 from tirsched.checker.values import Side
+from tirsched.checker.wrapping import wrapping_requirements
 from tirsched.polyhedra import Region
 
 
 def assumption_faults(model: Model, reference: Reference) -> Iterator[Fault]:
     unvouched = list(_unvouched(model, reference))
     yield from (fault for fault in _own_faults(model, unvouched) if fault.is_fatal)
+    side, counts = Side(model, reference, False), Counter[Statement]()
     for access in unvouched:
         if _may_be_unused(access):
             faults = direct_faults(model, access.buffer, False)
@@ -30,14 +33,20 @@ def assumption_faults(model: Model, reference: Reference) -> Iterator[Fault]:
                 continue
         statement = access.statement
         summary = f"data is assumed to keep an access to {access.buffer.name} in bounds"
-        identity = "assumption", statement.location, statement.is_temporary
+        # A step inherits the note only for as many accesses, in instances that are the original's.
+        counts[statement] += 1
+        is_surplus = bool(poly.subtract(_instances(access), _vouched(side, statement, True)))
+        place = statement.location, statement.is_temporary
+        identity = "assumption", *place, access.is_write, counts[statement], is_surplus
         yield Fault("assumption", summary, (), None, statement.location, "note", None, identity)
 
 
 def requirements(model: Model, reference: Reference) -> tuple[ir.Requirement, ...]:
-    """What a call must satisfy for a program's accesses to stay in bounds."""
+    """What a call must satisfy for a program's accesses to stay in bounds, and for the proof."""
     faults = *original_faults(reference.model), *_own_faults(model, _unvouched(model, reference))
-    return tuple(dict.fromkeys(fault.requirement for fault in faults if fault.requirement))
+    needed = (fault.requirement for fault in faults if fault.requirement)
+    # The bounds are worked out on the strength of the others, so they come after them.
+    return tuple(dict.fromkeys((*wrapping_requirements(reference.model, model), *needed)))
 
 
 def _own_faults(model: Model, unvouched: Iterable[Access]) -> Iterator[Fault]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tirsched import ir
 from tirsched import polyhedra as poly
-from tirsched.analysis import Access, Model, Point, Statement
+from tirsched.analysis import Access, Choice, Model, Operation, Point, Statement, Term
 from tirsched.checker.faults import Example, Fault, Severity, cell_text, details, who
 from tirsched.checker.nonaffine import discharge
 from tirsched.checker.obligations import obligations
@@ -40,6 +40,25 @@ def is_assumed(access: Access) -> bool:
     """Whether the model takes an access to be in bounds, for a reason that is not affine."""
     is_indirect = bool(access.unknowns) or access.is_write and access.statement.is_scatter
     return is_indirect or access.conditional and bool(strays(access))
+
+
+def has_assumed_read(model: Model, term: Term | None) -> bool:
+    """Whether evaluating a term, with the local bindings that it uses, makes such an access."""
+    pending, seen = [term], set()
+    while pending:
+        if (part := pending.pop()) in seen:
+            continue
+        seen.add(part)
+        match part:
+            case Access() if is_assumed(part):
+                return True
+            case Access():
+                pending += [w.term for w in model.writers[part.buffer] if w.is_temporary]
+            case Operation():
+                pending += part.args
+            case Choice():
+                pending += [case for _, case in part.cases]
+    return False
 
 
 @CACHES.memo()

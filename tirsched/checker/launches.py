@@ -17,7 +17,7 @@ from tirsched.checker.vectors import vector_faults
 from tirsched.hardware import bulk_copies, shared_memory, synchronisation
 from tirsched.hardware.roles import WARPGROUP, can_share_registers
 from tirsched.hardware.target import Target
-from tirsched.hardware.thread_axes import is_shuffle
+from tirsched.hardware.thread_axes import is_shuffle, thread_axes
 from tirsched.ir import layout
 
 _BLOCK_WIDE = {
@@ -36,12 +36,9 @@ def placement_faults(model: Model, target: Target | None) -> Iterator[Fault]:
     for site in model.sites:
         match site.node:
             case ir.Launch():
+                yield from _header_faults(site.node, target)
                 if target:
                     yield from _limit_faults(site, site.node, target)
-                if not can_share_registers(site.node, target):
-                    yield Fault(
-                        "contract", "the kernel's threads cannot share out their registers so"
-                    )
                 yield from pool_faults(site)
                 yield from vector_faults(model, site.node, target)
                 yield from islice(asynchrony_faults(model, site), 1)
@@ -62,6 +59,19 @@ def placement_faults(model: Model, target: Target | None) -> Iterator[Fault]:
                 "contract",
                 f"{target} lacks {_BLOCK_WIDE[type(site.node)]} of the kind that the kernel has",
             )
+
+
+def _header_faults(launch: ir.Launch, target: Target | None) -> Iterator[Fault]:
+    """The model numbers threads and warps as the launch says, and the machine must agree."""
+    names = [axis.thread for axis in launch.axes]
+    if names != [name for name in ir.LAUNCH_ORDER if name in names]:
+        yield Fault("contract", f"a kernel's axes cannot be {', '.join(names)}, in that order")
+    if any(not ir.constant_value(axis.extent) for axis in thread_axes(launch)):
+        yield Fault("contract", "a kernel needs a fixed number of threads")
+    elif not can_share_registers(launch, target):
+        yield Fault("contract", "the kernel's threads cannot share out their registers so")
+    if target and launch.warp_size != target.warp_size:
+        yield Fault("contract", f"a warp of {target} does not have {launch.warp_size} threads")
 
 
 def _synchronisation_faults(site: Site) -> Iterator[Fault]:

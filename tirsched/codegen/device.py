@@ -50,8 +50,8 @@ class DeviceEmitter(Emitter):
     def barrier(self, scope: str) -> Node:
         raise NotImplementedError
 
-    def shuffle(self, word: Node, lane: Node) -> Node:
-        """The uint32 `word` that another lane of the warp passes."""
+    def shuffle(self, word: Node, mask: int) -> Node:
+        """The uint32 `word` of the lane whose number is this one's xor `mask`."""
         raise NotImplementedError
 
     @property
@@ -168,21 +168,22 @@ class DeviceEmitter(Emitter):
         total = self.from_memory(tirx.BufferLoad(self.buffer(stmt.partial), [first]), dtype)
         stride = butterfly(self.launch, stmt.threads).stride
         for level in range(stmt.segment.bit_length() - 1):
-            lane = self.index(ir.index_op("^", self.lane(self.launch.warp_size), stride << level))
             self.variables[mine] = total = self.named(mine.name, total)
-            self.variables[theirs] = self.named(theirs.name, self._shuffled(total, lane, dtype))
+            self.variables[theirs] = self.named(
+                theirs.name, self._shuffled(total, stride << level, dtype)
+            )
             total = self.evaluate(ir.Binary(stmt.op, mine, theirs))
         self.code.add(
             tirx.BufferStore(self.buffer(stmt.result), self.to_memory(total, dtype), [first])
         )
 
-    def _shuffled(self, value: Value, lane: Node, dtype: str) -> Value:
+    def _shuffled(self, value: Value, mask: int, dtype: str) -> Value:
         stored, bits = self.storage(dtype), f"uint{dtypes.bits(dtype)}"
         whole = self.code.keep(tirx.reinterpret(bits, self.to_memory(value, dtype)))
         words = []
         for shift in range(0, dtypes.bits(dtype), 32):
             amount = nodes.integer(shift, bits)
             part = tirx.Cast("uint32", tirx.RShift(whole, amount) if shift else whole)
-            moved = tirx.Cast(bits, self.code.keep(self.shuffle(part, lane)))
+            moved = tirx.Cast(bits, self.code.keep(self.shuffle(part, mask)))
             words.append(tirx.LShift(moved, amount) if shift else moved)
         return self.from_memory(tirx.reinterpret(stored, reduce(tirx.BitwiseOr, words)), dtype)

@@ -57,6 +57,7 @@ from tirsched.ir.rewrite import (
 from tirsched.ir.stmt import (
     BINDABLE_AXES,
     BLOCK_AXES,
+    LAUNCH_ORDER,
     PEER,
     THREAD_AXES,
     VIRTUAL_AXES,
@@ -135,6 +136,7 @@ __all__ = [
     "If",
     "IntegerRule",
     "IntrinsicCall",
+    "LAUNCH_ORDER",
     "Launch",
     "LaunchAxis",
     "Let",

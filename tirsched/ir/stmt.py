@@ -15,6 +15,7 @@ Attributes: TypeAlias = tuple[tuple[str, AttributeValue], ...]
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 VIRTUAL_AXES = ("vthread", "vthread.x", "vthread.y", "vthread.z")
+LAUNCH_ORDER = (*reversed(BLOCK_AXES), *reversed(THREAD_AXES))  # outermost first
 BINDABLE_AXES = (*BLOCK_AXES, *THREAD_AXES, *VIRTUAL_AXES)
 
 

@@ -14,13 +14,12 @@ from tirsched.lowering.copies import is_bulk_load
 from tirsched.lowering.dependence import Dependence
 from tirsched.polyhedra import INFINITY, Simplifier
 
-LAUNCH_ORDER = (*reversed(ir.BLOCK_AXES), *reversed(ir.THREAD_AXES))
 # For a buffer that several threads can see: the axes along which each needs a part of its own.
 Private = dict[ir.Buffer, set[str]]
 
 
 def bound_loops(*body: ir.Stmt) -> list[ir.For]:
-    return [s for s in ir.walk(*body) if isinstance(s, ir.For) and s.thread in LAUNCH_ORDER]
+    return [s for s in ir.walk(*body) if isinstance(s, ir.For) and s.thread in ir.LAUNCH_ORDER]
 
 
 def lanes_of(*body: ir.Stmt) -> int:
@@ -108,7 +107,7 @@ class _Kernel:
             host.known.enter(stmt)
         loops = bound_loops(*body)
         self.axes: dict[str, ir.LaunchAxis] = {}
-        for thread in LAUNCH_ORDER:
+        for thread in ir.LAUNCH_ORDER:
             if on_axis := [loop for loop in loops if loop.thread == thread]:
                 var = ir.Var(thread.replace(".", "_"), on_axis[0].var.dtype)
                 self.axes[thread] = ir.LaunchAxis(var, thread, self._extent(on_axis))

@@ -79,7 +79,8 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
         return replace(program, body=body)
 
     def tidy(body: ir.Body) -> ir.Program:
-        return then(guards.hoisted(Simplifier(program, keep_unit_loops=False).body(body)))
+        simplifier = Simplifier(program, keep_unit_loops=False, prune_data=True)
+        return then(guards.hoisted(simplifier.body(body)))
 
     program = then(privatised(program, flatten.with_calls(program)))
     program = then(flatten.from_zero(program.body))

@@ -1,4 +1,4 @@
-"""Tidies index arithmetic using the ranges of the variables. Data is never touched.
+"""Tidies index arithmetic using the ranges of the variables. Loaded data is never touched.
 
 The proof compares what is affine by value, and everything else by form. So only the affine parts of
 an index are respelled, and never into something that needs a wider machine type.
@@ -28,11 +28,14 @@ _LARGEST_SIZE = 2**31 - 1  # only for choosing between two spellings
 
 class Simplifier:
     """With `keep_unit_loops`, a loop of one iteration stays in the expressions that use it, which
-    is how later steps know what it is for.
+    is how later steps know what it is for. With `prune_data`, values too lose the affine tests that
+    the loops' ranges decide.
     """
 
-    def __init__(self, program: ir.Program, *, keep_unit_loops: bool) -> None:
-        self.keep_unit_loops = keep_unit_loops
+    def __init__(
+        self, program: ir.Program, *, keep_unit_loops: bool, prune_data: bool = False
+    ) -> None:
+        self.keep_unit_loops, self.prune_data = keep_unit_loops, prune_data
         self.env: dict[ir.Var, Cases] = {}
         self.names: dict[Dim, ir.Expr] = {}
         self._products: dict[ir.Expr, ir.Var] = {}
@@ -200,9 +203,24 @@ class Simplifier:
 
     def data(self, expr: ir.Expr) -> ir.Expr:
         """Simplifies only the indices of the loads."""
+        if self.prune_data:
+            expr = self._pruned(expr)
         old = ir.operands(expr)
         new = tuple(map(self.index if isinstance(expr, ir.Load) else self.data, old))
         return expr if all(a is b for a, b in zip(old, new)) else ir.with_operands(expr, new)
+
+    def _pruned(self, expr: ir.Expr) -> ir.Expr:
+        match expr:
+            case ir.Select() if self._is_affine_test(expr.condition):
+                tests = ir.conjuncts(expr.condition)
+                kept = [test for test in tests if self._conjunct(test) != ir.TRUE]
+                if 0 < len(kept) < len(tests):
+                    return replace(expr, condition=ir.all_of(kept))
+            case ir.Binary(op="min" | "max") if ir.dtypes.is_integer(expr.dtype):
+                low, high = hull(cases) if (cases := self._affine(expr)) else (0, 1)
+                if low == high:
+                    return ir.Const(int(low), expr.dtype)
+        return expr
 
     def body(self, body: ir.Body) -> ir.Body:
         new = tuple(map(self.stmt, body))

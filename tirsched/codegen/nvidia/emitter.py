@@ -150,8 +150,9 @@ class CudaEmitter(DeviceEmitter):
     def converge(self) -> None:
         self.code.add(self.barrier("warp"))
 
-    def shuffle(self, word: Node, lane: Node) -> Node:
-        return nodes.call("__shfl_sync", self._present_lanes(), word, lane, result="uint32")
+    def shuffle(self, word: Node, mask: int) -> Node:
+        args = self._present_lanes(), word, nodes.integer(mask)
+        return nodes.call("__shfl_xor_sync", *args, result="uint32")
 
     def _present_lanes(self) -> Node:
         """The mask of this warp's threads: the last warp of a block may be partial."""

@@ -77,7 +77,8 @@ class RocmEmitter(DeviceEmitter):
     def barrier(self, scope: str) -> Node:
         return nodes.run(f"tirsched_{scope}_barrier")  # in amdgpu.ll
 
-    def shuffle(self, word: Node, lane: Node) -> Node:
+    def shuffle(self, word: Node, mask: int) -> Node:
+        lane = self.index(ir.index_op("^", self.lane(self.launch.warp_size), mask))
         byte = tirx.LShift(lane, nodes.integer(2))
         return tirx.call_llvm_intrin("uint32", "llvm.amdgcn.ds.bpermute", byte, word)
 
