@@ -209,3 +209,34 @@ def test_a_published_witness_holds_only_plain_events():
     witness = refusal(lambda: sch.parallel(sch.get_loops("C")[0])).witness
     assert {type(event) for event in witness.events} == {Event}
     assert pickle.loads(pickle.dumps(witness)) == witness
+
+
+@pytest.mark.parametrize(
+    "store, verdict",
+    [
+        ("C[i + j] = 5", Undecided),
+        ("C[i + j] = C[i + j] * 0 + P[0]", Undecided),
+        ("C[i + j] = A[i, j]", IllegalSchedule),
+    ],
+)
+def test_stores_that_change_places_must_differ(store, verdict):
+    sch = tirsched.Schedule(nest([store]))
+    assert type(refusal(lambda: sch.reorder(*sch.get_loops("C")[::-1]))) is verdict
+
+
+def test_a_guard_that_turns_affine_in_one_part_of_a_loop_refutes_nothing():
+    sch = tirsched.Schedule(
+        nest(['if T.Cast("uint8", i * j) == T.uint8(2):', "    C[i] = A[i, j]"])
+    )
+    error = refusal(lambda: sch.loop_partition(sch.get_loops("C")[0], [1, None]))
+    assert not isinstance(error, IllegalSchedule)
+
+
+def test_a_large_program_is_replayed_without_running_all_of_it():
+    head = HEAD.replace(f"({N}, {N})", "(4096, 4096)")
+    loops = "for i, j in T.grid(4095, 4095):", '    with T.block("A"):'
+    body = "        if A[i, j + 1] > P[0]:", "            A[i + 1, j] = A[i, j + 1] + 1"
+    sch = tirsched.Schedule(parse(*loops, *body, head=head))
+    with pytest.raises(IllegalSchedule, match="would change the result") as caught:
+        sch.reorder(*sch.get_loops("A")[::-1])
+    assert caught.value.witness.cell == (1, 1)

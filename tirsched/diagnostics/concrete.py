@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tirsched import ir
@@ -79,14 +79,15 @@ class Outline:
         return around[: [outer.node for outer in around].index(site.node) + 1]
 
 
+@dataclass
 class Run:
     """One program on one set of inputs."""
 
-    def __init__(
-        self, outline: Outline, sizes: Mapping[Dim, int], contents: Contents, budget: Budget
-    ) -> None:
-        self.outline, self.sizes, self.contents, self.budget = outline, sizes, contents, budget
-        self.written: dict[_Write, Number] = {}
+    outline: Outline
+    sizes: Mapping[Dim, int]
+    contents: Contents
+    budget: Budget
+    written: dict[_Write, Number] = field(default_factory=dict)
 
     def happens(self, statement: Statement, point: Sequence[int]) -> bool:
         return bool(self._finish(lambda: _Instance(self, statement, point).happens()))

@@ -41,7 +41,7 @@ def dataflow_counterexample(model: Model, reference: Reference) -> Fault | None:
             # Two expressions that are written differently may yet be equal.
             may_hide = fault.kind == "value"
             may_hide = may_hide or _may_hide(model, reference.model, [statement, *writers])
-            if not (reason := reason or replay.doubt(fault.witness, to_the_end=may_hide)):
+            if not (reason := reason or replay.doubt(fault.witness, may_hide=may_hide)):
                 return fault
             undecided = undecided or replace(fault, summary=reason, severity="undecided")
             if is_final or replay.is_spent:

@@ -6,15 +6,17 @@ be one that no run reaches. A witness stands only if, at its sizes, there are in
     for each event e:  the loops around e have its iteration, the guards around e hold,
                        and e's indices give the witness's cell
 
-and, where such a guard could also hide a wrong value, some cell of a parameter ends differently.
+A wrong value must also show in a parameter at the end, if something could hide it on the way. If
+nothing is known to, a small program is still run to its end, and must not be seen to agree there.
 """
 
 from __future__ import annotations
 
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, islice, product
 
 from tirsched import ir
@@ -28,10 +30,11 @@ from tirsched.errors import Witness
 from tirsched.polyhedra import Dim, Region
 
 # Limits for one fault: instances evaluated, witnesses tried, and runs compared to their ends.
-_STEPS, _WITNESSES, _ALL_COMPARISONS = 20_000, 48, 24
-# For one witness: inputs tried if it is the first and if not, and runs compared.
-_FIRST_GUESSES, _GUESSES, _COMPARISONS = 200, 24, 3
+_STEPS, _WITNESSES, _ALL_COMPARISONS = 20_000, 48, 32
+# For the first witness and for each later one: inputs tried, and runs compared.
+_FIRST_LIMITS, _LATER_LIMITS = (200, 12), (24, 2)
 _LIKELY_CELLS, _OTHER_CELLS = 8, 128
+_SMALL = 400  # instances and cells
 _SAMPLES = 48
 
 NOT_REACHED = "no inputs were found on which the iterations in question run"
@@ -70,22 +73,22 @@ class Replay:
                 here = poly.EVERYWHERE.equating((d.value for d in dims), map(poly.constant, values))
                 yield [next(region for region in regions if region.contains(point)) & here]
 
-    def doubt(self, witness: Witness, *, to_the_end: bool = False) -> str | None:
+    def doubt(self, witness: Witness, *, may_hide: bool = False) -> str | None:
         """Why a witness does not stand, if it does not."""
         events = [event for event in witness.events if isinstance(event, Execution)]
-        if not events:
-            return None
-        names = self.outlines[0].model.root.names
-        sizes = {dim: witness.sizes[dim.name] for dim in names}
+        sizes = {dim: witness.sizes.get(dim.name, 0) for dim in self.outlines[0].model.root.names}
         numbers = [*witness.cell, *sizes.values(), *(x for event in events for x in event.point)]
+        guesses, comparisons = _LATER_LIMITS if self.tried else _FIRST_LIMITS
         self.tried += 1
         inputs = _Inputs([*numbers, *self.constants], self.tried)
-        reason, enough = NOT_REACHED, self.compared + _COMPARISONS
-        for _ in range(_FIRST_GUESSES if self.tried == 1 else _GUESSES):
-            runs = [Run(outline, sizes, inputs.cell, self.budget) for outline in self.outlines]
+        reason, enough = NOT_REACHED, self.compared + comparisons
+        for _ in range(guesses):
+            # Where the original reads unwritten scratch any value will do, so it gets none.
+            views = zip(self.outlines, (inputs.cell, inputs.parameter_cell))
+            runs = [Run(outline, sizes, contents, self.budget) for outline, contents in views]
             try:
                 if all(_replays(runs, witness, event) for event in events):
-                    if not to_the_end or _end_differently(runs, sizes, witness, inputs):
+                    if _end_differently(runs, witness) if may_hide else not _end_alike(runs):
                         return None
                     reason, self.compared = NO_EFFECT, self.compared + 1
                     if self.compared == enough:
@@ -130,40 +133,55 @@ def _replays(runs: Sequence[Run], witness: Witness, event: Execution) -> bool:
     return run.happens(event.statement, event.point) != is_absent
 
 
-def _end_differently(
-    runs: Sequence[Run], sizes: Mapping[Dim, int], witness: Witness, inputs: _Inputs
-) -> bool:
+def _end_differently(runs: Sequence[Run], witness: Witness) -> bool:
+    """Whether some cell is seen to differ, by more than reassociation could account for."""
     new, old = runs
-    model = new.outline.model
-
-    def defined(key: int | str, cell: Cell, dtype: str) -> Number:
-        if isinstance(key, str):  # where the original reads unwritten scratch, any value will do
-            raise NoValue
-        return inputs.cell(key, cell, dtype)
-
-    old = Run(old.outline, sizes, defined, old.budget)
-    others = (
-        (position, cell)
-        for position, params in enumerate(zip(model.params, old.outline.model.params))
-        if any(
-            isinstance(p, ir.Buffer) and r.outline.model.writers[p] for p, r in zip(params, runs)
-        )
-        for cell in islice(product(*map(range, new.shape(position))), _OTHER_CELLS)
-    )
+    model, has_value = new.outline.model, False
     blocks = (site.node for site in old.outline.model.sites if isinstance(site.node, ir.Block))
     may_reassociate = any(axis.kind == "reduce" for block in blocks for axis in block.axes)
-    has_value = False
-    for position, cell in chain(islice(downstream(model, sizes, witness), _LIKELY_CELLS), others):
+    likely = islice(downstream(model, new.sizes, witness), _LIKELY_CELLS)
+    for position, cell in chain(likely, _outputs(runs, _OTHER_CELLS)):
         with suppress(NoValue):
-            values = old.final(position, cell), new.final(position, cell)
-            if values[0] != values[1] and not (
-                may_reassociate and floats.are_close(*values, model.params[position].dtype)
-            ):
+            a, b = old.final(position, cell), new.final(position, cell)
+            is_rounding = may_reassociate and floats.are_close(a, b, model.params[position].dtype)
+            if a != b and not is_rounding:
                 return True
             has_value = True
     if not has_value:
         raise NoValue
     return False
+
+
+def _end_alike(runs: Sequence[Run]) -> bool:
+    """Whether two small programs are seen to agree in every cell."""
+    if len(runs) < 2 or not all(map(_is_small, runs)):
+        return False
+    new, old = (replace(run, budget=Budget(16 * _SMALL)) for run in runs)
+    try:
+        cells = list(_outputs(runs, _SMALL))
+        return len(cells) < _SMALL and all(old.final(*at) == new.final(*at) for at in cells)
+    except (NoValue, OverBudget):
+        return False
+
+
+def _outputs(runs: Sequence[Run], most: int) -> Iterator[tuple[int, Cell]]:
+    """The first cells of each parameter that either program writes."""
+    models = [run.outline.model for run in runs]
+    for position, params in enumerate(zip(*(model.params for model in models))):
+        if any(isinstance(p, ir.Buffer) and model.writers[p] for p, model in zip(params, models)):
+            extents = (range(min(extent, most)) for extent in runs[0].shape(position))
+            yield from ((position, cell) for cell in islice(product(*extents), most))
+
+
+def _is_small(run: Run) -> bool:
+    """A loop that only a size bounds is taken to be as long as the largest size."""
+    longest = max(map(abs, run.sizes.values()), default=_SMALL)
+
+    def length(dim: Dim) -> poly.Bound:
+        return longest if poly.INFINITY in (dim.high, -dim.low) else dim.high - dim.low + 1
+
+    statements = run.outline.model.statements
+    return sum(math.prod(map(length, statement.dims)) for statement in statements) <= _SMALL
 
 
 class _Inputs:
@@ -181,6 +199,11 @@ class _Inputs:
         self.read.pop((key, cell), None)
         self.read[key, cell] = None
         return self.values[key, cell]
+
+    def parameter_cell(self, key: int | str, cell: Cell, dtype: str) -> Number:
+        if isinstance(key, str):
+            raise NoValue
+        return self.cell(key, cell, dtype)
 
     def _guess(self, dtype: str) -> Number:
         """A small number, or one at or beside a number of the witness or of the program."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tirsched import ir
 from tirsched.analysis import model_of
 from tirsched.checker import Fault, introduced_faults
-from tirsched.checker.faults import familiar_order
+from tirsched.checker.faults import Execution, familiar_order
 from tirsched.diagnostics.explain import dataflow_counterexample
 from tirsched.diagnostics.replay import Replay
 
@@ -19,6 +19,8 @@ def explained(fault: Fault, program: ir.Program | None = None) -> Fault:
         return dataflow_counterexample(*fault.unproved) or fault
     if fault.severity != "error" or not fault.witness or not program:
         return fault
+    if not any(isinstance(event, Execution) for event in fault.witness.events):
+        return fault  # it was found by evaluating the IR in the first place
     replay = Replay(model_of(program))
     if not (reason := replay.doubt(fault.witness)):
         return fault
