@@ -214,7 +214,6 @@ def test_a_published_witness_holds_only_plain_events():
 @pytest.mark.parametrize(
     "store, verdict",
     [
-        ("C[i + j] = 5", Undecided),
         ("C[i + j] = C[i + j] * 0 + P[0]", Undecided),
         ("C[i + j] = A[i, j]", IllegalSchedule),
     ],

@@ -34,11 +34,14 @@ def f(A: T.Buffer((16, 16), "float16"), B: T.Buffer((16, 16), "float16"), c: T.h
 def test_an_accumulation_across_outer_loops(size, heads, steps, counts):
     sch = tirsched.Schedule(tirsched.parse(TEXT.format(size=size, heads=heads, steps=steps)))
     wmma = family("wmma", "float16")
-    sch.cache_read("C", "A", wmma.scope_a)
-    sch.cache_read("C", "B", wmma.scope_b)
+    for name, scope, load in ("A", wmma.scope_a, wmma.load_a), ("B", wmma.scope_b, wmma.load_b):
+        fragment = sch.cache_read("C", name, scope)
+        sch.cache_read(fragment, 0, "shared")
+        sch.tensorize(sch.get_loops(fragment)[-2], load)
     sch.tensorize(sch.get_loops("C")[2], wmma.compute)
     a, b = np.random.default_rng(0).integers(-4, 4, (2, 16, 16)).astype(np.float16)
     c = np.zeros((2, 16, 16), np.float32)
-    tirsched.build(sch.program)(a, b, c)
+    tirsched.lower(sch.program, "cuda", arch="sm_80")  # which proves the names that the call claims
+    tirsched.simulate(sch.program, a, b, c)
     product = a.astype(np.float32) @ b.astype(np.float32)
     np.testing.assert_array_equal(c, [count * product for count in counts])

@@ -7,7 +7,7 @@ be one that no run reaches. A witness stands only if, at its sizes, there are in
                        and e's indices give the witness's cell
 
 A wrong value must also show in a parameter at the end, if something could hide it on the way. If
-nothing is known to, a small program is still run to its end, and must not be seen to agree there.
+nothing is known to, a small program is still run to its end, and must be seen to go astray.
 """
 
 from __future__ import annotations
@@ -153,15 +153,20 @@ def _end_differently(runs: Sequence[Run], witness: Witness) -> bool:
 
 
 def _end_alike(runs: Sequence[Run]) -> bool:
-    """Whether two small programs are seen to agree in every cell."""
+    """Whether two small programs are seen to agree in every cell, and on the way there.
+
+    A read that gets another value makes a step illegal, even where a later store makes up for it.
+    """
     if len(runs) < 2 or not all(map(_is_small, runs)):
         return False
     new, old = (replace(run, budget=Budget(16 * _SMALL)) for run in runs)
     try:
         cells = list(_outputs(runs, _SMALL))
-        return len(cells) < _SMALL and all(old.final(*at) == new.final(*at) for at in cells)
+        if len(cells) >= _SMALL or any(old.final(*at) != new.final(*at) for at in cells):
+            return False
     except (NoValue, OverBudget):
         return False
+    return set(new.written.values()) <= set(old.written.values())
 
 
 def _outputs(runs: Sequence[Run], most: int) -> Iterator[tuple[int, Cell]]:
