@@ -181,6 +181,7 @@ def test_every_way_in_gives_one_verdict(name):
     error = refusal(lambda: tirsched.verify(serial, parallel))
     assert type(error) is (IllegalSchedule if is_real else Undecided)
     assert "race on C" in str(error)
+    assert type(refusal(lambda: tirsched.lower(parallel))) is type(error)
     found = [finding.severity for finding in tirsched.check(parallel) if finding.kind == "race"]
     assert found == ["error" if is_real else "undecided"]
 

@@ -39,6 +39,8 @@ def test_an_accumulation_across_outer_loops(size, heads, steps, counts):
         sch.cache_read(fragment, 0, "shared")
         sch.tensorize(sch.get_loops(fragment)[-2], load)
     sch.tensorize(sch.get_loops("C")[2], wmma.compute)
+    sch.tensorize(sch.get_loops("init")[1], wmma.fill)
+    sch.tensorize(sch.get_loops("out")[1], wmma.store)
     a, b = np.random.default_rng(0).integers(-4, 4, (2, 16, 16)).astype(np.float16)
     c = np.zeros((2, 16, 16), np.float32)
     tirsched.lower(sch.program, "cuda", arch="sm_80")  # which proves the names that the call claims

@@ -13,11 +13,11 @@ from tirsched.diagnostics.explain import dataflow_counterexample
 from tirsched.diagnostics.replay import Replay
 
 
-def explained(fault: Fault, program: ir.Program | None = None) -> Fault:
+def explained(fault: Fault, program: ir.Program) -> Fault:
     """A fault of `program` as a user is told of it: refuted only by a witness that replays."""
     if fault.unproved:
         return dataflow_counterexample(*fault.unproved) or fault
-    if fault.severity != "error" or not fault.witness or not program:
+    if fault.severity != "error" or not fault.witness:
         return fault
     if not any(isinstance(event, Execution) for event in fault.witness.events):
         return fault  # it was found by evaluating the IR in the first place
@@ -33,7 +33,7 @@ def explained(fault: Fault, program: ir.Program | None = None) -> Fault:
     return replace(fault, summary=summary, severity="undecided")
 
 
-def decisive(faults: Iterable[Fault], program: ir.Program | None = None) -> Fault | None:
+def decisive(faults: Iterable[Fault], program: ir.Program) -> Fault | None:
     """The fatal fault to report, if there is one. A refutation is preferred to a doubt."""
     doubt = None
     for fault in (explained(fault, program) for fault in faults if fault.is_fatal):
