@@ -5,6 +5,7 @@ import pickle
 import random
 
 import pytest
+from support.workloads import program, stage
 
 import tirsched
 from tirsched import IllegalSchedule, Undecided
@@ -240,3 +241,12 @@ def test_a_large_program_is_replayed_without_running_all_of_it():
     with pytest.raises(IllegalSchedule, match="would change the result") as caught:
         sch.reorder(*sch.get_loops("A")[::-1])
     assert caught.value.witness.cell == (1, 1)
+
+
+def test_a_partial_sum_that_a_mask_lets_through_is_refuted_however_long_the_sum():
+    masked = "Y[i] = Y[i] + T.if_then_else(M[i] > 0, T.exp(S[i]), T.float32(0))"
+    total = stage("S", "i:512 k+8192", "S[i] = S[i] + A[i, k]", init="S[i] = 0")
+    buffers = "A[512, 8192] M[512] Y[512] | S[512]"
+    sch = tirsched.Schedule(program(buffers, total, stage("Y", "i:512", masked), dtype="float32"))
+    with pytest.raises(IllegalSchedule, match="would change the result"):
+        sch.reverse_compute_at("Y", sch.get_loops("S")[1])

@@ -6,8 +6,9 @@ be one that no run reaches. A witness stands only if, at its sizes, there are in
     for each event e:  the loops around e have its iteration, the guards around e hold,
                        and e's indices give the witness's cell
 
-A wrong value must also show in a parameter at the end, if something could hide it on the way. If
-nothing is known to, a small program is still run to its end, and must be seen to go astray.
+A wrong value that something could hide must also show in a parameter at the end, unless not one
+cell of the result can be worked out within the limits. If nothing is known to hide it, a small
+program is still run to its end, and must be seen to go astray.
 """
 
 from __future__ import annotations
@@ -15,7 +16,6 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice, product
 
@@ -34,6 +34,7 @@ _STEPS, _WITNESSES, _ALL_COMPARISONS = 20_000, 48, 32
 # For the first witness and for each later one: inputs tried, and runs compared.
 _FIRST_LIMITS, _LATER_LIMITS = (200, 12), (24, 2)
 _LIKELY_CELLS, _OTHER_CELLS = 8, 128
+_STEERING_CELLS = 16  # the first that are read, which are those of the events' guards
 _SMALL = 400  # instances and cells
 _SAMPLES = 48
 
@@ -86,8 +87,9 @@ class Replay:
             # Where the original reads unwritten scratch any value will do, so it gets none.
             views = zip(self.outlines, (inputs.cell, inputs.parameter_cell))
             runs = [Run(outline, sizes, contents, self.budget) for outline, contents in views]
+            is_reached = False
             try:
-                if all(_replays(runs, witness, event) for event in events):
+                if is_reached := all(_replays(runs, witness, event) for event in events):
                     if _end_differently(runs, witness) if may_hide else not _end_alike(runs):
                         return None
                     reason, self.compared = NO_EFFECT, self.compared + 1
@@ -98,6 +100,8 @@ class Replay:
             except NoValue:
                 pass
             except OverBudget:
+                if is_reached and not self.compared and witness.kind != "value":
+                    return None  # the wrong read happens, and the end is too far off to see
                 return TOO_LONG if reason == NOT_REACHED else reason
             if not inputs.change_one():
                 break
@@ -141,12 +145,18 @@ def _end_differently(runs: Sequence[Run], witness: Witness) -> bool:
     may_reassociate = any(axis.kind == "reduce" for block in blocks for axis in block.axes)
     likely = islice(downstream(model, new.sizes, witness), _LIKELY_CELLS)
     for position, cell in chain(likely, _outputs(runs, _OTHER_CELLS)):
-        with suppress(NoValue):
+        try:
             a, b = old.final(position, cell), new.final(position, cell)
-            is_rounding = may_reassociate and floats.are_close(a, b, model.params[position].dtype)
-            if a != b and not is_rounding:
-                return True
-            has_value = True
+        except NoValue:
+            continue
+        except OverBudget:
+            if has_value:
+                return False
+            raise
+        is_rounding = may_reassociate and floats.are_close(a, b, model.params[position].dtype)
+        if a != b and not is_rounding:
+            return True
+        has_value = True
     if not has_value:
         raise NoValue
     return False
@@ -212,6 +222,8 @@ class _Inputs:
 
     def _guess(self, dtype: str) -> Number:
         """A small number, or one at or beside a number of the witness or of the program."""
+        if ir.dtypes.is_float(dtype) and len(self.values) >= _STEERING_CELLS:
+            return floats.rounded(self.random.uniform(-0.5, 0.5), dtype)  # long sums stay finite
         value: Number = self.random.randint(-3, 8)
         if self.hints and self.random.random() < 0.6:
             value = self.random.choice(self.hints) + self.random.choice((-1, 0, 0, 1))
