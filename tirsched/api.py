@@ -9,6 +9,7 @@ from dataclasses import replace
 from tirsched import ir, lowering
 from tirsched.analysis import model_of
 from tirsched.checker import Fault, program_faults, with_reference
+from tirsched.checker.bounds import rests_on_rounding
 from tirsched.codegen import compile_placed
 from tirsched.diagnostics import explained
 from tirsched.diagnostics.communication import Exchange, exchanges
@@ -105,6 +106,7 @@ def build(
     """Places a program, proves the result, and compiles it for "cpu", "cuda" or "rocm"."""
     machine = Target.resolve(target, arch)
     placed = _placed(_require_program(program), machine)
+    fast_math = fast_math and not rests_on_rounding(model_of(placed))
     return compile_placed(placed, machine, fast_math=fast_math, verified=not program.unchecked)
 
 

@@ -133,3 +133,35 @@ def test_inlining_makes_no_gather_for_cells_that_were_never_written(producer, co
     sch = Schedule(program("X[8] P[8] Y[8] | U[8]", *stages))
     with refused(sch, error=ScheduleError):
         sch.compute_inline("U")
+
+
+@pytest.mark.parametrize(
+    "gather",
+    [
+        ("x = X[P[7 - i]]", "U[i] = x"),
+        ("U[i] = T.Select(i >= 4, X[P[7 - i]], 0)",),
+        ("x = X[P[7 - i]]", "U[i] = T.if_then_else(i >= 4, x, 0)"),
+    ],
+    ids=["dead store", "select", "binding"],
+)
+def test_a_gather_whose_value_is_unused_keeps_its_index(gather):
+    clamp, use = stage("P", "i:8", "P[i] = T.min(P[i], 7)"), stage("Y", "i:4", "Y[i] = U[i + 4]")
+    sch = Schedule(program("X[8] P[8] Y[4] | U[8]", clamp, stage("U", "i:8", *gather), use))
+    with refused(sch, error=ScheduleError):
+        sch.merge(sch.get_loops("P")[0], sch.get_loops("U")[0])
+    y = np.zeros(4, "int32")
+    tirsched.build(sch.program)(np.arange(8, dtype="int32"), np.full(8, 99, "int32"), y)
+    assert y.tolist() == [7] * 4
+
+
+def test_fast_math_does_not_move_an_index():
+    """In float32, 41 * (1 / 41) is less than 1."""
+    text = """
+@T.prim_func
+def f(C: T.Buffer((4,), "int32")):
+    for i in range(164):
+        C[T.int32(T.floor(T.float32(i + 41) / T.float32(41))) - 1] += 1
+"""
+    cells = np.zeros(6, "int32")
+    tirsched.build(tirsched.parse(text), fast_math=True)(cells[1:5])
+    assert cells.tolist() == [0, 41, 41, 41, 41, 0]

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator
 
 from tirsched import ir
 from tirsched import polyhedra as poly
-from tirsched.analysis import Access, Model, Pieces, Statement
-from tirsched.checker.bounds import direct_faults, is_assumed, original_faults, strays
+from tirsched.analysis import Access, Choice, Model, Operation, Pieces, Statement, Term
+from tirsched.checker.bounds import direct_faults, is_assumed, original_faults, reads_behind, strays
 from tirsched.checker.faults import Fault
 from tirsched.checker.naming import inverse
 from tirsched.checker.reference import Reference, within
@@ -38,7 +38,35 @@ def assumption_faults(model: Model, reference: Reference) -> Iterator[Fault]:
         is_surplus = bool(poly.subtract(_instances(access), _vouched(side, statement, True)))
         place = statement.location, statement.is_temporary
         identity = "assumption", *place, access.is_write, counts[statement], is_surplus
-        yield Fault("assumption", summary, (), None, statement.location, "note", None, identity)
+        inherited = None if _has_unproved_index(model, access) else identity
+        yield Fault("assumption", summary, (), None, statement.location, "note", None, inherited)
+
+
+def _has_unproved_index(model: Model, access: Access) -> bool:
+    """Whether a step could change an index or a guard unnoticed.
+
+    Where a read's value is unused, it is not compared with the original's, and nor is its index.
+    """
+    statement = access.statement
+    if (
+        not _may_be_unused(access)
+        or not statement.is_temporary
+        and _is_compared(statement.term, access)
+    ):
+        return False
+    indices = (index for _, index in access.unknowns)
+    inputs = {read.buffer for read in reads_behind(model, *indices)}
+    inputs.update(load.buffer for load in ir.loads(*statement.scope.guards))
+    return any(not writer.is_temporary for buffer in inputs for writer in model.writers[buffer])
+
+
+def _is_compared(term: Term | None, read: Access) -> bool:
+    """Whether a read is part of a term in every iteration."""
+    if isinstance(term, Choice):
+        return all(_is_compared(case, read) for _, case in term.cases)
+    if isinstance(term, Access):
+        return term is read or any(_is_compared(index, read) for _, index in term.unknowns)
+    return isinstance(term, Operation) and any(_is_compared(arg, read) for arg in term.args)
 
 
 def requirements(model: Model, reference: Reference) -> tuple[ir.Requirement, ...]:

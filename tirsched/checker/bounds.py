@@ -9,7 +9,7 @@ from tirsched import polyhedra as poly
 from tirsched.analysis import Access, Choice, Model, Operation, Point, Statement, Term
 from tirsched.checker.faults import Example, Fault, Severity, cell_text, details, who
 from tirsched.checker.nonaffine import discharge
-from tirsched.checker.obligations import obligations
+from tirsched.checker.obligations import obligations, sliced, step_expressions
 from tirsched.polyhedra import Region
 from tirsched.polyhedra.caches import CACHES
 
@@ -36,29 +36,44 @@ def direct_faults(model: Model, buffer: ir.Buffer, is_write: bool) -> tuple[Faul
     )
 
 
+def rests_on_rounding(model: Model) -> bool:
+    """Whether floating-point arithmetic may be what keeps an access in bounds."""
+    assumed = {a.buffer for s in model.statements for a in s.accesses if is_assumed(a)}
+    for due in (o for o in obligations(model.body) if o.buffer in assumed):
+        steps = (e for step in sliced(due.path, *due.indices) for e in step_expressions(step))
+        for expr in ir.subexpressions(*due.indices, *steps):
+            if isinstance(expr, ir.Binary | ir.Call) and ir.dtypes.is_float(expr.dtype):
+                return True
+    return False
+
+
 def is_assumed(access: Access) -> bool:
     """Whether the model takes an access to be in bounds, for a reason that is not affine."""
     is_indirect = bool(access.unknowns) or access.is_write and access.statement.is_scatter
     return is_indirect or access.conditional and bool(strays(access))
 
 
-def has_assumed_read(model: Model, term: Term | None) -> bool:
-    """Whether evaluating a term, with the local bindings that it uses, makes such an access."""
-    pending, seen = [term], set()
+def reads_behind(model: Model, *terms: Term | None) -> Iterator[Access]:
+    """The reads that evaluating terms makes, with those of their indices and local bindings."""
+    pending, seen = list(terms), set()
     while pending:
         if (part := pending.pop()) in seen:
             continue
         seen.add(part)
         match part:
-            case Access() if is_assumed(part):
-                return True
             case Access():
+                yield part
+                pending += [index for _, index in part.unknowns]
                 pending += [w.term for w in model.writers[part.buffer] if w.is_temporary]
             case Operation():
                 pending += part.args
             case Choice():
                 pending += [case for _, case in part.cases]
-    return False
+
+
+def may_stray(model: Model, statement: Statement) -> bool:
+    """Whether a wrong value could take an access of a statement, or its bindings, out of bounds."""
+    return any(map(is_assumed, (*statement.accesses, *reads_behind(model, *statement.reads))))
 
 
 @CACHES.memo()

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Model, Statement
-from tirsched.checker.bounds import has_assumed_read, is_assumed
+from tirsched.checker.bounds import may_stray
 from tirsched.checker.faults import Fault
 from tirsched.checker.liveness import is_live
 from tirsched.checker.matching import Matcher
@@ -37,8 +37,7 @@ def live_mismatches(
     for statement, found in mismatches(model, reference):
         live = is_live(model, statement, [mismatch.region for mismatch in found])
         # Even a dead value is not harmless if a wrong index or guard could take it out of bounds.
-        may_stray = any(map(is_assumed, statement.accesses))
-        if live is not False or may_stray or has_assumed_read(model, statement.term):
+        if live is not False or may_stray(model, statement):
             yield statement, found, live is not None
 
 

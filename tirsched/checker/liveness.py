@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Access, Candidate, Model, Statement, latest
-from tirsched.checker.bounds import is_assumed
+from tirsched.checker.bounds import may_stray
 from tirsched.polyhedra import Region
 
 _MAX_ROUNDS = 200
@@ -27,15 +27,10 @@ def is_live(model: Model, statement: Statement, regions: Sequence[Region]) -> bo
         for fresh in poly.subtract([region], reached[writer]):
             reached[writer].append(fresh)
             for reader, where in _readers(model, writer, fresh):
-                if not reader.write or _may_index(reader):
+                if not reader.write or may_stray(model, reader):
                     return True
                 pending += [(reader, part) for part in _instances(reader, where)]
     return None
-
-
-def _may_index(reader: Statement) -> bool:
-    """Whether what it reads could take one of its accesses out of bounds."""
-    return any(map(is_assumed, reader.accesses))
 
 
 def _instances(statement: Statement, region: Region) -> list[Region]:
@@ -61,7 +56,7 @@ def _readers(model: Model, writer: Statement, region: Region) -> Iterator[tuple[
     reads = [
         read
         for read in model.readers[buffer]
-        if read is not _own_cell(read.statement) or _may_index(read.statement)
+        if read is not _own_cell(read.statement) or may_stray(model, read.statement)
     ]
     if buffer in model.params:
         reads.insert(0, model.final_read(model.params.index(buffer)))

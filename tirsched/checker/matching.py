@@ -14,7 +14,7 @@ from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Access, Index, Model, Operation, Symbol, Term
 from tirsched.analysis.parameters import operate
-from tirsched.checker.bounds import has_assumed_read
+from tirsched.checker.bounds import is_assumed, reads_behind
 from tirsched.checker.chains import Chains
 from tirsched.checker.reference import Plain, Reduction, Reference, Total, identity_term, within
 from tirsched.checker.values import (
@@ -83,7 +83,7 @@ class Matcher:
             # After the gathers, which need room even for a cell that nothing has written.
             case Access() | Operation() as a, Initial(position=None) if not self.strict:
                 # Any value will do, but the original vouches for no access that computes it.
-                if has_assumed_read(self.new.model, a):
+                if any(map(is_assumed, reads_behind(self.new.model, a))):
                     yield Mismatch("value", region, new, old, inexact=True)
             case _, Initial(position=None) if not self.strict:
                 return
