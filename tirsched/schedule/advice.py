@@ -11,7 +11,7 @@ from tirsched.checker import Fault
 from tirsched.errors import ScheduleError
 from tirsched.primitives import edit, loops, reductions
 from tirsched.primitives.edit import Proposals
-from tirsched.schedule.obligations import judge
+from tirsched.schedule.obligations import is_proved
 
 _MAX_TRIED = 10
 _MAX_SHOWN = 4
@@ -20,7 +20,7 @@ Option = tuple[str, Callable[[], Proposals]]
 
 def is_legal(program: ir.Program, rewrite: Callable[[], Proposals]) -> bool:
     try:
-        return any(not judge(program, proposal.program) for proposal in rewrite())
+        return any(is_proved(program, proposal.program) for proposal in rewrite())
     except ScheduleError:
         return False
 

@@ -18,7 +18,7 @@ from tirsched.polyhedra.caches import CACHES
 from tirsched.primitives.annotating import dropped
 from tirsched.primitives.edit import Proposal, Proposals
 from tirsched.schedule.handles import Handle, find, handle_for
-from tirsched.schedule.obligations import Obligation, deferring_run, is_news, judge
+from tirsched.schedule.obligations import Obligation, deferring_run, is_news, is_proved, judge
 from tirsched.schedule.steps import Step
 
 # These leave fewer annotations because they are asked to, or by putting two alike on one loop.
@@ -107,22 +107,21 @@ def advance(
         run.obligations.append(due)
         return State(guess.program, _with_result(step, guess), state, due)
     state.prove()
-    refused: tuple[Proposal, Fault] | None = None
+    refused: Proposal | None = None
     try:
         for proposal in proposals():
-            fault = judge(state.program, proposal.program)
-            if not fault:
+            if is_proved(state.program, proposal.program):
                 return _committed(state, step, proposal)
-            refused = refused or (proposal, fault)
+            refused = refused or proposal
     except ScheduleError as error:
         if not refused:
             if not error.args[0].startswith(step.name):
                 error.args = (f"{step}: {error.args[0]}",)
             raise
     assert refused, "a primitive proposes something or says why not"
-    if step.unchecked:
-        return _committed(state, step, refused[0])
-    raise refusal(refused[1])
+    if not step.unchecked and (fault := judge(state.program, refused.program)):
+        raise refusal(fault)
+    return _committed(state, step, refused)
 
 
 def _guess(state: State, step: Step, proposals: Callable[[], Proposals]) -> Proposal | None:

@@ -38,6 +38,14 @@ def judge(before: ir.Program, after: ir.Program) -> Fault | None:
         return Fault("undecided", str(error), severity="undecided")
 
 
+def is_proved(before: ir.Program, after: ir.Program) -> bool:
+    """Whether `judge` would find nothing. It spends no time on a witness."""
+    try:
+        return _follows(before, after)
+    except ScheduleError:
+        return False
+
+
 def _follows(before: ir.Program, after: ir.Program) -> bool:
     require_intrinsics(before, after)
     return not any(introduced_faults(before, after))
@@ -84,7 +92,7 @@ class Obligation:
 
     def _has_right_alternative(self) -> bool:
         with suppress(ScheduleError):
-            return any(not judge(self.before, other) for other in self.alternatives())
+            return any(is_proved(self.before, other) for other in self.alternatives())
         return False
 
     def _outstanding(self) -> list[Obligation]:
