@@ -7,6 +7,7 @@ which only its range is known.
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from tirsched import ir
 from tirsched import polyhedra as poly
@@ -97,6 +98,8 @@ def with_products(
         if isinstance(node, ir.Load):
             raise NotAffine
         result = ir.with_operands(node, tuple(map(visit, ir.operands(node))))
+        if isinstance(result, ir.Cast) and _keeps_its_value(node, env, params):
+            return replace(result, exact=True)
         if not isinstance(node, ir.Binary) or not node.exact:
             return result
         var = ir.Var("value", node.dtype)
@@ -110,6 +113,18 @@ def with_products(
         return var
 
     return visit(expr), extended
+
+
+def _keeps_its_value(cast: ir.Expr, env: poly.Environment, params: Collection[object]) -> bool:
+    """Whether a cast of parameters cannot wrap. A size is within its type, unlike its dimension."""
+    used = ir.variables(cast)
+    if not all(ir.dtypes.is_integer(e.dtype) for e in ir.subexpressions(cast)):
+        return False
+    if not all(var in params for var in used):
+        return False
+    ranges = Ranges()
+    ranges.variables = {v: type_range(v.dtype).meet(finite(poly.hull(env[v]))) for v in used}
+    return ranges.of(ir.operands(cast)[0]).fits(cast.dtype)
 
 
 def operate(op: str, a: Affine, b: Affine, dtype: str) -> Cases:
