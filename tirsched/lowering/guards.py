@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import cached_property
 
 from tirsched import ir
+from tirsched.polyhedra import Simplifier
 
 
 def starts_a_reduction(stmt: ir.Stmt, partials: Collection[ir.Buffer]) -> bool:
@@ -53,16 +55,49 @@ def with_uniform_syncs(launch: ir.Launch) -> ir.Launch:
 
 def hoisted(body: ir.Body) -> ir.Body:
     """Tests a condition on the loops as early as it can be, and once for neighbours."""
+    return _hoisted(body, _Motion(body))
+
+
+class _Motion:
+    """Which tests may leave which loops.
+
+    The proof takes tests and loop bounds that are not affine for values, nested as written. So
+    two of those keep their order.
+    """
+
+    def __init__(self, body: ir.Body) -> None:
+        self._body = body
+
+    def may_leave(self, test: ir.Expr, loop: ir.For) -> bool:
+        if loop.var in ir.variables(test):
+            return False
+        bounds = (e for e in (loop.start, loop.extent) if not isinstance(e, ir.Const))
+        return all(self._known.is_affine(e) for e in bounds) or self._known.is_affine_test(test)
+
+    @cached_property
+    def _known(self) -> Simplifier:
+        stmts = list(ir.walk(*self._body))
+        named = {stmt.var for stmt in stmts if isinstance(stmt, ir.Let | ir.For)}
+        named.update(a.var for stmt in stmts if isinstance(stmt, ir.Launch) for a in stmt.axes)
+        used = ir.variables(*(expr for stmt in stmts for expr in ir.expressions(stmt)))
+        params = tuple(var for var in used if var not in named)
+        known = Simplifier(ir.Program("", params, ()), keep_unit_loops=False)
+        for stmt in stmts:
+            known.enter(stmt)
+        return known
+
+
+def _hoisted(body: ir.Body, motion: _Motion) -> ir.Body:
     result: list[ir.Stmt] = []
     for stmt in body:
-        for new in _hoist(ir.map_children(stmt, hoisted)):
+        for new in _hoist(ir.map_children(stmt, lambda part: _hoisted(part, motion)), motion):
             last = result[-1] if result else None
             if (
                 isinstance(new, ir.If)
                 and isinstance(last, ir.If)
                 and (shared := _common(last, new))
             ):
-                inner = hoisted(_without(last, shared) + _without(new, shared))
+                inner = _hoisted(_without(last, shared) + _without(new, shared), motion)
                 result[-1] = replace(last, condition=ir.all_of(shared), body=inner)
             else:
                 result.append(new)
@@ -84,7 +119,7 @@ def _without(branch: ir.If, tests: list[ir.Expr]) -> ir.Body:
     return branch.body if rest == ir.TRUE else (replace(branch, condition=rest),)
 
 
-def _hoist(stmt: ir.Stmt) -> ir.Body:
+def _hoist(stmt: ir.Stmt, motion: _Motion) -> ir.Body:
     match stmt:
         case ir.If(condition=ir.Const(value=holds)):
             return stmt.body if holds else stmt.otherwise
@@ -96,6 +131,6 @@ def _hoist(stmt: ir.Stmt) -> ir.Body:
             tests = dict.fromkeys(ir.conjuncts(stmt.condition) + ir.conjuncts(inner.condition))
             return (replace(inner, condition=ir.all_of(tests)),)
         case ir.For(body=(ir.If() as inner,)):
-            if fixed := [test for test in _tests(inner) if stmt.var not in ir.variables(test)]:
+            if fixed := [test for test in _tests(inner) if motion.may_leave(test, stmt)]:
                 return (ir.If(ir.all_of(fixed), (replace(stmt, body=_without(inner, fixed)),)),)
     return (stmt,)

@@ -38,7 +38,7 @@ class Simplifier:
         self.keep_unit_loops, self.prune_data = keep_unit_loops, prune_data
         self.env: dict[ir.Var, Cases] = {}
         self.names: dict[Dim, ir.Expr] = {}
-        self._products: dict[ir.Expr, ir.Var] = {}
+        self._products: dict[ir.Binary, ir.Var] = {}
         self._opaque: set[ir.Var] = set()  # those that the proof does not take for affine
         self._fused: set[ir.Var] = set()  # those that count through a product of sizes
         self._ranges = _VariableRanges(self.env)
@@ -76,6 +76,9 @@ class Simplifier:
         """The value, if the proof will know it too."""
         cases, abstract = self._value(expr)
         return cases if self._is_transparent(abstract) else ()
+
+    def is_affine(self, expr: ir.Expr) -> bool:
+        return bool(self._affine(expr))
 
     def _is_transparent(self, expr: ir.Expr) -> bool:
         return not self._opaque or self._opaque.isdisjoint(ir.variables(expr))
@@ -135,7 +138,8 @@ class Simplifier:
             self._define(var, low, INFINITY)
             return
         self._define(var, low, hull(stops)[1] - 1)
-        if self._products and not set(self._products.values()).isdisjoint(ir.variables(stop)):
+        products = {name for expr, name in self._products.items() if expr.op == "*"}
+        if ir.constant_value(start) == 0 and not products.isdisjoint(ir.variables(stop)):
             self._fused.add(var)
 
     def _enter_axis(self, axis: ir.Axis) -> None:
@@ -151,7 +155,7 @@ class Simplifier:
         if isinstance(expr, ir.Const):
             return expr
         if expr.dtype == "bool":
-            return self.condition(expr) if self._is_affine_test(expr) else self.data(expr)
+            return self.condition(expr) if self.is_affine_test(expr) else self.data(expr)
         cases = self._affine(expr)
         if len(cases) == 1:
             simpler = ir.as_type(to_expr(cases[0][1], self.names), expr.dtype)
@@ -175,12 +179,12 @@ class Simplifier:
     def condition(self, expr: ir.Expr) -> ir.Expr:
         kept: list[ir.Expr] = []
         for part in map(self._conjunct, ir.conjuncts(expr)):
-            if part not in kept or not self._is_affine_test(part):
+            if part not in kept or not self.is_affine_test(part):
                 kept.append(part)
         simpler = ir.all_of(kept)
         return expr if simpler == expr else simpler
 
-    def _is_affine_test(self, expr: ir.Expr) -> bool:
+    def is_affine_test(self, expr: ir.Expr) -> bool:
         try:
             abstract = self._abstracted(expr)
             to_truth(abstract, self.env)
@@ -211,7 +215,7 @@ class Simplifier:
 
     def _pruned(self, expr: ir.Expr) -> ir.Expr:
         match expr:
-            case ir.Select() if self._is_affine_test(expr.condition):
+            case ir.Select() if self.is_affine_test(expr.condition):
                 tests = ir.conjuncts(expr.condition)
                 kept = [test for test in tests if self._conjunct(test) != ir.TRUE]
                 if 0 < len(kept) < len(tests):
@@ -235,12 +239,18 @@ class Simplifier:
                 return ir.updated(stmt, indices=indices, value=value)
             case ir.Let():
                 return ir.updated(stmt, value=self.data(stmt.value))
+            case ir.If() if stmt.otherwise and not self.is_affine_test(stmt.condition):
+                # With an `else`, the proof takes the condition as one value, not test by test.
+                stmt = ir.updated(stmt, condition=self.data(stmt.condition))
             case ir.If():
                 stmt = ir.updated(stmt, condition=self.condition(stmt.condition))
             case ir.Block():
                 axes = tuple(replace(a, binding=self.index(a.binding)) for a in stmt.axes)
                 axes = stmt.axes if axes == stmt.axes else axes
                 stmt = ir.updated(stmt, axes=axes, guard=self.condition(stmt.guard))
+            case ir.For() if not self.cases(stmt.extent):
+                # The extent holds the start, and the two must stay alike for it to cancel.
+                stmt = ir.map_own_exprs(stmt, self.data)
             case ir.For() | ir.Handoff() | ir.BulkCopy():
                 stmt = ir.map_own_exprs(stmt, self.index)
             case ir.IntrinsicCall():
