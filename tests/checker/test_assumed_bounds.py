@@ -141,8 +141,9 @@ def test_inlining_makes_no_gather_for_cells_that_were_never_written(producer, co
         ("x = X[P[7 - i]]", "U[i] = x"),
         ("U[i] = T.Select(i >= 4, X[P[7 - i]], 0)",),
         ("x = X[P[7 - i]]", "U[i] = T.if_then_else(i >= 4, x, 0)"),
+        ("x = T.if_then_else(P[7 - i] > 7, X[i + 8], 7)", "U[i] = T.if_then_else(i >= 4, x, 0)"),
     ],
-    ids=["dead store", "select", "binding"],
+    ids=["dead store", "select", "binding", "guard"],
 )
 def test_a_gather_whose_value_is_unused_keeps_its_index(gather):
     clamp, use = stage("P", "i:8", "P[i] = T.min(P[i], 7)"), stage("Y", "i:4", "Y[i] = U[i + 4]")
@@ -165,3 +166,10 @@ def f(C: T.Buffer((4,), "int32")):
     cells = np.zeros(6, "int32")
     tirsched.build(tirsched.parse(text), fast_math=True)(cells[1:5])
     assert cells.tolist() == [0, 41, 41, 41, 41, 0]
+
+
+def test_a_gather_that_moves_ahead_of_its_producer_is_refused():
+    stages = stage("U", "i:8", "U[i] = X[i] + 1"), stage("Y", "i:8", "Y[i] = U[P[i]]")
+    sch = Schedule(program("X[8] P[8] Y[8] | U[8]", *stages))
+    with refused(sch, "depends on data", tirsched.Undecided):
+        sch.reverse_compute_at("Y", sch.get_loops("U")[0])

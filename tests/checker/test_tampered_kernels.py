@@ -109,3 +109,10 @@ def test_a_launch_numbers_its_threads_as_the_machine_does(change):
     broken = replace(placement.program, body=(replace(launch, **change),))
     assert is_proved(placement)
     assert [fault.kind for fault in replace(placement, program=broken).faults()] == ["contract"]
+
+
+def test_shared_memory_belongs_to_a_kernel(reversal):
+    (launch,) = nodes(reversal.program, ir.Launch)
+    (shared,) = (s for s in nodes(reversal.program, ir.Allocate) if s.buffer.is_shared)
+    without = replace(launch, body=ir.replace_stmt(launch.body, shared, ()))
+    assert not is_proved(reversal, launch, shared, without)

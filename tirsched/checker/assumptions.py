@@ -54,9 +54,13 @@ def _has_unproved_index(model: Model, access: Access) -> bool:
         and _is_compared(statement.term, access)
     ):
         return False
-    indices = (index for _, index in access.unknowns)
-    inputs = {read.buffer for read in reads_behind(model, *indices)}
-    inputs.update(load.buffer for load in ir.loads(*statement.scope.guards))
+    terms: list[Term | None] = [index for _, index in access.unknowns]
+    if access.conditional:
+        scope = statement.scope
+        tests = (scope.temporaries.get(var) for var in ir.variables(*scope.guards))
+        terms += [writer.term for test in tests if test for writer in model.writers[test]]
+        terms += [read for read in statement.reads if read is not access and not read.implicit]
+    inputs = {read.buffer for read in reads_behind(model, *terms)}
     return any(not writer.is_temporary for buffer in inputs for writer in model.writers[buffer])
 
 

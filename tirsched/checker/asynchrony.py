@@ -67,10 +67,11 @@ def asynchrony_faults(model: Model, launch: Site) -> Iterator[Fault]:
             summary = "the kernel may end while a TMA store is still in flight"
             yield Fault("asynchrony", summary, location=store.location)
     for ring in dict.fromkeys(rings):
-        published, received = (_numbers(line, ring, action) for action in ("publish", "receive"))
+        begun = _numbers(line, ring, "acquire") + _numbers(line, ring, "publish")
+        received = _numbers(line, ring, "receive")
         if any(
             poly.differing(a & b, [x], [y])
-            for a, x in published
+            for a, x in begun
             for b, y in received
             if not poly.is_empty(a & b)
         ):

@@ -42,6 +42,8 @@ def placement_faults(model: Model, target: Target | None) -> Iterator[Fault]:
                 yield from pool_faults(site)
                 yield from vector_faults(model, site.node, target)
                 yield from islice(asynchrony_faults(model, site), 1)
+            case ir.Allocate(buffer=buffer) if buffer.is_shared and not site.outside.launch:
+                yield Fault("contract", f"{buffer.name} is shared, but belongs to no kernel")
             case node if isinstance(node, ir.Synchronising):
                 yield from _synchronisation_faults(site)
             case ir.BulkCopy():

@@ -138,7 +138,7 @@ def _least_live(
         middle = (low + high) // 2
         low, high = (low, middle) if has_live(*span(middle)) else (middle + 1, high)
     value = low if is_natural else -low - 1
-    return between(value, value)
+    return between(value, value) or regions  # liveness is only an upper bound beside a gather
 
 
 class _Story:

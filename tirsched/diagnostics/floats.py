@@ -44,7 +44,7 @@ def rounded(value: float, dtype: str) -> float:
         if dtype == "bfloat16" and math.isfinite(value):
             fraction, exponent = math.frexp(value)
             value = math.ldexp(round(fraction * 2**bits), exponent - bits)
-        return float(struct.unpack(f"<{code}", struct.pack(f"<{code}", value))[0])
+        return float(struct.unpack(f"<{code}", struct.pack(f"<{code}", float(value)))[0])
     except OverflowError:
         return math.copysign(math.inf, value)
 

@@ -14,6 +14,7 @@ from tirsched.polyhedra import INFINITY, Affine, Dim, Region
 
 _MOST_BYTES_IN_A_THREAD = 4096
 # A loop with bounds from data spans its whole type. A symbolic extent is a better bound than that.
+_LONGEST_SPAN = 1 << 24  # past this, only a scalar's type bounds it, and the extent is better
 _LONGEST_RAGGED_SPAN = 2**16
 Reindex = Callable[[ir.Expr], ir.Expr]
 
@@ -174,8 +175,9 @@ def _dimension(
     # The copy engine moves whole boxes, even one that overhangs the buffer.
     is_boxed = any(a.statement.scope.queue not in (None, "copy", "mma") for a in accesses)
     whole = None if is_boxed else ir.constant_value(extent)
-    if whole is None and not is_boxed and any(a.statement.scope.is_ragged for a in accesses):
-        whole = _LONGEST_RAGGED_SPAN
+    if whole is None and not is_boxed:
+        is_ragged = any(a.statement.scope.is_ragged for a in accesses)
+        whole = _LONGEST_RAGGED_SPAN if is_ragged else _LONGEST_SPAN
     if not span:
         return extent, lambda index: index
     length, squeeze = _squeezed([(r, form - span.start) for r, form in images], span)

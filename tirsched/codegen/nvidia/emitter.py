@@ -95,7 +95,7 @@ class CudaEmitter(DeviceEmitter):
         number = index_op("&", index_op("-", self._physical, WARPGROUP), 1023)
         consumer = ir.Var("consumer")
         value = self.named(consumer.name, self.evaluate(number))
-        self.variables[consumer] = replace(value, high=self._consumers - 1)
+        self.variables[consumer] = replace(value, low=0, high=self._consumers - 1)
         axes = [axis for axis in self.launch.axes if axis.thread in ir.THREAD_AXES]
         axes.sort(key=lambda axis: axis.thread)
         rest: ir.Expr = consumer
