@@ -125,7 +125,9 @@ class Integers:
                 return tirx.Sub(tirx.Div(x, y), tirx.Select(is_off, literal(1), zero))
             return tirx.Add(rest, tirx.Select(is_off, y, zero))
 
-        if floors and divisor and divisor > 0 and divisor & (divisor - 1) == 0:
+        # nvcc does not know that a thread's index is natural, and would correct for its sign.
+        shifts = floors or op in ("//", "%") and isinstance(x, tirx.Var)
+        if shifts and divisor and divisor > 0 and divisor & (divisor - 1) == 0:
             if is_quotient:
                 return tirx.RShift(x, literal(divisor.bit_length() - 1))
             return tirx.BitwiseAnd(x, literal(divisor - 1))

@@ -15,7 +15,7 @@ from tirsched.checker.reference import Reduction, Reference, factor
 from tirsched.hardware.thread_axes import butterfly, count_along, index_along, thread_axes
 from tirsched.polyhedra import Affine, Dim
 
-_FEW_SEGMENTS = 8  # which a thread reads and combines sooner than it could shuffle them
+_FEW_SEGMENTS = 4  # which a thread reads and combines sooner than it could shuffle them
 _CELL = (ir.integer(0),)
 
 
@@ -96,7 +96,7 @@ class _Team:
         update = ir.Store(total, _CELL, value, location, _continued(claim, segment))
         guarded = ir.If(ir.index_op("<", segment, self.segments), (update,))
         turns = -(-self.segments // step)
-        kind: ir.LoopKind = "unrolled" if turns <= _FEW_SEGMENTS else "serial"
+        kind: ir.LoopKind = "unrolled" if turns <= 2 * _FEW_SEGMENTS else "serial"
         start = ir.Store(total, _CELL, ir.reduction_identity(op, total.dtype), location)
         return start, ir.For(turn, ir.integer(0), ir.integer(turns), (guarded,), kind)
 
