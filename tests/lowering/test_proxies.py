@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.workloads import program, stage
 
 import tirsched
 from tirsched import ir, lowering
@@ -100,3 +101,18 @@ def test_the_checker_and_the_simulator_both_notice_a_fence_that_is_gone_or_astra
         assert "no proxy fence" in fault.details[-1]
         with pytest.raises(tirsched.SimulationError, match="no proxy fence"):
             tirsched.simulate(broken, *arrays)
+
+
+def test_consumers_number_their_threads_in_32_bits():
+    total = stage("S", "i:16 k+80", "S[i] = S[i] + X[i, k]", init="S[i] = 0")
+    sch = tirsched.Schedule(program("X[16, 80] S[16]", total, dtype="float32"))
+    rows, terms = sch.get_loops("S")
+    step, row = sch.split(rows, factors=[None, 2])
+    sch.bind(row, "threadIdx.y")
+    sch.bind(sch.split(terms, factors=[None, 40])[1], "threadIdx.x")
+    tile = sch.cache_read("S", 0, "shared")
+    sch.compute_at(tile, step)
+    sch.async_copy(tile, "tma")
+    sch.pipeline(step, 2)
+    sch.specialize(step)
+    assert "(int64_t)" not in tirsched.build(sch.program, "cuda", arch="sm_90a").source
