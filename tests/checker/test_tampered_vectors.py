@@ -7,6 +7,8 @@ from support.vector_loops import kernel
 from support.workloads import nodes, program, stage
 
 from tirsched import Schedule, ir, lowering, parse
+from tirsched.analysis import model_of
+from tirsched.checker.dataflow import dataflow_fault
 from tirsched.checker.placed import placed_faults
 from tirsched.hardware.target import Target
 
@@ -183,6 +185,56 @@ def test_an_asynchronous_store_in_one_of_two_branches_that_data_picks():
     store = nodes(placement.program, ir.Store)[0]
     body = ir.replace_stmt(placement.program.body, store, replace(store, is_async=True))
     assert kinds(placement, body) == {"asynchrony"}
+
+
+def refusals(placement, body):
+    """The kinds of the faults that stop a build, for the placed program with another body."""
+    placed = replace(placement.program, body=body)
+    faults = placed_faults(placement.scheduled, placed, placement.target)
+    return {fault.kind for fault in faults if fault.is_fatal}
+
+
+@pytest.fixture(scope="module")
+def masked():
+    """The placement, its guard, and the allocation and the load of the registers for A."""
+    placement = lowered(kernel("X[b, c] = A[b, c] * 2.0", around="if I[t] > 0"))
+    (guard,) = nodes(placement.program, ir.If)
+    return placement, guard, *guard.body[:2]
+
+
+def test_registers_that_outlive_their_guard_may_be_unwritten(masked):
+    placement, guard, allocation, _ = masked
+    outside = allocation, replace(guard, body=guard.body[1:])
+    assert "value" in refusals(placement, ir.replace_stmt(placement.program.body, guard, outside))
+
+
+def test_registers_that_are_filled_under_a_further_guard_may_be_unwritten(masked):
+    placement, guard, _, load = masked
+    further = ir.If(ir.negate(guard.condition), (load,))
+    assert "value" in refusals(placement, ir.replace_stmt(placement.program.body, load, further))
+
+
+def test_a_thread_that_fails_the_guard_fills_no_shared_memory():
+    text = kernel("X[b, c] = A[b, 0]", around="if I[t] > 0").replace("T.vectorized", "range")
+    placement = lowered(text)
+    (guard,), (store,) = (nodes(placement.program, kind) for kind in (ir.If, ir.Store))
+    (t,) = ir.variables(guard.condition)
+
+    def relayed(scope, writers):
+        cell = ir.Load(ir.Buffer("S", (ir.integer(1),), "float32", scope), (ir.integer(0),))
+        fill = ir.If(writers, (ir.Store(cell.buffer, cell.indices, store.value),))
+        uses = ir.replace_stmt(guard.body, store, replace(store, value=cell))
+        body = ir.replace_stmt(
+            placement.program.body,
+            guard,
+            replace(guard, body=(ir.Allocate(cell.buffer), fill, *uses)),
+        )
+        return dataflow_fault(
+            model_of(replace(placement.program, body=body)), placement.program.reference
+        )
+
+    assert not relayed("local", ir.TRUE)
+    assert relayed("shared", ir.index_op("==", t, 0)).kind == "value"
 
 
 def test_rocm_takes_any_vector_that_is_aligned():

@@ -54,6 +54,7 @@ def simulated(placed):
 
 
 PADDED = "T.if_then_else(b > 0, A[b - 1, c], T.float32(2))"
+SUM = ["X>r 16", "A>r 16", "r>X 16"]
 LOOPS = {
     "copy": (kernel("X[b, c] = A[b, c]"), ["A>X 16"]),
     "two bytes": (kernel("X[b, c] = A[b, c]", 2, "int8"), ["A>X 2"]),
@@ -87,7 +88,10 @@ LOOPS = {
     ),
     "reduction": (kernel(total("float32", "X", "2.0")), ["r>X 16", "X>r 16", "B>r 16", "r>X 16"]),
     "copy under data": (kernel("if I[t] > 0:\n X[b, c] = A[b, c]"), ["A>X 16"]),
-    "sum under data": (kernel("X[b, c] += A[b, c]", around="if I[t] > 0"), []),
+    "sum under data": (kernel("X[b, c] += A[b, c]", around="if I[t] > 0"), SUM),
+    "sum under data, within the lanes": (kernel("if I[t] > 0:\n X[b, c] += A[b, c]"), SUM),
+    "sum under a square": (kernel("X[b, c] += A[b, c]", around="if t * t > k"), SUM),
+    "repeated by data": (kernel("X[b, c] += A[b, c]", around="for r in range(I[t] % 4)"), SUM),
     "branches by data": (kernel("if I[t] > 0:\n X[b, c] = A[b, c]\nelse:\n X[b, c] = B[b, c]"), []),
     "ragged": (kernel("if c < 13:\n X[b, c] = A[b, c]"), ["A>X 16"]),
 }
@@ -132,6 +136,49 @@ def test_lanes_stay_in_order_where_threads_pass_values_between_them():
     sch.vectorize(columns)
     placed = tirsched.lower(sch.program, "cuda")
     assert not vectors(placed)
+    assert nodes(placed, ir.Barrier)
+    assert_runs_right(original, simulated(placed))
+
+
+MASKED = """
+@T.prim_func
+def f(A: T.Buffer((4, 32)), I: T.Buffer((4,), "int32"), Y: T.Buffer((4, 32))):
+    for b in T.thread_binding(4, thread="blockIdx.x"):
+        S = T.alloc_buffer((32,), scope="shared")
+        for t in T.thread_binding(8, thread="threadIdx.x"):
+            for v in T.vectorized(4):
+                S[t * 4 + v] = A[b, t * 4 + v]
+        for t in T.thread_binding(8, thread="threadIdx.x"):
+            if I[b] > 0:
+                for v in T.vectorized(4):
+                    Y[b, t * 4 + v] = A[b, t * 4 + v] + S[28 - t * 4 + v]
+"""
+PASSED_ON = """
+@T.prim_func
+def f(A: T.Buffer((4, 2, 32)), I: T.Buffer((4,), "int32"), Y: T.Buffer((4, 32))):
+    for b in T.thread_binding(4, thread="blockIdx.x"):
+        if I[b] > 0:
+            for t in T.thread_binding(8, thread="threadIdx.x"):
+                for v in T.vectorized(4):
+                    A[b, 0, t * 4 + v] = A[b, 1, t * 4 + v] * 2.0
+            for t in T.thread_binding(8, thread="threadIdx.x"):
+                for v in T.vectorized(4):
+                    Y[b, t * 4 + v] = Y[b, t * 4 + v] + A[b, 0, 28 - t * 4 + v]
+"""
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [
+        (MASKED, ["A>S 16", "A>r 16", "S>r 16", "r>Y 16"]),
+        (PASSED_ON, ["A>r 16", "r>A 16", "Y>r 16", "A>r 16", "r>Y 16"]),
+    ],
+    ids=["before the guard", "within the guard"],
+)
+def test_a_barrier_does_not_part_registers_from_their_guard(text, expected):
+    original = tirsched.parse(text)
+    placed = tirsched.lower(original, "cuda")
+    assert vectors(placed) == expected
     assert nodes(placed, ir.Barrier)
     assert_runs_right(original, simulated(placed))
 

@@ -35,6 +35,7 @@ class Storage:
 
     lifetime: tuple[Affine, ...] = ()  # the loops around the allocation
     owner: tuple[Affine, ...] = ()  # the thread or the warp
+    guards: tuple[ir.Expr, ...] = ()  # around the allocation
 
 
 @dataclass(frozen=True, eq=False)
@@ -269,7 +270,7 @@ def allocate(scope: Scope, buffer: ir.Buffer) -> Scope:
     elif buffer.is_fragment and scope.launch:
         lanes = buffer.fragment.lanes if buffer.fragment else scope.launch.warp_size
         owner = (scope.thread_index // lanes,)
-    storage = Storage(tuple(dim.value for dim in scope.dims), owner)
+    storage = Storage(tuple(dim.value for dim in scope.dims), owner, scope.guards)
     return replace(scope, storage={**scope.storage, buffer: storage})
 
 

@@ -42,7 +42,9 @@ def describe_store(
     value = store.value if temporary else terms.ranges.converted(store.value)
     term = terms.term(value, scope.domain, conditional)
     term = terms.in_bounds(term, value, extent) if extent else term
-    tests = [] if temporary else [terms.term(g, scope.domain, False) for g in scope.guards]
+    statement.write = write
+    guards = () if temporary or is_staging(statement) else scope.guards
+    tests = [terms.term(guard, scope.domain, False) for guard in guards]
     tests += [Operation("==", "bool", (index, Index(dim.value))) for dim, index in write.unknowns]
     scattered = tuple(dim for dim, _ in write.unknowns)
     if scattered:
@@ -54,7 +56,7 @@ def describe_store(
         statement.reads.append(old)
         for test in reversed(tests):
             term = Operation("select", store.buffer.dtype, (test, term, old))
-    statement.write, statement.term = write, term
+    statement.term = term
     if store.claim:
         try:
             names = _pieces(statement.domain, [scope.cases(part) for part in store.claim.name])
@@ -64,6 +66,20 @@ def describe_store(
         statement.definition = store.claim.definition
         statement.names = tuple((region, name + more) for region, name in names)
     return statement
+
+
+def is_staging(statement: Statement) -> bool:
+    """Whether a store fills a thread's registers that are allocated under all of its guards.
+
+    Where a guard fails, nothing reads that incarnation of the registers. So, like a local binding,
+    the store is taken to happen regardless. One with a claim keeps its guards, which are part of
+    the value that it names wherever its buffer is allocated.
+    """
+    store, write, scope = statement.node, statement.write, statement.scope
+    if not isinstance(store, ir.Store) or store.claim or not write or not scope.guards:
+        return False
+    is_plain = not (write.unknowns or statement.is_scatter or scope.collective)
+    return is_plain and store.buffer.scope == "local" and write.storage.guards == scope.guards
 
 
 def describe_final_read(scope: Scope, buffer: ir.Buffer) -> Statement:

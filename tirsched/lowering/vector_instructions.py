@@ -14,12 +14,13 @@ from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Model, Site
 from tirsched.checker.bounds import is_assumed
-from tirsched.checker.conflicts import Pair, by_buffer, rivals
+from tirsched.checker.conflicts import Pair, by_buffer, rivals, unequal
 from tirsched.checker.vectors import is_in_vectors
 from tirsched.hardware import vectors
 from tirsched.hardware.target import Target
 from tirsched.ir import dtypes
 from tirsched.ir.expr import LOGICAL
+from tirsched.lowering.guards import has_sync
 from tirsched.polyhedra import NotAffine
 
 # For sm_90, CUDA 13.0's ptxas can take the upper half of a wide load from the wrong register.
@@ -28,7 +29,8 @@ _NEVER_UNPACKED = ("int16", "uint16")
 
 class Selector:
     """`updates` are the stores that add a term to a reduction. Their accumulators go through
-    registers only if `moves_accumulators`.
+    registers only if `moves_accumulators`. Under a guard that is not affine, nothing does unless
+    `stages_guarded`.
     """
 
     def __init__(
@@ -38,11 +40,13 @@ class Selector:
         target: Target | None,
         updates: Collection[ir.Store],
         moves_accumulators: bool,
+        stages_guarded: bool,
     ) -> None:
         self._model, self._loop, self._target = model, loop, target
         self._updates, self._moves_accumulators = updates, moves_accumulators
         self._site, self._count = model.site(loop), ir.constant_value(loop.extent) or 0
         self._named: dict[ir.Var, ir.Expr] = {}  # the bindings that have a register for each lane
+        self._stages_guarded = stages_guarded and not _may_need_barrier(self._site)
         # Only the original's own statement may make an access that data keeps in bounds.
         self._is_bounded = not any(is_assumed(a) for s in self._site.statements for a in s.accesses)
         self._scope = self._site.inside  # of the statement in hand
@@ -51,9 +55,11 @@ class Selector:
     def instructions(self) -> ir.Body:
         """What takes the place of the loop."""
         body = () if _threads_meet_across_lanes(self._site) else self._distributed(self._loop.body)
-        if any(getattr(stmt, "kind", None) == "vectorized" for stmt in ir.walk(*body)):
-            return body
-        return (replace(self._loop, kind="unrolled"),)
+        if not any(getattr(stmt, "kind", None) == "vectorized" for stmt in ir.walk(*body)):
+            return (replace(self._loop, kind="unrolled"),)
+        # As one statement, the registers stay under their guard when it is split at a barrier.
+        is_guarded = self._stages_guarded and self._site.outside.guards
+        return (ir.If(ir.TRUE, body),) if is_guarded else body
 
     def _distributed(self, body: ir.Body) -> ir.Body:
         outer, self._code = self._code, []
@@ -87,8 +93,7 @@ class Selector:
 
     @property
     def _may_stage(self) -> bool:
-        """Under a guard from data, the proof cannot tell that the registers have been written."""
-        return self._is_bounded and not self._scope.guards
+        return self._is_bounded and (self._stages_guarded or not self._scope.guards)
 
     def _varies(self, *exprs: ir.Expr) -> bool:
         return self._loop.var in ir.variables(*exprs)
@@ -249,11 +254,29 @@ def _threads_meet_across_lanes(loop: Site) -> bool:
     between threads a barrier may order them, and distribution would undo that.
     """
     level = len(loop.outside.loops)
+    for pair in _rival_pairs(loop):
+        a, b = (point[level] for point in pair.points)
+        if poly.inhabited(region.where(b - a, low=1) for region in pair.meetings()):
+            return True
+    return False
+
+
+def _may_need_barrier(loop: Site) -> bool:
+    """Whether threads may meet in a loop: at a cell, or where shared buffers come to overlap."""
+    accesses = [a for s in loop.statements for a in s.accesses if a.buffer.is_shared]
+    may_overlap = len({a.buffer for a in accesses}) > 1 and any(a.is_write for a in accesses)
+    if may_overlap or has_sync(loop.node):
+        return True
+    count = len(loop.inside.threads)
+    for pair in _rival_pairs(loop):
+        a, b = (point[len(point) - count :] for point in pair.points)
+        if unequal(pair.meetings(), a, b):
+            return True
+    return False
+
+
+def _rival_pairs(loop: Site) -> Iterator[Pair]:
     for accesses in by_buffer(loop.statements).values():
         for first, second in rivals(accesses):
             if first is not second and not first.storage.owner:
-                pair = Pair(first, second, level)
-                a, b = (point[level] for point in pair.points)
-                if poly.inhabited(region.where(b - a, low=1) for region in pair.meetings()):
-                    return True
-    return False
+                yield Pair(first, second, len(loop.outside.loops))

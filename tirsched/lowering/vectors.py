@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import product
 
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import model_of
+from tirsched.checker.assumptions import assumption_faults
 from tirsched.checker.dataflow import dataflow_fault
 from tirsched.checker.reference import Reduction
 from tirsched.checker.vectors import wide_accesses
@@ -140,16 +142,18 @@ def with_aligned_vectors(
         return _changed(program.body, changes, target), _greatest(needs)
     updates = _updates(program, aligned)
 
-    def selected(moves_accumulators: bool) -> ir.Body:
+    def selected(moves_accumulators: bool, stages_guarded: bool) -> ir.Body:
         for loop in aligned:
-            selector = Selector(model, loop, target, updates, moves_accumulators)
+            selector = Selector(model, loop, target, updates, moves_accumulators, stages_guarded)
             changes[loop] = selector.instructions()
         return _changed(program.body, changes, target)
 
-    # The proof follows a sum through registers only if no two threads work it out at once.
-    body = selected(True)
-    if updates and not _is_proved(replace(program, body=body)):
-        body = selected(False)
+    # The proof follows a sum through registers only if no two threads work it out at once, and a
+    # read under a guard that is not affine only if its value is sure to be used.
+    is_guarded = any(a.conditional for s in model.inside(*aligned) for a in s.accesses)
+    *bold, safe = product(*((True, False) if x else (False,) for x in (updates, is_guarded)))
+    trials = (selected(*choice) for choice in bold)
+    body = next((body for body in trials if _is_proved(program, body)), None) or selected(*safe)
     instructions = filter(None, (hardware.instruction_of(s, target) for s in ir.walk(*body)))
     return body, _greatest(
         (x.buffer, i.size(x)) for i in instructions for x in (i.target, i.source)
@@ -174,9 +178,13 @@ def _updates(program: ir.Program, loops: Iterable[ir.For]) -> set[ir.Store]:
     }
 
 
-def _is_proved(program: ir.Program) -> bool:
+def _is_proved(program: ir.Program, body: ir.Body) -> bool:
+    """Whether another body has the program's values, and assumes no more of its data."""
+    model, reference = model_of(replace(program, body=body)), program.reference
     try:
-        return not dataflow_fault(model_of(program), program.reference)
+        known = {note.identity for note in assumption_faults(model_of(program), reference)}
+        notes = assumption_faults(model, reference)
+        return not dataflow_fault(model, reference) and all(n.identity in known for n in notes)
     except Undecided:
         return False
 
