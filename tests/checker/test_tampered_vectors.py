@@ -237,6 +237,85 @@ def test_a_thread_that_fails_the_guard_fills_no_shared_memory():
     assert relayed("shared", ir.index_op("==", t, 0)).kind == "value"
 
 
+SEGMENT_SUM = kernel("X[b, c] += A[r, c]", around="for r in range(I[b], I[b + 1])")
+
+
+class Staged:
+    """A kernel in which only data keeps A in bounds. `staged` is the loop that loads registers."""
+
+    def __init__(self, text):
+        self.placement = lowered(text)
+        self.body = self.placement.program.body
+        vectors = [x for x in nodes(self.placement.program, ir.For) if x.kind == "vectorized"]
+        self.staged = next(x for x in vectors if ir.read_buffers(x)[0].name == "A")
+        (self.store,) = self.staged.body
+
+    def refusals(self, old, *new):
+        return refusals(self.placement, ir.replace_stmt(self.body, old, new))
+
+    def loading(self, rows):
+        """The staging loop again, for the row so many further on."""
+        store = self.store
+        row, column = store.value.indices
+        load = replace(store.value, indices=(ir.index_op("+", row, rows), column), offset=None)
+        return ir.fresh_copy((replace(self.staged, body=(replace(store, value=load),)),))[0]
+
+
+@pytest.fixture(scope="module")
+def segments():
+    return Staged(SEGMENT_SUM)
+
+
+def test_a_staged_read_that_is_overwritten_unused(segments):
+    assert "assumption" not in segments.refusals(segments.staged, segments.loading(0))
+    surplus = segments.loading(1), segments.staged
+    assert "assumption" in segments.refusals(segments.staged, *surplus)
+
+
+def test_a_staged_read_after_the_last_use(segments):
+    (loop,) = (x for x in nodes(segments.placement.program, ir.For) if segments.staged in x.body)
+    longer = replace(loop, body=(*loop.body, segments.loading(1)))
+    assert "assumption" in segments.refusals(loop, longer)
+
+
+def test_a_staged_read_of_more_lanes_than_are_used():
+    narrow = Staged(SEGMENT_SUM)
+    old = narrow.store.buffer
+    wide = replace(old, shape=(ir.integer(8),))
+    narrow.body = ir.replace_buffer(narrow.body, old, wide)
+    staged = next(x for x in ir.walk(*narrow.body) if getattr(x, "var", None) is narrow.staged.var)
+
+    def with_lanes(count):
+        return narrow.refusals(staged, replace(staged, extent=ir.integer(count), kind="unrolled"))
+
+    assert "assumption" not in with_lanes(4)
+    assert "assumption" in with_lanes(8)
+
+
+@pytest.mark.parametrize(
+    "head, lanes, kind",
+    [
+        ("if I[b] > 0", "X[b, c] += A[b + 2, c]", "bounds"),
+        ("for r in range(I[b])", "if I[t] > r:\n X[b, c] += A[r, c]", "assumption"),
+    ],
+    ids=["its only guard", "the inner of two"],
+)
+def test_a_staged_read_hoisted_out_of_a_guard(head, lanes, kind):
+    case = Staged(kernel(lanes, around=head))
+    (guard,) = (x for x in ir.walk(*case.body) if case.staged in ir.children(x))
+    moved = guard.body[guard.body.index(case.staged) - 1], case.staged
+    rest = replace(guard, body=tuple(x for x in guard.body if x not in moved))
+    assert case.refusals(guard, *moved, rest) == {kind}
+
+
+def test_a_dead_store_with_a_wrong_value_vouches_for_no_staged_read():
+    text = kernel("Y[b, c] = -A[b + 2, c]", around="if I[b] > 0")
+    text += "      for u in range(4):\n        Y[b, t * 4 + u] = B[b, u]\n"
+    case = Staged(text)
+    assert "value" not in case.refusals(case.staged, case.loading(0))
+    assert "value" in case.refusals(case.staged, case.loading(1))
+
+
 def test_rocm_takes_any_vector_that_is_aligned():
     placement = lowered(kernel("X[b, c] = A[b, c] + B[b, 2 * c]"), CDNA3)
     assert [loop.kind for loop in nodes(placement.program, ir.For)] == ["vectorized"]

@@ -55,6 +55,7 @@ def simulated(placed):
 
 PADDED = "T.if_then_else(b > 0, A[b - 1, c], T.float32(2))"
 SUM = ["X>r 16", "A>r 16", "r>X 16"]
+SEGMENT = "for r in range(I[b] % 2, 2 + I[t] % 2)"
 LOOPS = {
     "copy": (kernel("X[b, c] = A[b, c]"), ["A>X 16"]),
     "two bytes": (kernel("X[b, c] = A[b, c]", 2, "int8"), ["A>X 2"]),
@@ -92,6 +93,17 @@ LOOPS = {
     "sum under data, within the lanes": (kernel("if I[t] > 0:\n X[b, c] += A[b, c]"), SUM),
     "sum under a square": (kernel("X[b, c] += A[b, c]", around="if t * t > k"), SUM),
     "repeated by data": (kernel("X[b, c] += A[b, c]", around="for r in range(I[t] % 4)"), SUM),
+    "segment sum": (kernel("X[b, c] += A[r, c]", around=SEGMENT), SUM),
+    "segment sum, named": (
+        kernel("x = A[r, c] * 2.0\nX[b, c] += x", around=SEGMENT),
+        ["A>r 16", "X>r 16", "r>X 16"],
+    ),
+    "segment sum in parts": (kernel("X[b, c] += A[r, c]", 8, "float64", around=SEGMENT), SUM),
+    "rows of a segment": (kernel("Y[b, c] = -A[r, c]", around=SEGMENT), ["A>r 16", "r>Y 16"]),
+    "a row that may be unused": (
+        kernel("X[b, c] += T.Select(I[t] > 0, A[r, c], B[b, c])", around=SEGMENT),
+        [],
+    ),
     "branches by data": (kernel("if I[t] > 0:\n X[b, c] = A[b, c]\nelse:\n X[b, c] = B[b, c]"), []),
     "ragged": (kernel("if c < 13:\n X[b, c] = A[b, c]"), ["A>X 16"]),
 }

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Access, Choice, Model, Operation, Pieces, Statement, Term
+from tirsched.analysis.stores import is_staging
 from tirsched.checker.bounds import direct_faults, is_assumed, original_faults, reads_behind, strays
 from tirsched.checker.faults import Fault
 from tirsched.checker.naming import inverse
@@ -164,6 +165,8 @@ def _vouched(side: Side, statement: Statement, is_guarded: bool) -> list[Region]
         return [
             r for at, name in cases for r in within(at, definition.dims, name, definition.domain)
         ]
+    if is_staging(statement):
+        return _vouched_staging(side, statement)
     if not statement.is_temporary or not statement.write:
         return []
     found = []
@@ -176,15 +179,45 @@ def _vouched(side: Side, statement: Statement, is_guarded: bool) -> list[Region]
     return found
 
 
+def _vouched_staging(side: Side, staging: Statement) -> list[Region]:
+    """{ source(r) : r is a vouched instance of a later store, which is sure to make this read }
+
+    The two are then under the same guards in one iteration, so the staging runs only if r does,
+    and its term is compared with the original's as a part of r's.
+    """
+    assert staging.write
+    found, twins = [], tuple(dim.twin.value for dim in staging.dims)
+    back = {dim.twin: dim.value for dim in staging.dims}
+    for read in side.model.readers[staging.write.buffer]:
+        user = read.statement
+        is_use = not (read.implicit or read.speculative or read.unknowns or user.is_temporary)
+        if not (is_use and side.model.is_earlier(staging, user) and _is_sure(read, staging)):
+            continue
+        used = _vouched(side, user, True)
+        for source in side.model.sources(read):
+            if source.answer and source.answer.statement is staging:
+                for at in poly.intersect(
+                    [source.region.equating(twins, source.answer.point)], used
+                ):
+                    image = poly.project(poly.EVERYWHERE, at, user.dims)
+                    found += [region.substitute(back) for region in image]
+    return found
+
+
 def _follows(use: Access, binding: Statement) -> bool:
     """Whether a use is under no more conditions than the reads of its binding.
 
     A binding that tests conditions of its own is taken to test those of its uses.
     """
-    temporaries = use.statement.scope.temporaries
-    optional = (temporaries.get(var) for var in ir.variables(*_lazy_parts(use.statement)))
-    is_sure = use.statement.scope.guards == binding.scope.guards and use.buffer not in optional
-    return is_sure or bool(_lazy_parts(binding))
+    return _is_sure(use, binding) or bool(_lazy_parts(binding))
+
+
+def _is_sure(use: Access, writer: Statement) -> bool:
+    """Whether a use has just the guards of its writer, and no operand decides if it is made."""
+    scope, lazy = use.statement.scope, _lazy_parts(use.statement)
+    optional = [scope.temporaries.get(var) for var in ir.variables(*lazy)]
+    optional += [load.buffer for load in ir.loads(*lazy)]
+    return scope.guards == writer.scope.guards and use.buffer not in optional
 
 
 def _lazy_parts(statement: Statement) -> list[ir.Expr]:

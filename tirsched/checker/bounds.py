@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Access, Choice, Model, Operation, Point, Statement, Term
+from tirsched.analysis.stores import is_staging
 from tirsched.checker.faults import Example, Fault, Severity, cell_text, details, who
 from tirsched.checker.nonaffine import discharge
 from tirsched.checker.obligations import obligations, sliced, step_expressions
@@ -54,7 +55,7 @@ def is_assumed(access: Access) -> bool:
 
 
 def reads_behind(model: Model, *terms: Term | None) -> Iterator[Access]:
-    """The reads that evaluating terms makes, with those of their indices and local bindings."""
+    """The reads that evaluating terms makes, with those of their indices, bindings and staging."""
     pending, seen = list(terms), set()
     while pending:
         if (part := pending.pop()) in seen:
@@ -64,7 +65,8 @@ def reads_behind(model: Model, *terms: Term | None) -> Iterator[Access]:
             case Access():
                 yield part
                 pending += [index for _, index in part.unknowns]
-                pending += [w.term for w in model.writers[part.buffer] if w.is_temporary]
+                writers = model.writers[part.buffer]
+                pending += [w.term for w in writers if w.is_temporary or is_staging(w)]
             case Operation():
                 pending += part.args
             case Choice():

@@ -29,8 +29,8 @@ _NEVER_UNPACKED = ("int16", "uint16")
 
 class Selector:
     """`updates` are the stores that add a term to a reduction. Their accumulators go through
-    registers only if `moves_accumulators`. Under a guard that is not affine, nothing does unless
-    `stages_guarded`.
+    registers only if `moves_accumulators`. Under a guard that is not affine, or in a loop with an
+    access that one keeps in bounds, nothing does unless `stages_guarded`.
     """
 
     def __init__(
@@ -47,7 +47,6 @@ class Selector:
         self._site, self._count = model.site(loop), ir.constant_value(loop.extent) or 0
         self._named: dict[ir.Var, ir.Expr] = {}  # the bindings that have a register for each lane
         self._stages_guarded = stages_guarded and not _may_need_barrier(self._site)
-        # Only the original's own statement may make an access that data keeps in bounds.
         self._is_bounded = not any(is_assumed(a) for s in self._site.statements for a in s.accesses)
         self._scope = self._site.inside  # of the statement in hand
         self._code: list[ir.Stmt] = []
@@ -93,7 +92,7 @@ class Selector:
 
     @property
     def _may_stage(self) -> bool:
-        return self._is_bounded and (self._stages_guarded or not self._scope.guards)
+        return self._stages_guarded if self._scope.guards else self._is_bounded
 
     def _varies(self, *exprs: ir.Expr) -> bool:
         return self._loop.var in ir.variables(*exprs)
