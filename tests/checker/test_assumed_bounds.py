@@ -173,3 +173,19 @@ def test_a_gather_that_moves_ahead_of_its_producer_is_refused():
     sch = Schedule(program("X[8] P[8] Y[8] | U[8]", *stages))
     with refused(sch, "depends on data", tirsched.Undecided):
         sch.reverse_compute_at("Y", sch.get_loops("U")[0])
+
+
+@pytest.mark.parametrize(
+    "use", ["if M[i] > 0:\n    Y[i] = {}", "Y[i] = T.if_then_else(M[i] > 0, {}, 0)"]
+)
+def test_a_gather_with_a_guard_of_its_own_is_not_hoisted_out_of_another(use):
+    def written(*lines):
+        return program("X[8] P[8] M[8] Y[8]", stage("Y", "i:8", *"\n".join(lines).split("\n")))
+
+    inside, hoisted = (
+        written(use.format(MASKED_GATHER)),
+        written(f"x = {MASKED_GATHER}", use.format("x")),
+    )
+    tirsched.verify(hoisted, hoisted)
+    with pytest.raises(tirsched.Undecided, match="in bounds"):
+        tirsched.verify(inside, hoisted)

@@ -113,7 +113,7 @@ def _source_system(
     region: Region, dims: tuple[Dim, ...], write_index: Point, read_index: Point, prefix: Point
 ) -> tuple[Region, Point]:
     """{ w in region : w starts with `prefix`, and write_index(w) = read_index }, and that `w`."""
-    point = (*prefix, *(dim.twin.value for dim in dims[len(prefix) :]))
+    point = (*prefix, *(dim.primed.value for dim in dims[len(prefix) :]))
     values = {dim: value for dim, value in zip(dims, point) if dim.value != value}
     written = (form.substitute(values) for form in write_index)
     return region.substitute(values).equating(written, read_index), point
@@ -134,19 +134,19 @@ class _Search:
 
     @cached_property
     def _fixed(self) -> dict[Dim, Affine] | None:
-        return poly.fixed_values(self._system(0)[0], [dim.twin for dim in self.dims])
+        return poly.fixed_values(self._system(0)[0], [dim.primed for dim in self.dims])
 
     def run(self, level: int, carried: bool, regions: Sequence[Region]) -> list[Answer]:
         if carried:
-            twin = self.dims[level].twin
-            if twin.low == twin.high or self._fixed is None:
+            primed = self.dims[level].primed
+            if primed.low == primed.high or self._fixed is None:
                 return []
-            if self._fixed.get(twin) == self.at[level]:
+            if self._fixed.get(primed) == self.at[level]:
                 return []
         system, point = self._system(level)
         if carried:
             system = system.where(self.at[level] - point[level], low=1)
-        unknowns = [dim.twin for dim in self.dims[level:]]
+        unknowns = [dim.primed for dim in self.dims[level:]]
         return [
             Answer(where, self.candidate, tuple(x.substitute(values) for x in point), self.rank)
             for region in regions

@@ -186,8 +186,8 @@ def _vouched_staging(side: Side, staging: Statement) -> list[Region]:
     and its term is compared with the original's as a part of r's.
     """
     assert staging.write
-    found, twins = [], tuple(dim.twin.value for dim in staging.dims)
-    back = {dim.twin: dim.value for dim in staging.dims}
+    found, primes = [], tuple(dim.primed.value for dim in staging.dims)
+    back = {dim.primed: dim.value for dim in staging.dims}
     for read in side.model.readers[staging.write.buffer]:
         user = read.statement
         is_use = not (read.implicit or read.speculative or read.unknowns or user.is_temporary)
@@ -197,7 +197,7 @@ def _vouched_staging(side: Side, staging: Statement) -> list[Region]:
         for source in side.model.sources(read):
             if source.answer and source.answer.statement is staging:
                 for at in poly.intersect(
-                    [source.region.equating(twins, source.answer.point)], used
+                    [source.region.equating(primes, source.answer.point)], used
                 ):
                     image = poly.project(poly.EVERYWHERE, at, user.dims)
                     found += [region.substitute(back) for region in image]
@@ -207,9 +207,10 @@ def _vouched_staging(side: Side, staging: Statement) -> list[Region]:
 def _follows(use: Access, binding: Statement) -> bool:
     """Whether a use is under no more conditions than the reads of its binding.
 
-    A binding that tests conditions of its own is taken to test those of its uses.
+    In a kernel, lowering moves a guard into a binding that must come before a barrier. So there a
+    binding that tests conditions of its own is taken to test those of its uses.
     """
-    return _is_sure(use, binding) or bool(_lazy_parts(binding))
+    return _is_sure(use, binding) or bool(binding.scope.launch and _lazy_parts(binding))
 
 
 def _is_sure(use: Access, writer: Statement) -> bool:

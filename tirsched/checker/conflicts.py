@@ -19,7 +19,7 @@ from tirsched.polyhedra import Affine, Dim, Region
 class Pair:
     """An instance of each of two accesses, in the same iteration of their first `shared` loops.
 
-    The second's other variables are twins.
+    The second's other variables are primes.
     """
 
     first: Access
@@ -28,7 +28,7 @@ class Pair:
 
     @cached_property
     def _twins(self) -> dict[Dim, Affine]:
-        return {dim: dim.twin.value for dim in self.second.dims[self.shared :]}
+        return {dim: dim.primed.value for dim in self.second.dims[self.shared :]}
 
     def theirs(self, point: Iterable[Affine]) -> Point:
         """Forms over the second access's variables, as they stand in this pair."""
@@ -47,15 +47,15 @@ class Pair:
             for other, b in self.second.indices:
                 yield region & self.their_region(other), a, self.theirs(b)
 
-    def meetings(self) -> list[Region]:
+    def same_cell(self) -> list[Region]:
         """{ (a, b) : cell(a) = cell(b), in one allocation of the buffer and with one owner }"""
         mine, theirs = self.first.storage, self.second.storage
         prefixes = mine.lifetime + mine.owner, self.theirs(theirs.lifetime + theirs.owner)
         return [r.equating(prefixes[0] + a, prefixes[1] + b) for r, a, b in self.instances()]
 
     def example(self, regions: list[Region], kind: str) -> tuple[Example, Witness]:
-        twins = (dim.twin for dim in self.second.dims[self.shared :])
-        example = Example(regions, self.first.statement, *self.first.dims, *twins)
+        primes = (dim.primed for dim in self.second.dims[self.shared :])
+        example = Example(regions, self.first.statement, *self.first.dims, *primes)
         indices = next(at for region, at in self.first.indices if region.contains(example.values))
         events = (example.access(x, at) for x, at in zip((self.first, self.second), self.points))
         return example, example.witness(kind, self.first.buffer, indices, *events)
@@ -70,7 +70,7 @@ def by_buffer(statements: Iterable[Statement]) -> dict[ir.Buffer, list[Access]]:
     return {b: found for b, found in accesses.items() if any(a.is_write for a in found)}
 
 
-def rivals(accesses: list[Access]) -> Iterator[tuple[Access, Access]]:
+def conflicting_pairs(accesses: list[Access]) -> Iterator[tuple[Access, Access]]:
     """Ordered pairs with a write in them. Write then read comes first, as the best example."""
     writes = [access for access in accesses if access.is_write]
     reads = [access for access in accesses if not access.is_write]

@@ -25,17 +25,17 @@ def _moment(site: Site) -> Statement:
 
 def _teammates(scope: Scope, lanes: int | None) -> tuple[list[Region], dict[Dim, poly.Affine]]:
     """Where a thread runs, paired with any other of its group."""
-    twins = {loop.dim: loop.dim.twin.value for loop in scope.threads}
+    primes = {loop.dim: loop.dim.primed.value for loop in scope.threads}
     index = scope.thread_index
     same = [index // lanes] if lanes else []
-    return [r.equating(same, [x.substitute(twins) for x in same]) for r in scope.domain], twins
+    return [r.equating(same, [x.substitute(primes) for x in same]) for r in scope.domain], primes
 
 
 def _two_threads(site: Site, regions: list[Region], kind: str) -> Witness:
     moment = _moment(site)
-    twins = [loop.dim.twin for loop in site.outside.threads]
-    example = Example(regions, moment, *moment.dims, *twins)
-    other = moment.point[: len(moment.point) - len(twins)] + tuple(dim.value for dim in twins)
+    primes = [loop.dim.primed for loop in site.outside.threads]
+    example = Example(regions, moment, *moment.dims, *primes)
+    other = moment.point[: len(moment.point) - len(primes)] + tuple(dim.value for dim in primes)
     events = tuple(example.event(moment, at, writes=False) for at in (moment.point, other))
     return Witness(kind, "", (), events, example.sizes)
 
@@ -47,8 +47,8 @@ def divergence(site: Site, what: str, lanes: int | None) -> Iterator[Fault]:
         summary = f"{what} is under a condition that depends on data, and may differ by thread"
         yield Fault("divergence", summary, location=location, severity="undecided")
         return
-    pairs, twins = _teammates(scope, lanes)
-    if apart := poly.subtract(poly.inhabited(pairs), [r.substitute(twins) for r in scope.domain]):
+    pairs, primes = _teammates(scope, lanes)
+    if apart := poly.subtract(poly.inhabited(pairs), [r.substitute(primes) for r in scope.domain]):
         witness = _two_threads(site, apart, "divergence")
         one, other = (who(event, witness) for event in witness.events)
         lines = details(witness, f"{one} gets there", f"{other} does not")
@@ -121,7 +121,7 @@ def _violation(
 
 
 def _operand_faults(site: Site, call: ir.IntrinsicCall, lanes: int) -> Iterator[Fault]:
-    pairs, twins = _teammates(site.outside, lanes)
+    pairs, primes = _teammates(site.outside, lanes)
     for tile in call.tiles:
         summary = f"the lanes of {call.intrinsic} must all name the same tile of {tile.buffer.name}"
         try:
@@ -134,8 +134,8 @@ def _operand_faults(site: Site, call: ir.IntrinsicCall, lanes: int) -> Iterator[
             part
             for mine, a in cases
             for theirs, b in cases
-            for region in poly.intersect(pairs, [mine & theirs.substitute(twins)])
-            for part in poly.differing(region, a, (form.substitute(twins) for form in b))
+            for region in poly.intersect(pairs, [mine & theirs.substitute(primes)])
+            for part in poly.differing(region, a, (form.substitute(primes) for form in b))
         ]
         if apart:
             witness = replace(_two_threads(site, apart, "contract"), buffer=tile.buffer.name)

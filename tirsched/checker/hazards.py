@@ -17,7 +17,7 @@ from tirsched.analysis import (
     before,
     before_by_level,
 )
-from tirsched.checker.conflicts import Pair, by_buffer, rivals, unequal
+from tirsched.checker.conflicts import Pair, by_buffer, conflicting_pairs, unequal
 from tirsched.checker.faults import Fault, cell_text, details, doubt, who
 from tirsched.checker.ordering import (
     Frontier,
@@ -94,10 +94,10 @@ def grid_hazards(launch: Site) -> Iterator[Hazard]:
     for buffer, accesses in _common_accesses(launch).items():
         if buffer.is_shared:
             continue
-        for first, second in rivals(accesses):
+        for first, second in conflicting_pairs(accesses):
             pair = Pair(first, second, outer)
             a, b = (point[:depth] for point in pair.points)
-            found = [part for r in pair.meetings() for _, part in before_by_level(r, a, b, False)]
+            found = [part for r in pair.same_cell() for _, part in before_by_level(r, a, b, False)]
             if found:
                 yield Hazard(pair, tuple(found), "grid", None)
 
@@ -115,13 +115,15 @@ def block_hazards(model: Model, launch: Site) -> Iterator[Hazard]:
 def block_conflicts(launch: Site) -> list[Pair]:
     """The pairs of accesses that may need synchronisation, if they come in that order."""
     accesses = _common_accesses(launch)
-    pairs = [pair for found in accesses.values() for pair in rivals(found)]
+    pairs = [pair for found in accesses.values() for pair in conflicting_pairs(found)]
     for a, b in overlapping_buffers(launch):
-        both = rivals(accesses.get(a, []) + accesses.get(b, []))
+        both = conflicting_pairs(accesses.get(a, []) + accesses.get(b, []))
         pairs += [(first, second) for first, second in both if first.buffer is not second.buffer]
     for buffer, found in by_buffer(launch.statements).items():
         if buffer not in accesses:
-            in_flight = ((x, y) for x, y in rivals(found) if _queue(x) or needed_fence(x, y))
+            in_flight = (
+                (x, y) for x, y in conflicting_pairs(found) if _queue(x) or needed_fence(x, y)
+            )
             pairs += [(x, y) for x, y in in_flight if not _take_turns(x, y)]
     return [Pair(first, second, len(launch.inside.loops)) for first, second in pairs]
 
@@ -182,7 +184,7 @@ def _unordered(
             if not is_simultaneous:
                 for frontier in frontiers(line, queue, fence, reach):
                     regions = _not_before(pair, regions, frontier, line.syncs[:above])
-            regions = poly.intersect(regions, _meetings(pair)) if regions else []
+            regions = poly.intersect(regions, _same_cell(pair)) if regions else []
             if regions and (found := _apart(pair, regions, reach, is_simultaneous)):
                 is_hopeless = is_simultaneous or reach == "thread"
                 hazards.append(Hazard(pair, tuple(found), reach, None if is_hopeless else level))
@@ -203,7 +205,7 @@ def _not_before(
     return found
 
 
-def _meetings(pair: Pair) -> list[Region]:
+def _same_cell(pair: Pair) -> list[Region]:
     """Memory is reused from one allocation to the next, and by other buffers in the pool."""
     if pair.first.buffer is not pair.second.buffer:
         return [region for region, _, _ in pair.instances()]

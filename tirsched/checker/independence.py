@@ -26,7 +26,7 @@ from tirsched.analysis import (
     Term,
     before_by_level,
 )
-from tirsched.checker.conflicts import Pair, by_buffer, rivals
+from tirsched.checker.conflicts import Pair, by_buffer, conflicting_pairs
 from tirsched.checker.faults import Example, Fault, Sampler, cell_text, details, doubt, who
 from tirsched.checker.reference import Reduction, Reference
 from tirsched.checker.values import Side
@@ -62,7 +62,9 @@ def _shared_accesses(site: Site) -> tuple[tuple[ir.Buffer, list[Access]], ...]:
         (buffer, accesses)
         for buffer, accesses in by_buffer(Model.under(site)).items()
         if not all(
-            _is_digit_of_index(*pair, level) for level in levels(site) for pair in rivals(accesses)
+            _is_digit_of_index(*pair, level)
+            for level in levels(site)
+            for pair in conflicting_pairs(accesses)
         )
     )
 
@@ -81,7 +83,7 @@ def levels(site: Site) -> range:
 def conflicts(site: Site, accesses: list[Access]) -> Conflicts:
     """The dependences that a loop carries, by pair of accesses."""
     for level in levels(site):
-        for first, second in rivals(accesses):
+        for first, second in conflicting_pairs(accesses):
             if len(first.storage.lifetime) <= level and (found := _carried(first, second, level)):
                 yield Pair(first, second, level), list(found)
 
@@ -92,7 +94,7 @@ def _carried(first: Access, second: Access, level: int) -> tuple[Region, ...]:
         return ()
     pair = Pair(first, second, level)
     a, b = pair.points
-    regions = [region.where(b[level] - a[level], low=1) for region in pair.meetings()]
+    regions = [region.where(b[level] - a[level], low=1) for region in pair.same_cell()]
     # Other threads are the business of the barriers.
     for mine, theirs in zip(first.statement.scope.threads, second.statement.scope.threads):
         regions = [r.equating([mine.dim.value], pair.theirs([theirs.dim.value])) for r in regions]

@@ -9,7 +9,7 @@ from itertools import islice
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import model_of
-from tirsched.checker.conflicts import Pair, by_buffer, rivals
+from tirsched.checker.conflicts import Pair, by_buffer, conflicting_pairs
 from tirsched.checker.faults import Example
 from tirsched.display import markup, plane, text
 from tirsched.display.markup import View, div, escape, span
@@ -62,8 +62,8 @@ class _Dependence:
         The other loops stay where the first dependence has them.
         """
         statement, (a, b) = self.pair.first.statement, self.pair.points
-        names, twins = list(self.distances), self.pair.second.dims[self.pair.shared :]
-        order = (*self.pair.first.dims, *(dim.twin for dim in twins))
+        names, primes = list(self.distances), self.pair.second.dims[self.pair.shared :]
+        order = (*self.pair.first.dims, *(dim.primed for dim in primes))
         example = Example(self.regions, statement, *order)
         points = [dict(zip(names, example.at(point))) for point in (a, b)]
         spans = {
@@ -87,12 +87,12 @@ class _Dependence:
 
 def _carried(program: ir.Program, nest: ir.Stmt) -> Iterator[_Dependence]:
     for accesses in by_buffer(model_of(program).inside(nest)).values():
-        for first, second in rivals(accesses):
+        for first, second in conflicting_pairs(accesses):
             depth = first.statement.common_depth(second.statement)
             for level in range(len(first.storage.lifetime), depth):
                 pair = Pair(first, second, level)
                 a, b = pair.points
-                later = (region.where(b[level] - a[level], low=1) for region in pair.meetings())
+                later = (region.where(b[level] - a[level], low=1) for region in pair.same_cell())
                 if regions := poly.inhabited(later):
                     yield _Dependence(pair, regions)
 

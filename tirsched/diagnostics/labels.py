@@ -8,7 +8,7 @@ from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Access, Model, Site, Statement
 from tirsched.checker.bounds import original_faults
-from tirsched.checker.conflicts import Pair, by_buffer, rivals, unequal
+from tirsched.checker.conflicts import Pair, by_buffer, conflicting_pairs, unequal
 from tirsched.checker.faults import Example, Fault, cell_text, details, who
 from tirsched.checker.independence import conflicts
 from tirsched.checker.liveness import is_live
@@ -68,9 +68,11 @@ def _spatial_faults(site: Site, block: ir.Block) -> Iterator[Fault]:
     used = {dim for axis in block.axes if (form := _binding(site, axis)) for dim in form.dims}
     shared = next((n for n, dim in enumerate(site.inside.dims) if dim in used), 0)
     pairs = [
-        (pair, poly.inhabited(pair.meetings()))
+        (pair, poly.inhabited(pair.same_cell()))
         for buffer, accesses in by_buffer(site.statements).items()
-        for pair in (Pair(*both, shared) for both in rivals(accesses) if buffer not in own)
+        for pair in (
+            Pair(*both, shared) for both in conflicting_pairs(accesses) if buffer not in own
+        )
     ]
     forms = {a: form for a in block.axes if a.kind == "spatial" and (form := _binding(site, a))}
     for axis, form in forms.items():

@@ -14,7 +14,7 @@ from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Model, Site
 from tirsched.checker.bounds import is_assumed
-from tirsched.checker.conflicts import Pair, by_buffer, rivals, unequal
+from tirsched.checker.conflicts import Pair, by_buffer, conflicting_pairs, unequal
 from tirsched.checker.vectors import is_in_vectors
 from tirsched.hardware import vectors
 from tirsched.hardware.target import Target
@@ -253,9 +253,9 @@ def _threads_meet_across_lanes(loop: Site) -> bool:
     between threads a barrier may order them, and distribution would undo that.
     """
     level = len(loop.outside.loops)
-    for pair in _rival_pairs(loop):
+    for pair in _conflicts_between_threads(loop):
         a, b = (point[level] for point in pair.points)
-        if poly.inhabited(region.where(b - a, low=1) for region in pair.meetings()):
+        if poly.inhabited(region.where(b - a, low=1) for region in pair.same_cell()):
             return True
     return False
 
@@ -267,15 +267,15 @@ def _may_need_barrier(loop: Site) -> bool:
     if may_overlap or has_sync(loop.node):
         return True
     count = len(loop.inside.threads)
-    for pair in _rival_pairs(loop):
+    for pair in _conflicts_between_threads(loop):
         a, b = (point[len(point) - count :] for point in pair.points)
-        if unequal(pair.meetings(), a, b):
+        if unequal(pair.same_cell(), a, b):
             return True
     return False
 
 
-def _rival_pairs(loop: Site) -> Iterator[Pair]:
+def _conflicts_between_threads(loop: Site) -> Iterator[Pair]:
     for accesses in by_buffer(loop.statements).values():
-        for first, second in rivals(accesses):
+        for first, second in conflicting_pairs(accesses):
             if first is not second and not first.storage.owner:
                 yield Pair(first, second, len(loop.outside.loops))

@@ -34,7 +34,17 @@ class Dim:
     One without a bound may still be known to stay within `growth` times the largest symbolic size.
     """
 
-    __slots__ = ("name", "low", "high", "growth", "serial", "dims", "value", "_twin", "__weakref__")
+    __slots__ = (
+        "name",
+        "low",
+        "high",
+        "growth",
+        "serial",
+        "dims",
+        "value",
+        "_primed",
+        "__weakref__",
+    )
     depth = 0
 
     def __init__(self, name: str, low: Bound, high: Bound, growth: float = INFINITY) -> None:
@@ -42,14 +52,14 @@ class Dim:
         self.serial = next(_serials)
         self.dims = frozenset((self,))
         self.value = Affine({}, low) if low == high else Affine({self: 1}, 0)
-        self._twin: Dim | None = None
+        self._primed: Dim | None = None
 
     @property
-    def twin(self) -> Dim:
+    def primed(self) -> Dim:
         """The same variable in a second execution."""
-        if self._twin is None:
-            self._twin = Dim(self.name + "'", self.low, self.high, self.growth)
-        return self._twin
+        if self._primed is None:
+            self._primed = Dim(self.name + "'", self.low, self.high, self.growth)
+        return self._primed
 
     def __repr__(self) -> str:
         return self.name
