@@ -14,7 +14,15 @@ from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Access, Choice, Model, Operation, Pieces, Statement, Term
 from tirsched.analysis.stores import is_staging
-from tirsched.checker.bounds import direct_faults, is_assumed, original_faults, reads_behind, strays
+from tirsched.checker.bounds import (
+    direct_faults,
+    is_assumed,
+    original_faults,
+    reads_behind,
+    rests_on_products,
+    strays,
+    strays_in_doubt,
+)
 from tirsched.checker.faults import Fault
 from tirsched.checker.naming import inverse
 from tirsched.checker.reference import Reference, within
@@ -28,7 +36,7 @@ def assumption_faults(model: Model, reference: Reference) -> Iterator[Fault]:
     yield from (fault for fault in _own_faults(model, unvouched) if fault.is_fatal)
     side, counts = Side(model, reference, False), Counter[Statement]()
     for access in unvouched:
-        if _may_be_unused(access):
+        if _may_be_unused(access) and not rests_on_products(access):
             faults = direct_faults(model, access.buffer, False)
             if all(fault.is_fatal or fault.requirement for fault in faults):
                 continue
@@ -89,6 +97,14 @@ def _own_faults(model: Model, unvouched: Iterable[Access]) -> Iterator[Fault]:
     reads = *filter(_may_be_unused, unvouched), *doubtful
     for buffer in dict.fromkeys(read.buffer for read in reads):
         yield from direct_faults(model, buffer, False)
+    # So is an access that only a product of sizes keeps in bounds, which has no guard to compare.
+    plain = (a for s in model.statements for a in s.accesses if rests_on_products(a))
+    for buffer, is_write in dict.fromkeys((a.buffer, a.is_write) for a in plain):
+        for fault in direct_faults(model, buffer, is_write):
+            is_left_to_data = fault.kind == "bounds" and not (fault.is_fatal or fault.requirement)
+            summary = f"the bounds of {buffer.name} involve a product of sizes"
+            doubt = Fault("bounds", summary, location=fault.location, severity="undecided")
+            yield doubt if is_left_to_data else fault
 
 
 def _may_be_unused(access: Access) -> bool:
@@ -111,13 +127,13 @@ def _strays_anew(side: Side, access: Access) -> bool:
     Only there is its guard known to fail. A read that strays gets its value from a store that
     strays, or else is of a parameter's cell that the original reads too.
     """
-    if not access.conditional or not strays(access):
+    if not strays_in_doubt(access):
         return False
     original, statement = side.reference.model, access.statement
     if not access.is_write:  # that leaves scratch that nothing has written
         alike = (b for b in original.readers if b.name == access.buffer.name)
         is_familiar = any(strays(read) for b in alike for read in original.readers[b])
-        return access.buffer not in side.model.params and not is_familiar
+        return not is_familiar and not (access.conditional and access.buffer in side.model.params)
     if not (definition := side.claim(statement)):
         return True
     excused = [

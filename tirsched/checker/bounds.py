@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tirsched import ir
 from tirsched import polyhedra as poly
-from tirsched.analysis import Access, Choice, Model, Operation, Point, Statement, Term
+from tirsched.analysis import Access, Choice, Model, Operation, Point, Product, Statement, Term
 from tirsched.analysis.stores import is_staging
 from tirsched.checker.faults import Example, Fault, Severity, cell_text, details, who
 from tirsched.checker.nonaffine import discharge
@@ -51,7 +51,20 @@ def rests_on_rounding(model: Model) -> bool:
 def is_assumed(access: Access) -> bool:
     """Whether the model takes an access to be in bounds, for a reason that is not affine."""
     is_indirect = bool(access.unknowns) or access.is_write and access.statement.is_scatter
-    return is_indirect or access.conditional and bool(strays(access))
+    return is_indirect or strays_in_doubt(access)
+
+
+def strays_in_doubt(access: Access) -> bool:
+    """Whether an affine index leaves its buffer, but in instances that may not be real."""
+    return bool(strays(access)) if access.conditional else rests_on_products(access)
+
+
+def rests_on_products(access: Access) -> bool:
+    """Whether a plain access is in bounds or not according to the value of, say, `n * m`."""
+    scope = access.statement.scope
+    if access.conditional or scope.collective or scope.queue:
+        return False
+    return any(isinstance(dim, Product) for part, _, _ in strays(access) for dim in part.dims)
 
 
 def reads_behind(model: Model, *terms: Term | None) -> Iterator[Access]:
@@ -94,8 +107,8 @@ def strays(access: Access) -> list[tuple[Region, Point, Point]]:
 
 @CACHES.memo()
 def _faults(statement: Statement) -> tuple[Fault, ...]:
-    """A guard that is not affine is for `original_faults` and `assumption_faults` to judge."""
-    return tuple(filter(None, (_fault(a) for a in statement.accesses if not a.conditional)))
+    """What is not affine is for `original_faults` and `assumption_faults` to judge."""
+    return tuple(filter(None, (_fault(a) for a in statement.accesses if not strays_in_doubt(a))))
 
 
 def _fault(access: Access) -> Fault | None:
