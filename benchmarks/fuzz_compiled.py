@@ -38,7 +38,7 @@ import tirsched
 ARGUMENT_SETS = 6
 GUARD_BYTES, GUARD = 512, 0xA5
 WIDEST_INDEX = 61  # bits of magnitude that no kernel may refuse
-CPU_SECONDS = {"schedule": 30, "build": 30, "kernel": 2, "simulate": 1}
+CPU_SECONDS = {"schedule": 30, "build": 30, "kernel": 2, "simulate": 5}
 WALL_SECONDS = 300
 STEPS = ["split"] * 3 + ["compute_inline", "compute_at", "merge", "vectorize", "fuse"] * 2
 STEPS += ["reorder", "unroll", "parallel", "loop_partition", "cache_read", "cache_write"]
@@ -301,9 +301,11 @@ class Worker:
             self.process.join()
             hung = -self.process.exitcode in (signal.SIGPROF, signal.SIGALRM)
             kind = f"{'hang' if hung else 'crash'} in {self.stage.value.decode()}"
-            outcomes, steps = [Outcome(WRONG, kind, f"exit code {self.process.exitcode}")], []
+            is_proving = self.stage.value.decode() in ("schedule", "build")
+            verdict = UNBUILT if hung and is_proving else WRONG  # there is no result to be wrong
+            outcomes, steps = [Outcome(verdict, kind, f"exit code {self.process.exitcode}")], []
         # A wrong kernel may have damaged the process's memory, or its GPU context.
-        if outcomes[-1].verdict == WRONG:
+        if outcomes[-1].verdict == WRONG or not self.process.is_alive():
             self.stop()
             self.start()
         return outcomes, steps

@@ -129,10 +129,10 @@ def _regions(points: Any, dims: Sequence[Dim]) -> list[Region]:
 
 def _affine(aff: Any, dims: Sequence[Dim]) -> Affine:
     """The floor of an isl expression in the parameters `dims`."""
-    denominator = aff.get_denominator_val().to_python()
+    denominator = _integer(aff.get_denominator_val())
 
     def scaled(value: Any) -> int:
-        return int((value * denominator).to_python())
+        return _integer(value * denominator)
 
     result = ZERO + scaled(aff.get_constant_val())
     for n, dim in enumerate(dims):
@@ -140,4 +140,11 @@ def _affine(aff: Any, dims: Sequence[Dim]) -> Affine:
     for n in range(aff.dim(isl.dim_type.div)):
         if k := scaled(aff.get_coefficient_val(isl.dim_type.div, n)):
             result += _affine(aff.get_div(n), dims) * k
-    return result // int(denominator)
+    return result // denominator
+
+
+def _integer(value: Any) -> int:
+    text = value.to_str()
+    if text is None:  # printing spends the budget too
+        raise isl.Error("no operations are left")
+    return int(text)
