@@ -16,6 +16,7 @@ from tirsched.errors import ToolchainError
 from tirsched.hardware.shared_memory import pool_bytes
 from tirsched.hardware.target import Target
 from tirsched.ir import dtypes, index_op, integer
+from tirsched.lowering.arithmetic import with_machine_arithmetic
 from tirsched.runtime.kernel import Kernel
 from tirsched.simulator import execute
 from tirsched.simulator.arithmetic import numpy_type
@@ -59,6 +60,7 @@ def test_host_code_drives_several_launches(where):
 
 def test_a_failed_call_frees_its_memory_and_keeps_the_arrays():
     program, target = placed(PIPELINE, on_gpu=True), Target("cuda", "sm_80")
+    program = with_machine_arithmetic(program, target)
     binary = CudaOnHost(program, target, fast_math=False)
     args = pipeline_arguments(program, 70000)
     before = copy_arguments(args)

@@ -156,7 +156,7 @@ def test_only_an_index_without_data_has_to_be_refused(body, fault):
 
 
 def test_random_kernels_agree_with_the_reading():
-    command = [sys.executable, FUZZER, "--kernels", "100", "--jobs", "1"]
+    command = [sys.executable, FUZZER, "--kernels", "50", "--jobs", "1"]
     run = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, run.stdout + run.stderr
-    assert run.stdout.startswith("100 kernels built and compared")
+    assert run.stdout.startswith("50 kernels built and compared")

@@ -35,12 +35,13 @@ def build(program, where="cpu", **options):
 
 
 def with_instructions(program, target):
-    """On CUDA, lowering alone makes instructions of vectorized loops and asynchronous stores."""
+    """Lowering alone makes instructions of asynchronous stores, and of CUDA's vectorized loops."""
     marks = (
         (getattr(s, "kind", None), getattr(s, "is_async", False)) for s in ir.walk(*program.body)
     )
-    is_marked = any(kind == "vectorized" or is_async for kind, is_async in marks)
-    if target.kind != "cuda" or program.reference or not is_marked:
+    is_cuda = target.kind == "cuda"
+    is_marked = any(kind == "vectorized" and is_cuda or is_async for kind, is_async in marks)
+    if not target.is_gpu or program.reference or not is_marked:
         return program
     program = replace(program, body=flatten.from_zero(program.body))
     program = replace(program, body=vectors.with_vectors(program, is_gpu=True))

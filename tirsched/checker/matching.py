@@ -14,6 +14,7 @@ from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Access, Index, Model, Operation, Symbol, Term
 from tirsched.analysis.parameters import operate
+from tirsched.analysis.stores import is_staging
 from tirsched.checker.bounds import is_assumed, reads_behind
 from tirsched.checker.chains import Chains
 from tirsched.checker.reference import Plain, Reduction, Reference, Total, identity_term, within
@@ -83,7 +84,10 @@ class Matcher:
             # After the gathers, which need room even for a cell that nothing has written.
             case Access() | Operation() as a, Initial(position=None) if not self.strict:
                 # Any value will do, but the original vouches for no access that computes it.
-                if any(map(is_assumed, reads_behind(self.new.model, a))):
+                # What a copy elsewhere computes is judged there.
+                writers = (step.source.answer.statement for step in new.trail if step.source.answer)
+                is_own = all(writer.is_temporary or is_staging(writer) for writer in writers)
+                if is_own and any(map(is_assumed, reads_behind(self.new.model, a))):
                     yield Mismatch("value", region, new, old, inexact=True)
             case _, Initial(position=None) if not self.strict:
                 return

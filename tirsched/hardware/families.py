@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tirsched.errors import ScheduleError
-from tirsched.hardware.builtin.variants import Arrangement, Family, Variant
+from tirsched.hardware.variants import Arrangement, Family, Variant
 
 
 def family(

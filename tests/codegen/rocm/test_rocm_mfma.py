@@ -15,8 +15,8 @@ import tirsched
 from tirsched import ir, library
 from tirsched.codegen import compile_placed
 from tirsched.hardware.builtin import matrices, mfma
-from tirsched.hardware.builtin.variants import Variant
 from tirsched.hardware.target import Target
+from tirsched.hardware.variants import Variant
 from tirsched.intrinsics import Intrinsic, Operand, lookup
 from tirsched.lowering.arithmetic import with_machine_arithmetic
 from tirsched.simulator.arithmetic import numpy_type

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from tirsched.hardware.builtin.variants import Variant
 from tirsched.hardware.record import Intrinsic
+from tirsched.hardware.variants import Variant
 
 Maker: TypeAlias = tuple[str, Callable[[str], Intrinsic]]
 Layout: TypeAlias = Callable[[int, int], Sequence[int]]

@@ -24,9 +24,9 @@ from tirsched.hardware.builtin.matrices import (
     oriented,
 )
 from tirsched.hardware.builtin.naming import Naming, types
-from tirsched.hardware.builtin.variants import Arrangement, Family, Variant
 from tirsched.hardware.operands import shape_of
 from tirsched.hardware.record import Intrinsic, scopes_of
+from tirsched.hardware.variants import Arrangement, Family, Variant
 
 _CDNA2, _CDNA3 = ("gfx90a",), ("gfx942",)
 _BOTH = _CDNA2 + _CDNA3

@@ -13,9 +13,9 @@ from functools import partial
 from tirsched.hardware.builtin import lanewise, matrices
 from tirsched.hardware.builtin.matrices import ORDERS, SHORT, Layout, Maker, matrix, oriented
 from tirsched.hardware.builtin.naming import Naming
-from tirsched.hardware.builtin.variants import Arrangement, Family, Variant
 from tirsched.hardware.operands import Operand
 from tirsched.hardware.record import Intrinsic
+from tirsched.hardware.variants import Arrangement, Family, Variant
 
 VARIANTS = [
     Variant(dtype, "float32", shape, ("sm_80",))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tirsched.hardware.builtin.matrices import SHORT
-from tirsched.hardware.builtin.variants import Arrangement, Family, Variant
+from tirsched.hardware.variants import Arrangement, Family, Variant
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from functools import cache, partial
 from tirsched.hardware.builtin import lanewise, matrices
 from tirsched.hardware.builtin.matrices import ORDERS, SHORT, Maker, matrix
 from tirsched.hardware.builtin.naming import Naming
-from tirsched.hardware.builtin.variants import Arrangement, Family, Variant
 from tirsched.hardware.layouts import LaneTable, tabulate_layout
 from tirsched.hardware.operands import Operand
 from tirsched.hardware.record import Intrinsic
+from tirsched.hardware.variants import Arrangement, Family, Variant
 
 VARIANTS = [
     Variant(dtype, "float32", (64, n, 16), ("sm_90a",))

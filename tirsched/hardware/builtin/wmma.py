@@ -11,9 +11,9 @@ from functools import partial
 from tirsched.hardware.builtin import matrices
 from tirsched.hardware.builtin.matrices import MEMORY_SCOPES, ORDERS, Maker, matrix
 from tirsched.hardware.builtin.naming import Naming
-from tirsched.hardware.builtin.variants import Arrangement, Family, Variant
 from tirsched.hardware.operands import Operand
 from tirsched.hardware.record import Intrinsic
+from tirsched.hardware.variants import Arrangement, Family, Variant
 from tirsched.ir import dtypes
 from tirsched.ir.fragments import OPAQUE_BYTES
 
