@@ -59,3 +59,7 @@ def test_a_recurrence_can_be_split_but_not_spread_or_swapped(piece):
 def test_the_pieces_must_stop_at_the_end():
     with pytest.raises(tirsched.ScheduleError):
         pieces("X", [None, 8], disable_predication=True)
+
+
+def test_a_piece_of_one_iteration():
+    assert_right(tirsched.build(pieces("X", [None, 1, 3])[0].program))

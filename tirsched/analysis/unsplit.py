@@ -71,6 +71,10 @@ def _merged(
     except NotAffine:
         return None
     env = {var: poly.everywhere(poly.Dim(var.name, 0, poly.INFINITY).value) for var, _ in pieces}
+    # Lowering drops a piece of one iteration from the indices.
+    env.update(
+        (var, poly.everywhere(poly.ZERO)) for (var, _), n in zip(pieces[1:], extents) if n == 1
+    )
     fused, index = ir.Var(pieces[0][0].name, whole.dtype), ir.as_type(pieces[0][0], whole.dtype)
     for var, extent in pieces[1:]:
         index = ir.index_op("+", ir.index_op("*", index, extent), var)

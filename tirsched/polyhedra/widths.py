@@ -163,13 +163,19 @@ class Widths:
         if self._compared is not None:
             is_wide = any(expr is part for part in self._compared)
         elif self.has_int128 and not isinstance(expr, ir.Cast):
-            bounds = self._extremes.of(expr)
-            is_fixed = bounds is None or not ir.variables(*bounds)
+            parts = zip(reversed(ir.operands(expr)), reversed(operands))
+            large = (e for e, x in parts if not x.fits("int64") and not x.fits("uint64"))
+            is_fixed = any(map(self._is_fixed, (expr, *large)))
             is_wide = is_fixed or is_unsigned and everything.low < 0 or self._is_scattered(expr)
         for dtype in ("int128", "uint128") if is_wide else ():
             if everything.fits(dtype):
                 return dtype
         return "uint64" if everything.low >= 0 and is_unsigned else "int64"
+
+    def _is_fixed(self, expr: ir.Expr) -> bool:
+        """Whether no argument confines the value."""
+        bounds = self._extremes.of(expr)
+        return bounds is None or not ir.variables(*bounds)
 
     def _is_scattered(self, expr: ir.Expr) -> bool:
         """Whether a part may be anywhere in a 64-bit type, whatever the arguments."""

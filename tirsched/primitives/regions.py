@@ -16,7 +16,7 @@ from tirsched.ir.printer import print_expr
 from tirsched.polyhedra import Affine, Dim, NotAffine, Region, Span
 from tirsched.primitives import edit
 
-_ANY_INDEX = 2**31 - 1  # the length of a loop whose bounds depend on data
+_ANY_INDEX = 2**31 - 1  # the least length of a loop that only the type of data or a scalar bounds
 Image = tuple[Region, Point]  # the values of some forms over a region
 
 
@@ -85,7 +85,7 @@ def spans(
         poly.enclose([(r, point[n]) for r, point in images], inner, [hint[n] for hint in hints])
         for n in range(len(images[0][1]))
     )
-    return [span if span and span.length != _ANY_INDEX else None for span in found]
+    return [span if span and span.length < _ANY_INDEX else None for span in found]
 
 
 def is_stencil(images: Sequence[Image]) -> bool:
