@@ -41,6 +41,7 @@ ROUNDING = {"float32": 1e-5, "float16": 2e-3}
 CLEARLY_WRONG = 0.05  # long float16 sums round, in both builds, by up to about 0.02
 # TVM builds with fast math, which only these feel. They are built both ways, and judged with it.
 APPROXIMATED = ("softmax", "avg_pool", "layer_norm", "rms_norm", "rms_norm_by_rows")
+APPROXIMATED += ("few_rows",)  # it is bound by float16 multiply-adds, which only fast math fuses
 REFUSED = ("argmax", "GeneralReduction")  # see docs/from-tvm.md
 # dlight uses tensor cores only where every extent is above 64.
 FOR_TENSOR_CORES = {"batched": (12, 512, 512, 128), "conv2d": (128, 128, 56, 56, 1)}

@@ -39,3 +39,8 @@ def test_ptxas_may_fuse_none():
     """It fuses a product only if that has no rounding mode."""
     ptx = tirsched.build(ON_A_GPU, "cuda", arch="sm_80").assembly
     assert set(re.findall(r"(?:mul|fma)\S*\.f16\b", ptx)) == {"mul.rn.f16"}
+
+
+def test_fast_math_lets_ptxas_fuse():
+    ptx = tirsched.build(ON_A_GPU, "cuda", arch="sm_80", fast_math=True).assembly
+    assert set(re.findall(r"(?:mul|fma)\S*\.f16\b", ptx)) == {"mul.f16"}

@@ -9,7 +9,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import tvm
@@ -30,7 +30,7 @@ class CudaBinary(GpuBinary):
     driver_header = "cuda_driver.h"
 
     def __init__(self, program: ir.Program, target: Target, fast_math: bool) -> None:
-        super().__init__(program, target, CudaEmitter)
+        super().__init__(program, target, partial(CudaEmitter, fast_math=fast_math))
         self._fast_math = fast_math
         self._source = self._generate()
 

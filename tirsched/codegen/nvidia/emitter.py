@@ -25,9 +25,11 @@ from tirsched.ir import index_op, layout
 
 class CudaEmitter(DeviceEmitter):
     code_type, integers_type, floats_type = CudaCode, CudaIntegers, CudaFloats
+    floats: CudaFloats
 
-    def __init__(self, host: Emitter, launch: ir.Launch) -> None:
+    def __init__(self, host: Emitter, launch: ir.Launch, fast_math: bool) -> None:
         super().__init__(host, launch)
+        self.floats.fuses_float16 = fast_math
         self.rings = {ring: RingBarriers(self, ring) for ring, _ in launch.rings}
         self._engine = CopyEngine(self)
         self._pinned = pins.pinned_fragments(launch)

@@ -38,6 +38,8 @@ class CudaIntegers(Integers):
 
 
 class CudaFloats(Floats):
+    fuses_float16 = False  # as fast math allows
+
     def storage(self, dtype: str) -> str:
         is_native = dtype == "bfloat16" and self.target.compute_capability >= 80
         return dtype if is_native else super().storage(dtype)
@@ -46,7 +48,8 @@ class CudaFloats(Floats):
         """float16 has instructions of its own, which round alike and which ptxas can pair."""
         if args[0].dtype == "float16" and name in _NATIVE:
             a, b = args
-            return unknown(_NATIVE[name](a.node, b.node), a.dtype, a.lanes)
+            make = tirx.Mul if name == "*" and self.fuses_float16 else _NATIVE[name]
+            return unknown(make(a.node, b.node), a.dtype, a.lanes)
         return super().apply(name, *args)
 
     def library_call(self, name: str, dtype: str, lanes: int, *args: Node) -> Node:
