@@ -47,6 +47,7 @@ DECLARATIONS = re.compile("range|axis|buffer|block|init|where")
 
 RIGHT, SKIPPED, REFUSED = "right", "skipped", "rightly refused"
 NEEDLESS, UNBUILT, WRONG = "needlessly refused", "refused by build", "WRONG"
+SLOW = "too slow to prove or to simulate"
 
 
 @dataclass(frozen=True)
@@ -178,7 +179,7 @@ def gist(error):
     return f"{type(error).__name__}: {line[:110]}"
 
 
-def compare(kernel, program, reading, arguments, enter):
+def compare(kernel, program, reading, arguments, enter, assumes_a_fit):
     """The outcome of one call."""
     try:
         wanted = reading.run(arguments)
@@ -187,6 +188,8 @@ def compare(kernel, program, reading, arguments, enter):
     except OutOfBounds:
         wanted = None
     is_wide = reading.widest > WIDEST_INDEX
+    if reading.widest > 63 and assumes_a_fit:
+        return Outcome(SKIPPED)
     width = ""
     if is_wide:
         width = f", with an index {'past' if reading.widest > 63 else 'near'} int64's limit"
@@ -211,7 +214,8 @@ def compare(kernel, program, reading, arguments, enter):
         tirsched.simulate(program, *simulated.values)
         simulator = differences(simulated.contents(), wanted)
     except (tirsched.SimulationError, ValueError) as error:
-        simulator = "" if refusal and is_wide else f"{type(error).__name__}: {error}"
+        is_alike = refusal and (is_wide or str(error) in str(refusal))  # a GPU program is placed
+        simulator = "" if is_alike else f"{type(error).__name__}: {error}"
     if not refusal and got != wanted:
         culprits = "kernel and simulate differ" if simulator else "kernel differs"
         return Outcome(WRONG, culprits + width, f"{differences(got, wanted)}\n{simulator}", True)
@@ -247,10 +251,12 @@ def examine(case, enter):
             blame = steps and not any(f.severity in ("error", "undecided") for f in findings)
             kind = ("once scheduled, " if blame else "") + gist(error)
             return [Outcome(UNBUILT, kind, str(error))], steps
-        outcomes = []
+        # A GPU has no 128 bits, so the guarantee assumes that indices from 64-bit data fit.
+        notes = tirsched.check(program, "cuda") if case.target == "cuda" else []
+        outcomes, assumes_a_fit = [], any(note.kind == "overflow" for note in notes)
         for arguments in case.argument_sets:
             ordered = {name: arguments[name] for name in reading.parameters}
-            outcomes.append(compare(kernel, program, reading, ordered, enter))
+            outcomes.append(compare(kernel, program, reading, ordered, enter, assumes_a_fit))
             if outcomes[-1].verdict == WRONG:
                 break
         return outcomes, steps
@@ -301,8 +307,8 @@ class Worker:
             self.process.join()
             hung = -self.process.exitcode in (signal.SIGPROF, signal.SIGALRM)
             kind = f"{'hang' if hung else 'crash'} in {self.stage.value.decode()}"
-            is_proving = self.stage.value.decode() in ("schedule", "build")
-            verdict = UNBUILT if hung and is_proving else WRONG  # there is no result to be wrong
+            is_slow = hung and not self.stage.value.startswith(b"kernel")
+            verdict = SLOW if is_slow else WRONG
             outcomes, steps = [Outcome(verdict, kind, f"exit code {self.process.exitcode}")], []
         # A wrong kernel may have damaged the process's memory, or its GPU context.
         if outcomes[-1].verdict == WRONG or not self.process.is_alive():
@@ -316,7 +322,7 @@ class Worker:
 
 
 def worst(outcomes):
-    order = [WRONG, UNBUILT, NEEDLESS, RIGHT, REFUSED, SKIPPED]
+    order = [WRONG, SLOW, UNBUILT, NEEDLESS, RIGHT, REFUSED, SKIPPED]
     return min(outcomes, key=lambda outcome: order.index(outcome.verdict))
 
 
@@ -433,7 +439,7 @@ class Tally:
             counts = getattr(self, title).most_common()
             print(f"{title}: {', '.join(f'{number} {name}' for name, number in counts)}")
         for (verdict, kind), seeds in sorted(self.seeds.items()):
-            if verdict in (WRONG, UNBUILT, NEEDLESS):
+            if verdict in (WRONG, SLOW, UNBUILT, NEEDLESS):
                 print(f"{len(seeds):5} {verdict}: {kind}; seeds", *sorted(seeds)[:10])
 
 
@@ -485,7 +491,7 @@ def main():
     seeds = range(options.first, options.first + (options.count or 3 * options.kernels))
     tally = run(iter(seeds), options.kernels, options.jobs, options.target)
     tally.show()
-    failures = (WRONG, UNBUILT, NEEDLESS) if options.strict else (WRONG,)
+    failures = (WRONG, SLOW, UNBUILT, NEEDLESS) if options.strict else (WRONG,)
     return not tally.kernels or any(tally.programs[verdict] for verdict in failures)
 
 

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import tirsched
 from tirsched.errors import SimulationError
 from tirsched.ir import Binary, Buffer, Const, For, Load, Program, Select, Store, Var
 from tirsched.script import limits, parse
@@ -247,3 +248,14 @@ def test_names_stay_text():
     with pytest.raises(SimulationError) as raised:
         run_ir(buffer, For(var, Const(0), Const(2), (Store(buffer, (var,), var),), "parallel"))
     assert (raised.value.witness.buffer, raised.value.witness.iterations) == (name, ({name: 1},))
+
+
+def test_a_placed_store_may_overwrite_its_own_index():
+    text = """
+@T.prim_func
+def f(A: T.Buffer((4,), "int32")):
+    A[A[0]] = 3
+"""
+    a = np.zeros(4, "int32")
+    tirsched.simulate(tirsched.lower(tirsched.parse(text)), a)
+    assert a.tolist() == [3, 0, 0, 0]

@@ -150,7 +150,8 @@ def with_aligned_vectors(
 
     # The proof follows a sum through registers only if no two threads work it out at once, and a
     # read under a guard that is not affine only if its value is sure to be used.
-    is_guarded = any(a.conditional for s in model.inside(*aligned) for a in s.accesses)
+    made = (a for s in model.inside(*aligned) for a in s.accesses)
+    is_guarded = bool(program.reference) and any(a.conditional for a in made)
     *bold, safe = product(*((True, False) if x else (False,) for x in (updates, is_guarded)))
     trials = (selected(*choice) for choice in bold)
     body = next((body for body in trials if _is_proved(program, body)), None) or selected(*safe)

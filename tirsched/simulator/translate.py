@@ -119,8 +119,12 @@ class Translator(TransferTranslator):
             case Store():
                 value = self.converted(stmt.value).text
                 cell = [self.index(index) for index in stmt.indices]
+                # The store may change what its own offset reads.
+                offset = stmt.offset and Var("offset", stmt.offset.dtype)
+                if stmt.offset and offset:
+                    self.bind(offset, self.value(stmt.offset))
                 self.write(stmt.buffer, cell, value)
-                self.check_offset(stmt.buffer, cell, stmt.offset)
+                self.check_offset(stmt.buffer, cell, offset)
             case Let():
                 self.bind(stmt.var, self.converted(stmt.value))
             case Allocate():
