@@ -72,13 +72,13 @@ def test_a_launch_with_the_wrong_number_of_threads(reversal, threads):
     "change", [{"op": "max"}, {"threads": ()}, {"segment": 4}, {"segment": 40}, {"segment": None}]
 )
 def test_a_reduction_across_threads_that_combines_otherwise(total, change):
-    (reduction,) = nodes(total.program, ir.ThreadReduce)
+    reduction, _ = nodes(total.program, ir.ThreadReduce)
     assert not is_proved(total, reduction, replace(reduction, **change))
 
 
 def test_a_reduction_across_threads_that_overwrites_its_own_terms(total):
-    (reduction,) = nodes(total.program, ir.ThreadReduce)
-    assert not is_proved(total, reduction, replace(reduction, result=reduction.partial))
+    for reduction in nodes(total.program, ir.ThreadReduce):
+        assert not is_proved(total, reduction, replace(reduction, result=reduction.partial))
 
 
 def test_a_barrier_between_the_lanes_of_a_vector():
