@@ -189,3 +189,15 @@ def test_a_gather_with_a_guard_of_its_own_is_not_hoisted_out_of_another(use):
     tirsched.verify(hoisted, hoisted)
     with pytest.raises(tirsched.Undecided, match="in bounds"):
         tirsched.verify(inside, hoisted)
+
+
+@pytest.mark.parametrize(
+    "consumer",
+    [("if M[i] > 0:", "    Y[i] = U[i]"), ("Y[i] = T.if_then_else(M[i] > 0, U[i], X[i])",)],
+    ids=["guard", "beside a read that strays"],
+)
+def test_inlining_reads_no_parameter_past_its_end_for_cells_never_written(consumer):
+    stages = stage("U", "i:3", "U[i] = X[i]"), stage("Y", "i:8", *consumer)
+    sch = Schedule(program("X[3] M[8] Y[8] | U[8]", *stages))
+    with refused(sch, error=ScheduleError):
+        sch.compute_inline("U")

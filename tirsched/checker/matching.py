@@ -82,15 +82,10 @@ class Matcher:
             case Access(), _ if (found := self._gather(region, new, old, context)) is not None:
                 yield from found
             # After the gathers, which need room even for a cell that nothing has written.
-            case Access() | Operation() as a, Initial(position=None) if not self.strict:
-                # Any value will do, but the original vouches for no access that computes it.
-                # What a copy elsewhere computes is judged there.
-                writers = (step.source.answer.statement for step in new.trail if step.source.answer)
-                is_own = all(writer.is_temporary or is_staging(writer) for writer in writers)
-                if is_own and any(map(is_assumed, reads_behind(self.new.model, a))):
-                    yield Mismatch("value", region, new, old, inexact=True)
             case _, Initial(position=None) if not self.strict:
-                return
+                # Any value will do, but the original vouches for no access that computes it.
+                if any(map(is_assumed, self._own_reads(new))):
+                    yield Mismatch("value", region, new, old, inexact=True)
             case Initial(position=None), Initial(position=None):
                 return
             case Initial() as a, Initial() as b if a.position == b.position:
@@ -113,6 +108,19 @@ class Matcher:
                 yield from self._empty_total(region, new, old, b, context)
             case _:
                 yield from self._operations(region, new, old, context)
+
+    def _own_reads(self, new: Value) -> Iterator[Access]:
+        """The reads that a statement makes for a value. Those of a copy elsewhere are its own."""
+        writers = (step.source.answer.statement for step in new.trail if step.source.answer)
+        if not all(writer.is_temporary or is_staging(writer) for writer in writers):
+            return
+        match new.term:
+            case Access() | Operation() as term:
+                yield from reads_behind(self.new.model, term)
+            case Initial(position=int()):
+                read = new.trail[-1].read  # `assumptions.py` judges one that has no guard
+                if read.conditional and not read.unknowns:
+                    yield read
 
     def _reduction(self, head: Partial | Total) -> Reduction:
         definition = self.definitions[head.definition]
