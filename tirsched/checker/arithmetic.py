@@ -1,6 +1,7 @@
 """The machine computes a placed program's integers as the program means them.
 
     for each access:      offset == layout.offset(buffer, indices)
+    for each stride:      offset(lane + 1) - offset(lane) == stride
     for each operation:   its operands and its result fit its width, or it means only the low bits
 
 A fit that intervals cannot show must follow from a requirement that a call checks first.
@@ -41,7 +42,7 @@ class _Proof(Widths):
     """Takes each offset and width from the program."""
 
     def __init__(self, ranges: Ranges, has_int128: bool) -> None:
-        super().__init__(ranges, has_int128)
+        super().__init__(ranges, has_int128, has_device_strides=True)
         self.faults: list[Fault] = []
         self.checked: set[ir.Expr] = set()
 
@@ -52,6 +53,12 @@ class _Proof(Widths):
         elif not is_offset(access.offset, access.buffer, access.indices, self.ranges):
             self._doubt("offset", f"an access to {name} may have the offset of another cell")
         return access.offset or ir.integer(0)
+
+    def stride(self, access: ir.Load, offset: ir.Expr) -> int | None:
+        if access.stride is not None and access.stride != super().stride(access, offset):
+            summary = f"the lanes of an access to {access.buffer.name} may not be"
+            self._doubt("offset", f"{summary} {access.stride} apart")
+        return access.stride
 
     def width(self, expr: ir.Expr, operands: Sequence[Interval], result: Interval) -> ir.Width:
         width = getattr(expr, "width", None)

@@ -33,7 +33,7 @@ def is_complete(placed: ir.Program) -> bool:
         if isinstance(stmt, ir.For) and not stmt.width:
             return False
         if isinstance(stmt, ir.Store):
-            pending += ir.Load(stmt.buffer, stmt.indices, stmt.offset), stmt.value
+            pending += stmt.target, stmt.value
         else:
             pending += ir.expressions(stmt)
     while pending:

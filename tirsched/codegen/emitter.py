@@ -13,7 +13,7 @@ from tirsched import ir
 from tirsched.codegen import instructions, nodes
 from tirsched.codegen.expressions import Translator
 from tirsched.codegen.nodes import Node
-from tirsched.codegen.values import NotVectorizable, Value, constant, spread
+from tirsched.codegen.values import NotVectorizable, Value, constant, ramp, spread
 from tirsched.errors import ScheduleError
 from tirsched.hardware.target import Target
 from tirsched.ir import layout
@@ -123,16 +123,6 @@ class Emitter(Translator):
         self.buffers[buffer] = node
         return node
 
-    @contextmanager
-    def lanes(self, var: ir.Var, first: Value, count: int) -> Iterator[None]:
-        """While it lasts, `var` stands for `count` consecutive values at once."""
-        self.variables[var] = replace(first, high=first.high + count - 1, step=int(count > 1))
-        self.integers.width = count
-        try:
-            yield
-        finally:
-            self.integers.width = 1
-
     def _uniform(self, expr: ir.Expr) -> Value:
         value = self.definition(expr)
         if not value.is_uniform:
@@ -140,13 +130,14 @@ class Emitter(Translator):
         return value
 
     def store(self, store: ir.Store) -> None:
-        offset = self.locate(store.buffer, store.indices, store.offset)
-        value, lanes = self.evaluate(store.value), self.integers.width
-        if lanes > 1 and offset.is_uniform:
+        offsets, lanes = self.offsets(store.target)[0], self.integers.width
+        value = self.evaluate(store.value)
+        if offsets.lanes < lanes:
             raise NotVectorizable
-        stored = self.to_memory(spread(value, lanes), store.buffer.dtype)
-        index = spread(offset, lanes).node
-        self.code.add(tirx.BufferStore(self.buffer(store.buffer), stored, [index]))
+        self.write(store.target, offsets, self.to_memory(spread(value, lanes), store.buffer.dtype))
+
+    def write(self, access: ir.Load, offsets: Value, cells: Node) -> None:
+        self.code.add(tirx.BufferStore(self.buffer(access.buffer), cells, [offsets.node]))
 
     def _branch(self, branch: ir.If) -> None:
         condition = self.evaluate(branch.condition)
@@ -160,20 +151,22 @@ class Emitter(Translator):
         self.code.add(tirx.IfThenElse(condition.node, then, otherwise))
 
     def _loop(self, loop: ir.For) -> None:
+        if loop.kind == "vectorized" and self.integers.width > 1:
+            raise NotVectorizable  # strides are along the innermost one
         start, extent = self._uniform(loop.start), self._uniform(loop.extent)
         if extent.high < 1:
             return
         start = self.named(f"{loop.var.name}_start", start)
         extent = self.named(f"{loop.var.name}_extent", extent)
-        count, is_scalar = extent.constant, self.integers.width == 1
+        count = extent.constant
         if count == 1:
             self.variables[loop.var] = start
             self.code.add(self.body(loop.body))
         elif count and loop.kind == "unrolled":
             self.unrolled_loop(loop, start, count)
-        elif count and loop.kind == "vectorized" and is_scalar and loop.width != _UNSIGNED:
+        elif count and loop.kind == "vectorized" and loop.width != _UNSIGNED:
             self.vector_loop(loop, start, count)
-        elif loop.kind == "parallel" and is_scalar:
+        elif loop.kind == "parallel" and self.integers.width == 1:
             self.parallel_loop(loop, start, extent)
         else:
             self.counted_loop(loop, start, extent)
@@ -227,7 +220,8 @@ class Emitter(Translator):
         """Vector instructions where they can express the body, and otherwise a plain loop."""
 
         def vector(skipped: Value, lanes: int) -> None:
-            with self.lanes(loop.var, self._iteration(loop, start, skipped), lanes):
+            self.variables[loop.var] = ramp(self._iteration(loop, start, skipped), 1, lanes)
+            with self.integers.at_width(lanes):
                 self.code.add(self.body(loop.body))
 
         pieces = count // _WIDEST_VECTOR if count >= 2 * _WIDEST_VECTOR else 0

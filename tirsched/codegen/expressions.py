@@ -14,7 +14,15 @@ from tirsched.codegen.completion import Completion, EmittedRanges, lacks_its_for
 from tirsched.codegen.floats import Floats
 from tirsched.codegen.integers import Integers, from_bool
 from tirsched.codegen.nodes import Node
-from tirsched.codegen.values import NotVectorizable, Value, constant, spread, unknown
+from tirsched.codegen.values import (
+    NotVectorizable,
+    Value,
+    constant,
+    first_lane,
+    ramp,
+    spread,
+    unknown,
+)
 from tirsched.hardware.target import Target
 from tirsched.ir import dtypes
 from tirsched.ir.expr import COMPARISONS, LOGICAL
@@ -73,9 +81,8 @@ class Translator:
         if isinstance(expr, ir.Select) or isinstance(expr, ir.Binary) and expr.op in LOGICAL:
             value, depth = self._choice(expr)
         elif isinstance(expr, ir.Load):
-            assert expr.offset
-            offset, depth = self._evaluate(expr.offset)
-            value = self.read(expr.buffer, self._signed(offset))
+            offsets, depth = self.offsets(expr)
+            value = self.read(expr, offsets)
         else:
             operands = [self._evaluate(operand) for operand in ir.operands(expr)]
             value = self._combine(expr, [arg for arg, _ in operands])
@@ -92,21 +99,24 @@ class Translator:
         self, buffer: ir.Buffer, indices: Sequence[ir.Expr], offset: ir.Expr | None = None
     ) -> Value:
         """The distance of a cell from the start of its buffer, in cells."""
-        offset = offset or self.completion.access(ir.Load(buffer, tuple(indices))).offset
-        assert offset
-        return self._signed(self.evaluate(offset))
+        return self.offsets(ir.Load(buffer, tuple(indices), offset))[0]
 
-    def _signed(self, offset: Value) -> Value:
-        """TVM takes no other index."""
-        if offset.dtype in dtypes.INDEX_TYPES:
-            return offset
-        return unknown(offset.cast_node("int64"), "int64", offset.lanes)
+    def offsets(self, access: ir.Load) -> tuple[Value, int]:
+        """Those of the lanes in hand, and their depth."""
+        access = access if access.offset else self.completion.access(access)
+        assert access.offset
+        lanes = self.integers.width
+        stride = access.stride if lanes > 1 else None
+        with self.integers.at_width(lanes if stride is None else 1):
+            offset, depth = self._evaluate(access.offset)
+        # TVM takes no other index. And a type that holds the first lane's may not hold the last's.
+        if offset.dtype not in dtypes.INDEX_TYPES or stride not in (None, 0, 1):
+            offset = unknown(offset.cast_node("int64"), "int64", offset.lanes)
+        return ramp(offset, stride or 0, lanes), depth
 
-    def read(self, buffer: ir.Buffer, offset: Value) -> Value:
-        offset = spread(offset, self.integers.lanes(offset))
-        return self.from_memory(
-            tirx.BufferLoad(self.buffer(buffer), [offset.node]), buffer.dtype, offset.lanes
-        )
+    def read(self, access: ir.Load, offsets: Value) -> Value:
+        cells = tirx.BufferLoad(self.buffer(access.buffer), [offsets.node])
+        return self.from_memory(cells, access.dtype, offsets.lanes)
 
     def from_memory(self, node: Node, dtype: str, lanes: int = 1) -> Value:
         if dtype == "bool":
@@ -139,7 +149,8 @@ class Translator:
     def _combine(self, expr: ir.Expr, args: list[Value]) -> Value:
         match expr:
             case ir.Var():
-                return self.variable(expr)
+                value = self.variable(expr)
+                return value if self.integers.width > 1 else first_lane(value)
             case ir.Const() if dtypes.is_float(expr.dtype):
                 return self.floats.constant(expr.value, expr.dtype)
             case ir.Const():

@@ -78,15 +78,17 @@ class GpuHostEmitter(HostEmitter):
             raise ValueError(f"in a GPU program, a {type(stmt).__name__} must be inside a Launch")
         super().statement(stmt)
 
-    def read(self, buffer: ir.Buffer, offset: Value) -> Value:
+    def read(self, access: ir.Load, offsets: Value) -> Value:
         """For a cell on the device, the host waits and then fetches it."""
-        if buffer not in self._on_device:
-            return super().read(buffer, offset)
-        cell = tirx.address_of(tirx.BufferLoad(self.buffer(buffer), [offset.node]))
-        size = dtypes.itemsize(buffer.dtype)
+        if access.buffer not in self._on_device:
+            return super().read(access, offsets)
+        cell = tirx.address_of(tirx.BufferLoad(self.buffer(access.buffer), [offsets.node]))
+        size = dtypes.itemsize(access.buffer.dtype)
         word = nodes.call("tirsched_peek", cell, nodes.integer(size), result="uint64")
-        bits = tirx.reinterpret(self.storage(buffer.dtype), tirx.Cast(f"uint{8 * size}", word))
-        return self.from_memory(bits, buffer.dtype)
+        bits = tirx.reinterpret(
+            self.storage(access.buffer.dtype), tirx.Cast(f"uint{8 * size}", word)
+        )
+        return self.from_memory(bits, access.buffer.dtype)
 
     def unrolled_loop(self, loop: ir.For, start: Value, count: int) -> None:
         self.counted_loop(loop, start, constant(count))  # not a kernel for each iteration

@@ -6,7 +6,9 @@ which of these need care.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from tvm import tirx
@@ -32,6 +34,7 @@ _OPERATORS = {
     "<<": tirx.LShift,
     ">>": tirx.RShift,
 }
+_FOLDED = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _ORDER = {"<": tirx.LT, "<=": tirx.LE, ">": tirx.GT, ">=": tirx.GE}
 
 
@@ -69,14 +72,27 @@ class Integers:
         result = make(tirx.Cast(wide, x), tirx.Cast(wide, y))
         return tirx.Cast(nodes.vector_type(dtype, lanes), result)
 
+    @contextmanager
+    def at_width(self, width: int) -> Iterator[None]:
+        outer, self.width = self.width, width
+        try:
+            yield
+        finally:
+            self.width = outer
+
     def lanes(self, *values: Value) -> int:
         return 1 if all(value.is_uniform for value in values) else self.width
 
     def apply(self, op: str, a: Value, b: Value, width: Width) -> Value:
         """`a op b`. A shift's count is less than the width."""
         dtype = width.dtype
-        if op in ("+", "-", "*") and not width.wraps and (result := _linear(op, a, b, dtype)):
-            return result
+        if op in _FOLDED and not width.wraps:
+            if op != "-" and a.constant is not None:
+                a, b = b, a
+            if b.constant == (op == "*"):
+                return a
+            if a.constant is not None and b.constant is not None:
+                return constant(_FOLDED[op](a.low, b.low), dtype)
         lanes = self.lanes(a, b)
         x, y = (spread(value, lanes).cast_node(dtype) for value in (a, b))
         if op not in _OPERATORS:
@@ -97,7 +113,7 @@ class Integers:
         if value.constant is not None:
             return constant(converted(Interval(value.low, value.high), dtype).low, dtype)
         if value.fits(dtype):
-            if dtypes.bits(value.dtype) <= max(dtypes.bits(dtype), 32) or value.step:
+            if dtypes.bits(value.dtype) <= max(dtypes.bits(dtype), 32):
                 return value
             return unknown(value.cast_node(dtype), dtype, value.lanes).within(_bounds(value))
         value = spread(value, self.lanes(value))
@@ -144,24 +160,3 @@ class Integers:
 
 def _bounds(value: Value) -> Interval:
     return Interval(value.low, value.high)
-
-
-def _linear(op: str, a: Value, b: Value, dtype: str) -> Value | None:
-    """A sum of ramps is a ramp, and so is a multiple of one: only its first lane is computed."""
-    if op != "-" and a.constant is not None:
-        a, b = b, a
-    if b.constant == (op == "*"):
-        return a
-    if a.constant is not None and b.constant is not None:
-        return constant(a.low * b.low if op == "*" else a.low + b.low * _sign(op), dtype)
-    if dtype not in dtypes.INDEX_TYPES or max(a.lanes, b.lanes) > 1:
-        return None
-    if op == "*" and b.constant is None:
-        return None
-    step = a.step * b.low if op == "*" else a.step + b.step * _sign(op)
-    node = _OPERATORS[op](a.cast_node(dtype), b.cast_node(dtype))
-    return replace(unknown(node, dtype), step=step)
-
-
-def _sign(op: str) -> int:
-    return -1 if op == "-" else 1

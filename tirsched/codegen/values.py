@@ -18,22 +18,21 @@ class NotVectorizable(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Value:
-    """In a vectorized loop a value is the same in every lane, or a ramp (`step`), or a vector.
+    """In a vectorized loop a value is a scalar, which all lanes share, or a vector.
 
     An integer's `dtype` is the machine's type that holds it, whatever its type in the program.
     Its bounds are that type's, unless it is a literal or defines a variable.
     """
 
-    node: Node  # of a ramp, the first lane
+    node: Node
     dtype: str
     low: int = 0
     high: int = 0
-    step: int = 0  # from each lane of a ramp to the next
     lanes: int = 1  # of `node`
 
     @property
     def is_uniform(self) -> bool:
-        return self.lanes == 1 and self.step == 0
+        return self.lanes == 1
 
     @property
     def constant(self) -> int | None:
@@ -90,10 +89,20 @@ def spread(value: Value, lanes: int) -> Value:
     """The value as a vector, if `lanes` is above one."""
     if value.lanes == lanes:
         return value
-    if value.step:
-        if abs(value.step) * lanes >= 2**31:
-            raise NotVectorizable
-        node = tirx.Ramp(value.node, nodes.integer(value.step, value.dtype), nodes.integer(lanes))
-    else:
-        node = nodes.splat(value.node, lanes)
-    return Value(node, value.dtype, value.low, value.high, lanes=lanes)
+    return replace(value, node=nodes.splat(value.node, lanes), lanes=lanes)
+
+
+def ramp(first: Value, stride: int, lanes: int) -> Value:
+    """The vector `first`, `first + stride`, and so on."""
+    if lanes == 1 or stride == 0:
+        return first
+    node = tirx.Ramp(first.node, nodes.integer(stride, first.dtype), nodes.integer(lanes))
+    reach = stride * (lanes - 1)
+    return Value(node, first.dtype, first.low + min(reach, 0), first.high + max(reach, 0), lanes)
+
+
+def first_lane(value: Value) -> Value:
+    if value.is_uniform:
+        return value
+    node = value.node.base if isinstance(value.node, tirx.Ramp) else tirx.Shuffle([value.node], [0])
+    return replace(value, node=node, lanes=1)

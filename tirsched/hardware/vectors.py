@@ -184,11 +184,10 @@ def instruction_of(stmt: ir.Stmt, target: Target | None) -> Instruction | None:
         return None
     form, source = found
     operands = ir.operands(store.value)[::2][: form.operands]  # of a `Select`, less the source
-    written = ir.Load(store.buffer, store.indices, store.offset)
-    instruction = Instruction(form, lane, lanes, written, source, operands)
+    instruction = Instruction(form, lane, lanes, store.target, source, operands)
     fits = (
         _has(target, form)
-        and instruction.size(written) in form.sizes
+        and instruction.size(store.target) in form.sizes
         and space_of(source.buffer) in form.sources
         and space_of(store.buffer) in form.targets
         and lane not in ir.variables(*operands)

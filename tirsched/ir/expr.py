@@ -10,6 +10,10 @@ index to a wrapping type. `integers.py` decides which kind the text means.
 
 A placed program also says how the machine computes each value: an integer operation has a `width`,
 and an access an `offset`. They change no value, so they take no part in comparisons.
+
+In a vectorized loop for the CPU or ROCm, an access with a `stride` computes only its first lane's
+offset, and each later lane's cell is that many further on. So 1 is one wide access, and 0 is one
+cell for all lanes. With no stride, each lane has its own offset.
 """
 
 from __future__ import annotations
@@ -182,6 +186,7 @@ class Load:
     buffer: Buffer
     indices: tuple[Expr, ...]
     offset: Expr | None = field(default=None, compare=False)  # placed: this runs, not the indices
+    stride: int | None = field(default=None, compare=False)  # placed: from a lane to the next
 
     @property
     def dtype(self) -> str:

@@ -68,10 +68,18 @@ class ExprPrinter:
     def index(self, expr: Expr) -> str:
         return self._bracketed(plain_index(expr), bare=True)
 
-    def element(self, buffer: Buffer, indices: tuple[Expr, ...], offset: Expr | None = None) -> str:
-        """A placed access ends with its offset, unless that is just its index."""
+    def element(
+        self,
+        buffer: Buffer,
+        indices: tuple[Expr, ...],
+        offset: Expr | None = None,
+        stride: int | None = None,
+    ) -> str:
+        """A placed access ends with its offset, unless that is just its index and has no stride."""
         texts = [self.index(index) for index in indices]
-        if offset is not None and indices and (offset,) != indices:
+        if offset is not None and stride is not None:
+            texts.append(f"T.offset({self.index(offset)}, stride={stride})")
+        elif offset is not None and indices and (offset,) != indices:
             texts.append(f"T.offset({self.index(offset)})")
         return f"{self.name(buffer)}[{', '.join(texts) or '()'}]"
 
@@ -83,7 +91,7 @@ class ExprPrinter:
             case Const():
                 return (str(expr.value) if expr.dtype == "int32" else _typed(expr)), _ATOM
             case Load():
-                return self.element(expr.buffer, expr.indices, expr.offset), _ATOM
+                return self.element(expr.buffer, expr.indices, expr.offset, expr.stride), _ATOM
             case Binary():
                 return self._binary(expr)
             case Call():

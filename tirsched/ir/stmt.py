@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from tirsched.ir.expr import TRUE, Buffer, Const, Expr, Var, Width
+from tirsched.ir.expr import TRUE, Buffer, Const, Expr, Load, Var, Width
 
 LoopKind: TypeAlias = Literal["serial", "parallel", "vectorized", "unrolled", "bound"]
 AxisKind: TypeAlias = Literal["spatial", "reduce", "opaque"]
@@ -50,6 +50,12 @@ class Store:
     claim: Claim | None = None
     is_async: bool = False  # placed copies from global to shared memory: in the queue "copy"
     offset: Expr | None = None  # placed: as in a `Load`
+    stride: int | None = None  # likewise
+
+    @property
+    def target(self) -> Load:
+        """The cell that it writes."""
+        return Load(self.buffer, self.indices, self.offset, self.stride)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

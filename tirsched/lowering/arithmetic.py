@@ -1,10 +1,11 @@
-"""Gives each access its flat offset, and each integer operation its machine width."""
+"""Gives each access its flat offset and stride, and each integer operation its machine width."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from tirsched import ir
+from tirsched.hardware import vectors
 from tirsched.hardware.target import Target
 from tirsched.ir.printer import print_expr
 from tirsched.ir.ranges import Ranges
@@ -14,13 +15,17 @@ from tirsched.polyhedra.widths import Widths
 
 @deep_recursion
 def with_machine_arithmetic(program: ir.Program, target: Target | None) -> ir.Program:
-    """Whatever the program has of either is worked out afresh.
+    """Whatever the program has of these is worked out afresh.
 
     Where a value fits 64 bits only if the sizes and scalars are not huge, each call checks that,
     ahead of its other requirements.
     """
     ranges = Ranges(program, target.max_extents if target else None)
-    widths = Widths(ranges, has_int128=target is None or not target.is_gpu)
+    widths = Widths(
+        ranges,
+        has_int128=target is None or not target.is_gpu,
+        has_device_strides=not vectors.applies_to(target),
+    )
     for buffer in program.buffers:
         widths.sizes(buffer)
     body = widths.body(program.body)

@@ -1,4 +1,4 @@
-"""The machine's view of integer arithmetic: each access's offset, and each operation's width.
+"""The machine's view of integer arithmetic: accesses' offsets and strides, and operations' widths.
 
 An operation of width w computes what it means if its operands and its result fit in w. Intervals
 show that, with this help inside an access that is sure to run:
@@ -32,6 +32,7 @@ from tirsched.ir.ranges import (
 )
 from tirsched.polyhedra.extremes import Extremes, last_iteration
 from tirsched.polyhedra.offsets import NormalForms, simple_offset
+from tirsched.polyhedra.strides import Strides
 
 RING = ("+", "-", "*", "<<", "neg", "invert")  # the result's low bits follow from the operands'
 DIVISIONS = ("//", "%", "truncdiv", "truncmod", "fmod")
@@ -51,35 +52,44 @@ class Excess(NamedTuple):
 
 
 class Widths:
-    """Gives statements their offsets and widths. A subclass may supply them instead.
+    """Gives statements their offsets, strides and widths. A subclass may supply them instead.
 
-    With `has_int128`, the target computes in 128 bits where no 64-bit type will do.
+    With `has_int128`, the target computes in 128 bits where no 64-bit type will do. Without
+    `has_device_strides`, a kernel's vectorized loop is an instruction, which has its own rule.
     """
 
-    def __init__(self, ranges: Ranges, has_int128: bool = False) -> None:
+    def __init__(
+        self, ranges: Ranges, has_int128: bool = False, has_device_strides: bool = False
+    ) -> None:
         self.ranges, self.has_int128 = ranges, has_int128
+        self.has_device_strides = has_device_strides
         self.excesses: list[Excess] = []
         self.location: ir.Location | None = None
         self._extremes = Extremes(ranges)
         self._compared: list[ir.Expr] | None = None  # in a requirement, the comparisons' operands
         self._scattered: set[ir.Var] = set()
         self._in_device_vector = self._in_launch = False
+        self._strides: Strides | None = None  # of the innermost vectorized loop
 
     def body(self, body: ir.Body) -> ir.Body:
         return ir.map_each(self.statement, body)
 
     def statement(self, stmt: ir.Stmt) -> ir.Stmt:
         self.location = getattr(stmt, "location", None)
-        outer = self._in_device_vector, self._in_launch
+        outer = self._in_device_vector, self._in_launch, self._strides
         stmt = self._own(stmt)
         self._extremes.enter(stmt)
         self._in_launch |= isinstance(stmt, ir.Launch)
-        self._in_device_vector |= self._in_launch and getattr(stmt, "kind", "") == "vectorized"
+        if isinstance(stmt, ir.For) and stmt.kind == "vectorized":
+            self._in_device_vector |= self._in_launch
+            self._strides = Strides(stmt.var, self.ranges)
+        elif self._strides:
+            self._strides.enter(stmt)
         count = len(self.excesses)
         stmt = ir.map_children(stmt, self.body)
         if isinstance(stmt, ir.For) and self.ranges.of(stmt.extent).high < 1:
             del self.excesses[count:]  # its body never runs
-        self._in_device_vector, self._in_launch = outer
+        self._in_device_vector, self._in_launch, self._strides = outer
         return stmt
 
     def expression(self, expr: ir.Expr) -> ir.Expr:
@@ -121,10 +131,16 @@ class Widths:
                 self._learn(offset, Interval(0, cells - 1), facts)
         offset, values = self._visit(offset, facts)
         self.fit(offset, values, "int64")
-        return ir.updated(access, offset=offset)
+        return ir.updated(access, offset=offset, stride=self.stride(access, offset))
 
     def offset(self, access: ir.Load) -> ir.Expr:
         return simple_offset(access.buffer, access.indices, self.ranges)
+
+    def stride(self, access: ir.Load, offset: ir.Expr) -> int | None:
+        if not self._strides or self._in_device_vector and not self.has_device_strides:
+            return None
+        stride = self._strides.of(offset)
+        return stride if abs(stride or 0) <= _MOST_CELLS else None
 
     def width(self, expr: ir.Expr, operands: Sequence[Interval], result: Interval) -> ir.Width:
         """The narrowest that will do."""
@@ -191,12 +207,12 @@ class Widths:
         """One statement without its children."""
         match stmt:
             case ir.Store():
-                target = self.access(ir.Load(stmt.buffer, stmt.indices, stmt.offset))
+                target = self.access(stmt.target)
                 # A vector instruction or an asynchronous copy takes an address, used or not.
                 is_instruction = stmt.is_async or self._in_device_vector
                 is_sure = not (is_instruction and isinstance(stmt.value, ir.Select))
                 value = self._visit(stmt.value, {}, is_sure)[0]
-                return ir.updated(stmt, value=value, offset=target.offset)
+                return ir.updated(stmt, value=value, offset=target.offset, stride=target.stride)
             case ir.Let():
                 value, values = self._visit(stmt.value, {})
                 self.ranges.variables[stmt.var] = converted(values, stmt.var.dtype)

@@ -14,7 +14,7 @@ from tirsched.codegen.emitter import Emitter
 from tirsched.codegen.floats import Floats
 from tirsched.codegen.nodes import Node
 from tirsched.codegen.rocm import maths, mfma
-from tirsched.codegen.values import NotVectorizable, Value, spread
+from tirsched.codegen.values import NotVectorizable, Value, first_lane
 from tirsched.errors import ScheduleError
 from tirsched.ir import dtypes, layout
 
@@ -104,37 +104,29 @@ class RocmEmitter(DeviceEmitter):
     def place_in_pool(self, buffer: ir.Buffer, offset: int) -> None:
         self._pool_starts[buffer] = offset
 
-    def read(self, buffer: ir.Buffer, offset: Value) -> Value:
-        if buffer not in self._pool_starts:
-            return super().read(buffer, offset)
-        lanes = self.integers.lanes(offset)
-        held = tirx.BufferLoad(self.pool, [self._bytes(buffer, offset)])
-        cells = tirx.reinterpret(nodes.vector_type(self.storage(buffer.dtype), lanes), held)
-        return self.from_memory(cells, buffer.dtype, lanes)
+    def read(self, access: ir.Load, offsets: Value) -> Value:
+        if access.buffer not in self._pool_starts:
+            return super().read(access, offsets)
+        held = tirx.BufferLoad(self.pool, [self._bytes(access, offsets)])
+        cells = tirx.reinterpret(nodes.vector_type(self.storage(access.dtype), offsets.lanes), held)
+        return self.from_memory(cells, access.dtype, offsets.lanes)
 
-    def store(self, store: ir.Store) -> None:
-        if store.buffer in self._pool_starts:
-            self._store_in_pool(store)
-        else:
-            super().store(store)
-
-    def _store_in_pool(self, store: ir.Store) -> None:
-        buffer, lanes = store.buffer, self.integers.width
-        offset, value = self.locate(buffer, store.indices, store.offset), self.evaluate(store.value)
-        if lanes > 1 and offset.is_uniform:
-            raise NotVectorizable
+    def write(self, access: ir.Load, offsets: Value, cells: Node) -> None:
+        if access.buffer not in self._pool_starts:
+            super().write(access, offsets, cells)
+            return
         # Named, since TVM takes the reinterpretation of a literal 0 for a null pointer.
-        cells = self.code.keep_number(self.to_memory(spread(value, lanes), buffer.dtype), "cells")
-        count = lanes * dtypes.itemsize(buffer.dtype)
+        cells = self.code.keep_number(cells, "cells")
+        count = offsets.lanes * dtypes.itemsize(access.dtype)
         held = tirx.reinterpret(nodes.vector_type("uint8", count), cells)
-        self.code.add(tirx.BufferStore(self.pool, held, [self._bytes(buffer, offset)]))
+        self.code.add(tirx.BufferStore(self.pool, held, [self._bytes(access, offsets)]))
 
-    def _bytes(self, buffer: ir.Buffer, offset: Value) -> Node:
+    def _bytes(self, access: ir.Load, offsets: Value) -> Node:
         """The pool's indices of one cell, or of a run of cells."""
-        if offset.lanes > 1 or offset.step not in (0, 1):
+        if offsets.lanes > 1 and access.stride != 1:
             raise NotVectorizable
-        size = dtypes.itemsize(buffer.dtype)
-        distance = tirx.Mul(offset.cast_node("int32"), nodes.integer(size))
-        first = tirx.Add(distance, nodes.integer(self._pool_starts[buffer]))
-        count = size * self.integers.lanes(offset)
+        size = dtypes.itemsize(access.dtype)
+        distance = tirx.Mul(first_lane(offsets).cast_node("int32"), nodes.integer(size))
+        first = tirx.Add(distance, nodes.integer(self._pool_starts[access.buffer]))
+        count = size * offsets.lanes
         return tirx.Ramp(first, nodes.integer(1), nodes.integer(count)) if count > 1 else first
