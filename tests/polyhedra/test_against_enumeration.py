@@ -9,6 +9,7 @@ from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.errors import Undecided
 from tirsched.polyhedra import engine
+from tirsched.polyhedra.propagation import is_plainly_empty
 
 
 def random_form(rng, dims, depth=2):
@@ -86,6 +87,24 @@ def test_emptiness_extremes_and_smallest_points(seed):
             assert poly.maximum([region], form) == max(map(function, inside))
             least = min(inside, key=lambda p: [(p[dim] < 0, abs(p[dim])) for dim in dims])
             assert poly.smallest_point([region], dims) == least
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_propagated_bounds_give_the_right_verdict_or_none(seed):
+    """Half of the variables have an open range, and constraints in its place."""
+    rng, verdicts = random.Random(seed), set()
+    for _ in range(150):
+        dims = random_dims(rng, 3)
+        (a, in_a), (b, in_b) = (random_region(rng, dims) for _ in range(2))
+        region = a & b
+        for dim in dims:
+            if dim.low != dim.high and rng.random() < 0.5:
+                free = poly.Dim("free", rng.choice([dim.low, -poly.INFINITY]), poly.INFINITY).value
+                region = region.substitute({dim: free}).where(free, dim.low, dim.high)
+        verdict = is_plainly_empty(region)
+        assert verdict in (None, not any(in_a(p) and in_b(p) for p in points(dims)))
+        verdicts.add(verdict if region is not poly.EMPTY else None)
+    assert verdicts == {True, False, None}
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -8,6 +8,7 @@ from tirsched.errors import Undecided
 from tirsched.polyhedra import engine, normalise
 from tirsched.polyhedra.affine import INFINITY, Affine, Bound, Dim, in_order
 from tirsched.polyhedra.caches import CACHES
+from tirsched.polyhedra.propagation import is_plainly_empty
 from tirsched.polyhedra.region import EMPTY, Region
 
 MAX_PIECES = 2000
@@ -18,16 +19,16 @@ _BEYOND_ANY_SIZE = 2**80
 @CACHES.memo()
 def is_empty(region: Region) -> bool:
     """Decides exactly, or raises Undecided."""
-    if region is EMPTY or _holds_at_a_corner(region):
-        return region is EMPTY
+    if (verdict := is_plainly_empty(region)) is not None:
+        return verdict
     return any(map(_is_empty, region.components()))
 
 
 @CACHES.memo()
 def _is_empty(region: Region) -> bool:
     for _ in range(_MAX_REWRITES):
-        if region is EMPTY or _holds_at_a_corner(region):
-            return region is EMPTY
+        if (verdict := is_plainly_empty(region)) is not None:
+            return verdict
         region = normalise.separate_digits(region)
         free = region.dims
         change = (
@@ -39,26 +40,15 @@ def _is_empty(region: Region) -> bool:
         if change is None:
             break
         region = change.apply(region)
-    return region is EMPTY or any(
-        not _holds_at_a_corner(part) and engine.is_empty(part) for part in region.components()
-    )
-
-
-def _holds_at_a_corner(region: Region) -> bool:
-    def finite(first: Bound, second: Bound) -> int:
-        return first if isinstance(first, int) else second if isinstance(second, int) else 0
-
-    dims = region.dims
-    return region.contains({dim: finite(dim.low, dim.high) for dim in dims}) or region.contains(
-        {dim: finite(dim.high, dim.low) for dim in dims}
-    )
+    verdicts = ((part, is_plainly_empty(part)) for part in region.components())
+    return any(engine.is_empty(part) if verdict is None else verdict for part, verdict in verdicts)
 
 
 def inhabited(regions: Iterable[Region]) -> list[Region]:
     """The regions that are not empty."""
     kept = []
     for region in regions:
-        if not is_empty(region):
+        if region is not EMPTY and (not region.intervals or not is_empty(region)):
             kept.append(region)
             if len(kept) > MAX_PIECES:
                 raise Undecided(f"a question fell into more than {MAX_PIECES:,} cases")
