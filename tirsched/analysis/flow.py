@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import groupby
+from functools import cached_property, reduce
+from itertools import groupby, product
 from typing import NamedTuple
 
 from tirsched import polyhedra as poly
@@ -100,9 +100,7 @@ def latest(
     for level, carried, group in _nearest_first(searches):
         if not remaining:
             break
-        best: list[Answer] = []
-        for search in group:
-            best = _later_of(best, search.run(level, carried, remaining))
+        best = _latest_in(group, level, carried, remaining)
         answers += best
         remaining = poly.subtract(remaining, [answer.region for answer in best])
     return Latest(answers, remaining)
@@ -136,7 +134,23 @@ class _Search:
     def _fixed(self) -> dict[Dim, Affine] | None:
         return poly.fixed_values(self._system(0)[0], [dim.primed for dim in self.dims])
 
+    def cannot_beat(self, answer: Answer, level: int, carried: bool) -> bool:
+        """Whether a later candidate's answer is in the last iteration open to their common loops.
+
+        That is (at[level] - 1, high, ..., high) if the level carries, and (high, ..., high) if not.
+        """
+        for depth in range(level, self.candidate.statement.common_depth(answer.statement)):
+            value = answer.point[depth]
+            if carried and depth == level:
+                if value != self.at[level] - 1:
+                    return False
+            elif value.terms or value.constant != self.dims[depth].high:
+                return False
+        return True
+
     def run(self, level: int, carried: bool, regions: Sequence[Region]) -> list[Answer]:
+        if not regions:
+            return []
         if carried:
             primed = self.dims[level].primed
             if primed.low == primed.high or self._fixed is None:
@@ -152,6 +166,18 @@ class _Search:
             for region in regions
             for where, values in poly.greatest(region, system, unknowns)
         ]
+
+
+def _latest_in(
+    group: list[_Search], level: int, carried: bool, regions: Sequence[Region]
+) -> list[Answer]:
+    """Searches from the last candidate to the first, each only where it could still win."""
+    found: dict[_Search, list[Answer]] = {}
+    for search in sorted(group, key=lambda search: -search.rank):
+        later = (answer for answers in found.values() for answer in answers)
+        lost = [answer.region for answer in later if search.cannot_beat(answer, level, carried)]
+        found[search] = search.run(level, carried, poly.subtract(regions, lost))
+    return reduce(_later_of, (found[search] for search in group))
 
 
 def _nearest_first(searches: list[_Search]) -> Iterator[tuple[int, bool, list[_Search]]]:
@@ -173,16 +199,17 @@ def _later_of(these: list[Answer], those: list[Answer]) -> list[Answer]:
     if not these or not those:
         return these or those
 
-    def survivors(answers: list[Answer], others: list[Answer]) -> Iterator[Answer]:
-        for a in answers:
-            beaten = [
-                part
-                for b in others
-                for part in before(
-                    a.region & b.region, a.statement, a.point, b.statement, b.point, a.rank < b.rank
-                )
-            ]
-            for region in poly.subtract([a.region], beaten):
-                yield Answer(region, a.candidate, a.point, a.rank)
-
-    return [*survivors(these, those), *survivors(those, these)]
+    beaten: dict[Answer, list[Region]] = {answer: [] for answer in (*these, *those)}
+    for pair in product(these, those):
+        b, a = sorted(pair, key=lambda answer: answer.rank)  # `a` wins a tie, and usually the rest
+        both = a.region & b.region
+        if earlier := before(both, a.statement, a.point, b.statement, b.point, False):
+            beaten[a] += earlier
+            beaten[b] += before(both, b.statement, b.point, a.statement, a.point, True)
+        else:
+            beaten[b].append(a.region)
+    return [
+        Answer(region, answer.candidate, answer.point, answer.rank)
+        for answer, lost in beaten.items()
+        for region in poly.subtract([answer.region], lost)
+    ]
