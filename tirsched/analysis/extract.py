@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias, cast
+from typing import NamedTuple, TypeAlias
 
 from tirsched import ir
 from tirsched.analysis import instructions
@@ -42,11 +42,11 @@ def extract(scope: Scope, body: Iterable[ir.Stmt]) -> Found:
 @CACHES.memo()
 def _visit(scope: Scope, stmt: ir.Stmt) -> Found:
     items, after = _describe(scope, stmt)
-    statements = tuple(item for item in items if isinstance(item, Statement))
-    own = (isinstance(item, Site) and item.node is stmt for item in items)
-    for n in (n for n, is_own in enumerate(own) if is_own):
-        site = cast(Site, items[n])._replace(statements=statements)
-        return (*items[:n], site, *items[n + 1 :]), after
+    for n, item in enumerate(items):
+        if type(item) is Site and item.node is stmt:
+            statements = tuple([inner for inner in items if type(inner) is Statement])
+            site = Site(stmt, item.outside, item.inside, statements)
+            return (*items[:n], site, *items[n + 1 :]), after
     return items, after
 
 

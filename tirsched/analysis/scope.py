@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis.delinearise import Fused, Merged, delinearised
 from tirsched.analysis.parameters import Product, finite, parameter, with_products
+from tirsched.ir.copying import replace
 from tirsched.ir.ranges import Interval, Ranges, type_range, unwrapped
 from tirsched.ir.spelling import is_exact
 from tirsched.polyhedra import INFINITY, Affine, Cases, Dim, NotAffine, Region
@@ -109,6 +110,8 @@ class Scope:
 
     def delinearised(self, expr: ir.Expr) -> ir.Expr:
         """`expr` over the loops that stand for those whose extent is a product of symbols."""
+        if not self.merged and not self.fused:
+            return expr
         if self.is_within_merged(expr):
             return ir.TRUE
         for merged in self.merged:

@@ -99,11 +99,11 @@ class Statement:
 
     @property
     def dims(self) -> tuple[Dim, ...]:
-        return tuple(loop.dim for loop in self.loops)
+        return tuple([loop.dim for loop in self.loops])
 
     @property
     def point(self) -> Point:
-        return tuple(loop.dim.value for loop in self.loops)
+        return tuple([loop.dim.value for loop in self.loops])
 
     @property
     def accesses(self) -> list[Access]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable
-from functools import reduce
+from functools import lru_cache, reduce
 
 from tirsched.ir import dtypes
 from tirsched.ir.expr import COMPARISONS, FALSE, TRUE, Binary, Call, Cast, Const, Expr
@@ -21,6 +21,7 @@ _FOLD: dict[str, Callable[[int, int], int]] = {
 }
 
 
+@lru_cache(maxsize=1024, typed=True)
 def integer(value: int, dtype: str = "int32") -> Const:
     """An index literal, in int64 if it does not fit `dtype`."""
     low, high = dtypes.integer_range(dtype)

@@ -68,7 +68,7 @@ class Const:
         return (
             isinstance(other, Const)
             and self.dtype == other.dtype
-            and repr(self.value) == repr(other.value)
+            and (self.value is other.value or repr(self.value) == repr(other.value))
         )
 
     def __hash__(self) -> int:

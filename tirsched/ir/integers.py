@@ -11,12 +11,12 @@ they come from.
 from __future__ import annotations
 
 import operator
-from dataclasses import replace
 from typing import TypeVar
 
 from tirsched.ir import dtypes
 from tirsched.ir.build import constant_value
-from tirsched.ir.expr import Binary, Call, Cast, Expr, Load, Var
+from tirsched.ir.copying import replace
+from tirsched.ir.expr import Binary, Call, Cast, Const, Expr, Load, Var
 from tirsched.ir.rewrite import map_children, map_own_exprs, updated, with_operands
 from tirsched.ir.spelling import plain_index, range_extent, range_stop
 from tirsched.ir.stmt import Axis, Block, Body, For, Let, Stmt, Store
@@ -101,6 +101,8 @@ class IntegerRule:
         return updated(block, axes=axes, guard=rest.guard, reads=rest.reads, writes=rest.writes)
 
     def _range(self, node: Ranged) -> Ranged:
+        if type(node.start) is Const and type(node.extent) is Const:
+            return node
         start, extent = self.index(node.start), self.index(node.extent)
         if constant_value(start) != 0 and self.is_from_memory(start, extent):
             extent = self.extent(start, range_stop(start, node.extent))
@@ -109,13 +111,15 @@ class IntegerRule:
 
     def _decided(self, expr: Expr, is_index: bool) -> tuple[Expr, bool]:
         """The expression, and whether it comes from memory."""
+        if type(expr) is Const or type(expr) is Var:
+            return expr, type(expr) is Var and expr in self._from_memory
         is_load, old = isinstance(expr, Load), operands(expr)
         if not old:
-            return expr, is_load or isinstance(expr, Var) and expr in self._from_memory
+            return expr, is_load
         new, origins = zip(*[self._decided(operand, is_index or is_load) for operand in old])
         if not all(map(operator.is_, new, old)):
             expr = with_operands(expr, new)
-        if isinstance(expr, Binary | Call | Cast):
+        if isinstance(expr, (Binary, Call, Cast)):
             exact = is_index and not any(origins) and _may_be_exact(expr)
             expr = expr if expr.exact == exact else replace(expr, exact=exact)
         return expr, is_load or any(origins)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, TypeVar
 
+from tirsched.ir.copying import replace
 from tirsched.ir.dtypes import is_integer
-from tirsched.ir.expr import Binary, Buffer, Call, Cast, Expr, Load, Select, Var, Width
+from tirsched.ir.expr import Binary, Buffer, Call, Cast, Const, Expr, Load, Select, Var, Width
 from tirsched.ir.stmt import (
     Allocate,
+    Axis,
     Block,
     Body,
     BufferRegion,
@@ -36,7 +37,7 @@ ExprMap = Callable[[Expr], Expr]
 
 def map_each(function: Callable[[T], T], items: tuple[T, ...]) -> tuple[T, ...]:
     """The same tuple if no item changes."""
-    mapped = tuple([function(item) for item in items])
+    mapped = tuple(map(function, items))
     return items if all(map(operator.is_, mapped, items)) else mapped
 
 
@@ -44,7 +45,7 @@ def updated(node: T, **fields: Any) -> T:
     """`dataclasses.replace`, but the node itself if no field changes."""
     for name, value in fields.items():
         if getattr(node, name) is not value:
-            return replace(node, **fields)  # type: ignore[type-var]
+            return replace(node, **fields)
     return node
 
 
@@ -66,8 +67,12 @@ def with_operands(expr: Expr, new: tuple[Expr, ...], width: Width | None = None)
 
 def map_expr(expr: Expr, function: ExprMap) -> Expr:
     """Applies `function` to every node, operands first."""
-    old = operands(expr)
-    if old:
+    if type(expr) is Binary:
+        a, b = map_expr(expr.a, function), map_expr(expr.b, function)
+        if a is not expr.a or b is not expr.b:
+            expr = with_operands(expr, (a, b))
+    elif type(expr) is not Var and type(expr) is not Const:
+        old = operands(expr)
         new = tuple([map_expr(operand, function) for operand in old])
         if not all(map(operator.is_, new, old)):
             expr = with_operands(expr, new)
@@ -76,24 +81,33 @@ def map_expr(expr: Expr, function: ExprMap) -> Expr:
 
 def map_children(stmt: Stmt, function: Callable[[Body], Body]) -> Stmt:
     """Applies `function` to each body directly inside a statement."""
-    match stmt:
-        case For() | Launch() | Producer():
-            return updated(stmt, body=function(stmt.body))
-        case Block():
-            return updated(stmt, init=function(stmt.init), body=function(stmt.body))
-        case If():
-            return updated(stmt, body=function(stmt.body), otherwise=function(stmt.otherwise))
+    if type(stmt) is For or type(stmt) is Launch or type(stmt) is Producer:
+        body = function(stmt.body)
+        return stmt if body is stmt.body else replace(stmt, body=body)
+    if type(stmt) is Block:
+        return updated(stmt, init=function(stmt.init), body=function(stmt.body))
+    if type(stmt) is If:
+        return updated(stmt, body=function(stmt.body), otherwise=function(stmt.otherwise))
     return stmt
 
 
 def map_stmts(body: Body, function: Callable[[Stmt], Stmt | Body]) -> Body:
     """Replaces every statement, children first, with the statement or statements returned."""
-    result: list[Stmt] = []
-    for stmt in body:
-        new = function(map_children(stmt, lambda inner: map_stmts(inner, function)))
-        result.extend(new if isinstance(new, tuple) else (new,))
-    same = len(result) == len(body) and all(map(operator.is_, result, body))
-    return body if same else tuple(result)
+
+    def visit(stmts: Body) -> Body:
+        result: list[Stmt] = []
+        changed = False
+        for stmt in stmts:
+            new = function(map_children(stmt, visit))
+            if type(new) is tuple:
+                changed = changed or len(new) != 1 or new[0] is not stmt
+                result += new
+            else:
+                changed = changed or new is not stmt
+                result.append(new)  # type: ignore[arg-type]
+        return tuple(result) if changed else stmts
+
+    return visit(body)
 
 
 def map_own_exprs(stmt: Stmt, function: ExprMap, on_value: ExprMap | None = None) -> Stmt:
@@ -101,6 +115,14 @@ def map_own_exprs(stmt: Stmt, function: ExprMap, on_value: ExprMap | None = None
 
     If there is an `on_value`, it takes a store's value instead.
     """
+    if type(stmt) is For:  # most statements are
+        start, extent = function(stmt.start), function(stmt.extent)
+        is_same = start is stmt.start and extent is stmt.extent
+        return stmt if is_same else replace(stmt, start=start, extent=extent, width=None)
+
+    def axis(old: Axis) -> Axis:
+        start, extent, binding = function(old.start), function(old.extent), function(old.binding)
+        return updated(old, start=start, extent=extent, binding=binding)
 
     def claim(old: Claim | None) -> Claim | None:
         return old and updated(old, name=map_each(function, old.name))
@@ -123,15 +145,12 @@ def map_own_exprs(stmt: Stmt, function: ExprMap, on_value: ExprMap | None = None
             return stmt if indices is stmt.indices else replace(stmt, indices=indices, offset=None)
         case Let():
             return fields(stmt, "value")
-        case For():
-            loop = fields(stmt, "start", "extent")
-            return loop if loop is stmt else updated(loop, width=None)
         case If():
             return fields(stmt, "condition")
         case Block():
             return updated(
                 stmt,
-                axes=map_each(lambda axis: fields(axis, "start", "extent", "binding"), stmt.axes),
+                axes=map_each(axis, stmt.axes),
                 guard=function(stmt.guard),
                 reads=stmt.reads and map_each(region, stmt.reads),
                 writes=stmt.writes and map_each(region, stmt.writes),
@@ -226,15 +245,17 @@ def replace_buffer(
 
 def replace_stmt(body: Body, old: Stmt, new: Stmt | Body) -> Body:
     """Replaces one statement, found by identity, with any number."""
-    for position, stmt in enumerate(body):
-        if stmt is old:
-            replacement = new if isinstance(new, tuple) else (new,)
-        else:
-            replacement = (map_children(stmt, lambda inner: replace_stmt(inner, old, new)),)
-            if replacement[0] is stmt:
-                continue
-        return body[:position] + replacement + body[position + 1 :]
-    return body
+    replacement = new if isinstance(new, tuple) else (new,)
+
+    def visit(stmts: Body) -> Body:
+        for position, stmt in enumerate(stmts):
+            if stmt is old:
+                return stmts[:position] + replacement + stmts[position + 1 :]
+            if (changed := map_children(stmt, visit)) is not stmt:
+                return (*stmts[:position], changed, *stmts[position + 1 :])
+        return stmts
+
+    return visit(body)
 
 
 def fresh_copy(body: Body) -> Body:

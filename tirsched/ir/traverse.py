@@ -23,10 +23,10 @@ from tirsched.ir.stmt import (
 
 # Here and in `children`, which every walk calls for every node, `match` would take twice as long.
 def operands(expr: Expr) -> tuple[Expr, ...]:
-    if isinstance(expr, Binary):
-        return expr.a, expr.b
-    if isinstance(expr, (Var, Const)):
+    if type(expr) is Var or type(expr) is Const:
         return ()
+    if type(expr) is Binary:
+        return expr.a, expr.b
     if isinstance(expr, Load):
         return expr.indices
     if isinstance(expr, Call):
@@ -42,25 +42,26 @@ def subexpressions(*exprs: Expr) -> Iterator[Expr]:
     while pending:
         expr = pending.pop()
         yield expr
-        pending += operands(expr)[::-1]
+        if type(expr) is not Var and type(expr) is not Const:
+            pending += operands(expr)[::-1]
 
 
 def variables(*exprs: Expr) -> list[Var]:
     """The variables in the expressions, once each, in order of appearance."""
-    return list(dict.fromkeys(e for e in subexpressions(*exprs) if isinstance(e, Var)))
+    return list({e: None for e in subexpressions(*exprs) if type(e) is Var})
 
 
 def loads(*exprs: Expr) -> list[Load]:
-    return [e for e in subexpressions(*exprs) if isinstance(e, Load)]
+    return [e for e in subexpressions(*exprs) if type(e) is Load]
 
 
 def children(stmt: Stmt) -> Body:
     """The statements directly inside one, in the order written."""
-    if isinstance(stmt, (For, Launch, Producer)):
+    if type(stmt) is For or type(stmt) is Launch or type(stmt) is Producer:
         return stmt.body
-    if isinstance(stmt, Block):
+    if type(stmt) is Block:
         return stmt.init + stmt.body
-    return stmt.body + stmt.otherwise if isinstance(stmt, If) else ()
+    return stmt.body + stmt.otherwise if type(stmt) is If else ()
 
 
 def walk(*stmts: Stmt) -> Iterator[Stmt]:
@@ -78,7 +79,8 @@ def walk_paths(body: Body, above: Body = ()) -> Iterator[Body]:
     while pending:
         path = pending.pop()
         yield path
-        pending.extend((*path, child) for child in reversed(children(path[-1])))
+        for child in children(path[-1])[::-1]:
+            pending.append(path + (child,))
 
 
 def expressions(stmt: Stmt) -> tuple[Expr, ...]:

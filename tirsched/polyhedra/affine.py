@@ -129,14 +129,14 @@ class Affine:
         if isinstance(other, int):
             return Affine(self.terms, self.constant + other) if other else self
         if not other.terms:
-            return self + other.constant
+            return Affine(self.terms, self.constant + other.constant) if other.constant else self
         return Affine(_added(dict(self.terms), other.terms, 1), self.constant + other.constant)
 
     def __sub__(self, other: Affine | int) -> Affine:
         if isinstance(other, int):
-            return self + -other
+            return Affine(self.terms, self.constant - other) if other else self
         if not other.terms:
-            return self + -other.constant
+            return Affine(self.terms, self.constant - other.constant) if other.constant else self
         return Affine(_added(dict(self.terms), other.terms, -1), self.constant - other.constant)
 
     def __neg__(self) -> Affine:
@@ -188,7 +188,11 @@ class Affine:
         """Replaces atoms, all at once. Each value must lie in its atom's range wherever the result
         is used.
         """
-        if self.terms.keys().isdisjoint(values) and not self.has_quotient:
+        if len(self.terms) == 1 and not self.constant:
+            ((atom, k),) = self.terms.items()
+            if k == 1 and type(atom) is Dim:
+                return values.get(atom, self)
+        if not self.terms or (self.terms.keys().isdisjoint(values) and not self.has_quotient):
             return self
         terms: dict[Atom, int] = {}
         offset, changed = self.constant, False
@@ -227,6 +231,7 @@ class Affine:
 ZERO = Affine({}, 0)
 
 
+@CACHES.memo(1024)  # so that the common ones keep their hashes and bounds
 def constant(value: int) -> Affine:
     return Affine({}, value)
 
@@ -289,7 +294,7 @@ def _added(terms: dict[Atom, int], more: Mapping[Atom, int], factor: int) -> dic
 @CACHES.memo()
 def digits(expr: Affine) -> tuple[tuple[Digit, ...], int]:
     """`expr` as a sum of digits and a constant, with its remainders recognised."""
-    quotients = [atom for atom in expr.terms if isinstance(atom, Quotient)]
+    quotients = [atom for atom in expr.terms if type(atom) is Quotient]
     quotients.sort(key=lambda atom: (atom.depth, atom.divisor))
     rest, parts = expr, []
     for atom in quotients:

@@ -80,10 +80,15 @@ class Region:
         return Region(intervals)
 
     def where(self, form: Affine, low: Bound = -INFINITY, high: Bound = INFINITY) -> Region:
-        return self.satisfying([(form, low, high)])
+        normal = _normal(form, low, high) if form.terms else low <= form.constant <= high
+        if isinstance(normal, bool) or self is EMPTY:
+            return self if normal else EMPTY
+        intervals = dict(self.intervals)
+        return Region(intervals) if _meet(intervals, *normal) else EMPTY
 
     def equating(self, left: Iterable[Affine], right: Iterable[Affine]) -> Region:
-        return self.satisfying((a - b, 0, 0) for a, b in zip(left, right, strict=True) if a != b)
+        pairs = zip(left, right, strict=True)
+        return self.satisfying([(a - b, 0, 0) for a, b in pairs if a is not b])
 
     def substitute(self, values: Values) -> Region:
         if self is EMPTY or not values or not self.intervals:
@@ -96,7 +101,10 @@ class Region:
         return Region(intervals)
 
     def contains(self, point: Mapping[Dim, int]) -> bool:
-        return all(low <= form.evaluate(point) <= high for form, low, high in self)
+        for form, (low, high) in self.intervals.items():
+            if not low <= form.evaluate(point) <= high:
+                return False
+        return True
 
     def separate(self, dims: Iterable[Dim]) -> tuple[Region, Region]:
         """The constraints that involve any of `dims`, and the rest."""

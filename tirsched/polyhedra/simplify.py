@@ -154,6 +154,8 @@ class Simplifier:
     def index(self, expr: ir.Expr) -> ir.Expr:
         if isinstance(expr, ir.Const):
             return expr
+        if type(expr) is ir.Var and expr in self.env and self.env[expr][0][1].terms:
+            return expr  # it has more than one value
         if expr.dtype == "bool":
             return self.condition(expr) if self.is_affine_test(expr) else self.data(expr)
         cases = self._affine(expr)

@@ -54,6 +54,8 @@ def everywhere(value: Affine) -> Cases:
 
 
 def hull(cases: Cases) -> tuple[Bound, Bound]:
+    if len(cases) == 1:
+        return cases[0][1].bounds
     bounds = [value.bounds for _, value in cases]
     return min(low for low, _ in bounds), max(high for _, high in bounds)
 
@@ -62,6 +64,9 @@ def combine(all_cases: Iterable[Cases]) -> list[tuple[Region, tuple[Affine, ...]
     """The cases of a tuple of values."""
     combined: list[tuple[Region, tuple[Affine, ...]]] = [(EVERYWHERE, ())]
     for cases in all_cases:
+        if len(cases) == 1 == len(combined) and cases[0][0] is EVERYWHERE:
+            combined[0] = combined[0][0], combined[0][1] + (cases[0][1],)
+            continue
         combined = [
             (region & where, (*values, value))
             for (region, values), (where, value) in itertools.product(combined, cases)
@@ -74,10 +79,12 @@ def to_cases(expr: ir.Expr, env: Environment) -> Cases:
     """The value of an integer expression. Raises NotAffine, also if an operation may wrap."""
     if not ir.dtypes.is_integer(expr.dtype):
         raise NotAffine
-    cases = _to_cases(expr, env)
+    if type(expr) is ir.Const:
+        return ((EVERYWHERE, constant(int(expr.value))),)
+    cases = env[expr] if type(expr) is ir.Var and expr in env else _to_cases(expr, env)
     if len(cases) > _MAX_CASES:
         raise NotAffine
-    wraps = isinstance(expr, ir.Binary | ir.Call | ir.Cast) and not expr.exact
+    wraps = isinstance(expr, (ir.Binary, ir.Call, ir.Cast)) and not expr.exact
     if wraps and not all(fits(value, value.bounds, expr.dtype) for _, value in cases):
         raise NotAffine
     return cases
@@ -108,10 +115,15 @@ def _to_cases(expr: ir.Expr, env: Environment) -> Cases:
         return to_cases(operand, env)
 
     match expr:
-        case ir.Const():
-            return everywhere(constant(int(expr.value)))
-        case ir.Var() if expr in env:
-            return env[expr]
+        case ir.Binary():
+            return tuple(
+                [
+                    (region & where, value)
+                    for region, (a, b) in combine((to_cases(expr.a, env), to_cases(expr.b, env)))
+                    for where, value in operate(expr.op, a, b, expr.dtype)
+                    if where is EVERYWHERE or not is_empty(region & where)
+                ]
+            )
         case ir.Cast() if expr.value.dtype != "bool":
             return visit(expr.value)
         case ir.Call(name="neg"):
@@ -128,13 +140,6 @@ def _to_cases(expr: ir.Expr, env: Environment) -> Cases:
                 for where, value in visit(branch)
                 for region in regions
                 if not is_empty(region & where)
-            )
-        case ir.Binary():
-            return tuple(
-                (region & where, value)
-                for region, (a, b) in combine((visit(expr.a), visit(expr.b)))
-                for where, value in operate(expr.op, a, b, expr.dtype)
-                if where is EVERYWHERE or not is_empty(region & where)
             )
     raise NotAffine
 
@@ -213,10 +218,10 @@ Names: TypeAlias = Mapping[Dim, ir.Expr]
 
 def to_expr(form: Affine, names: Names) -> ir.Expr:
     """An index expression for `form`, with its largest strides first."""
-    plain = [Digit(k, Affine({atom: 1}, 0), 0, 0) for atom, k in form.terms.items()]
-    parts, offset = digits(form)
-    if len(parts) >= len(plain):
-        parts, offset = tuple(plain), form.constant
+    parts, offset = digits(form) if form.has_quotient else ((), 0)
+    if not 0 < len(parts) < len(form.terms):
+        parts = tuple(Digit(k, Affine({atom: 1}, 0), 0, 0) for atom, k in form.terms.items())
+        offset = form.constant
 
     def expression(part: Digit) -> ir.Expr:
         if part.base is not None:

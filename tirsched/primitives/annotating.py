@@ -52,7 +52,7 @@ def dropped(before: ir.Program, after: ir.Program) -> list[str]:
 
     def keys(program: ir.Program) -> Counter[str]:
         changed = (nest for nest in program.body if nest not in untouched)
-        holders = (s for s in ir.walk(*changed) if isinstance(s, ir.For | ir.Block))
+        holders = [s for s in ir.walk(*changed) if type(s) is ir.For or type(s) is ir.Block]
         return Counter(key for s in holders for key, _ in s.annotations if key not in INERT)
 
     had = keys(before)

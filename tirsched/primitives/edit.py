@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
+from tirsched.ir.copying import replace
 from tirsched.polyhedra import Simplifier
 
 Node = TypeVar("Node")

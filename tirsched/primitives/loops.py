@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial, reduce
 
 from tirsched import ir
 from tirsched.errors import ScheduleError, Undecided
+from tirsched.ir.copying import replace
 from tirsched.polyhedra import INFINITY, NotAffine, to_cases
 from tirsched.primitives import edit
 from tirsched.primitives.edit import Proposal, Proposals

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Model, Point, Scope, Statement
 from tirsched.checker.reference import within
 from tirsched.errors import ScheduleError
+from tirsched.ir.copying import replace
 from tirsched.primitives import edit, regions
 from tirsched.primitives.edit import Proposal, Proposals
 from tirsched.primitives.regions import Detached, Image
@@ -46,9 +46,10 @@ def compute_at(
 
 def _needed(model: Model, block: ir.Block, loop: ir.For, axes: Sequence[int]) -> Iterator[Image]:
     own, bindings = set(model.inside(block)), regions.bindings(model, block)
+    written = {statement.write.buffer for statement in own if statement.write}
     for statement in model.inside(loop):
         for read in statement.reads if statement not in own else ():
-            for source in model.sources(read):
+            for source in model.sources(read) if read.buffer in written else ():
                 if not (answer := source.answer) or answer.statement not in own:
                     continue
                 for where, point in bindings:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tirsched import ir
 from tirsched import polyhedra as poly
@@ -12,6 +12,7 @@ from tirsched.analysis.extract import extract
 from tirsched.analysis.scope import enter_loop
 from tirsched.checker.reference import within
 from tirsched.errors import ScheduleError, Undecided
+from tirsched.ir.copying import replace
 from tirsched.ir.printer import print_expr
 from tirsched.polyhedra import Affine, Dim, NotAffine, Region, Span
 from tirsched.primitives import edit

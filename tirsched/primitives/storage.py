@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Scope, model_of
 from tirsched.analysis.scope import enter_loop
 from tirsched.errors import ScheduleError
+from tirsched.ir.copying import replace
 from tirsched.primitives import edit, regions
 from tirsched.primitives.edit import Proposal, Proposals
 from tirsched.primitives.index_maps import IndexMap

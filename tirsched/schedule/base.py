@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from tirsched import ir
 from tirsched.checker import with_reference
 from tirsched.errors import ScheduleError
+from tirsched.ir.copying import replace
 from tirsched.primitives import edit
 from tirsched.primitives.edit import Proposals
 from tirsched.schedule.cells import running_cell

@@ -67,7 +67,10 @@ def handles(nodes: Iterable[ir.For | ir.Block]) -> list[Any]:
 def find(program: ir.Program, handle: Handle) -> ir.Body | None:
     """The path to what a handle names."""
     key = handle._var if isinstance(handle, LoopHandle) else handle._identity
-    return next(filter(None, (_paths(nest).get(key) for nest in program.body)), None)
+    for nest in program.body:
+        if path := _paths(nest).get(key):
+            return path
+    return None
 
 
 @CACHES.memo(4096)
@@ -75,6 +78,9 @@ def _paths(nest: ir.Stmt) -> dict[object, ir.Body]:
     """To each loop and block. Most steps leave most nests alone."""
     paths: dict[object, ir.Body] = {}
     for path in ir.walk_paths((nest,)):
-        if isinstance(node := path[-1], ir.For | ir.Block):
-            paths.setdefault(node.var if isinstance(node, ir.For) else node.identity, path)
+        node = path[-1]
+        if type(node) is ir.For:
+            paths.setdefault(node.var, path)
+        elif type(node) is ir.Block:
+            paths.setdefault(node.identity, path)
     return paths

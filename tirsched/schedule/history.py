@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from inspect import currentframe
 from itertools import islice, takewhile
 from traceback import walk_stack
@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from tirsched import ir
 from tirsched.checker import Fault, with_reference
 from tirsched.errors import ScheduleError
+from tirsched.ir.copying import replace
 from tirsched.ir.recursion import deep_recursion
 from tirsched.polyhedra.caches import CACHES
 from tirsched.primitives.annotating import dropped

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
+from tirsched.ir.copying import replace
 from tirsched.primitives.index_maps import IndexMap
 from tirsched.schedule.cells import Cell
 from tirsched.schedule.handles import BlockHandle, Handle, LoopHandle, Variable
