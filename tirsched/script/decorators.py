@@ -15,7 +15,7 @@ from tirsched.ir import Location, Program
 from tirsched.ir.recursion import deep_recursion
 from tirsched.script import host
 from tirsched.script.function import read_function
-from tirsched.script.source import Source
+from tirsched.script.source import SourceText
 
 
 @overload
@@ -98,17 +98,17 @@ def _familiar_name(filename: str) -> str:
     return cell[1] if cell else filename
 
 
-def _source(function: FunctionType) -> Source:
+def _source(function: FunctionType) -> SourceText:
     code = function.__code__
     try:
         lines, first = inspect.getsourcelines(code)
-        return Source("".join(lines), _familiar_name(code.co_filename), first)
+        return SourceText("".join(lines), _familiar_name(code.co_filename), first)
     except OSError:
         pass
     for text in _typed_texts(code):
         if _compiles_to(text, code):
             lines = inspect.getblock(text.splitlines(keepends=True)[code.co_firstlineno - 1 :])
-            return Source("".join(lines), code.co_filename, code.co_firstlineno)
+            return SourceText("".join(lines), code.co_filename, code.co_firstlineno)
     raise ParseError(
         f"Python did not keep the source of {function.__name__}: define it in a file or a "
         "notebook, or pass its text to tirsched.parse",

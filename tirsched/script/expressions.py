@@ -12,7 +12,7 @@ from tirsched.script.arithmetic import binary, checked_constant, is_static
 from tirsched.script.limits import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_NODES, MAX_PROGRAM_NODES
 from tirsched.script.respelling import Respeller
 from tirsched.script.scope import Scope
-from tirsched.script.source import Source
+from tirsched.script.source import SourceText
 from tirsched.script.values import (
     Host,
     Inlined,
@@ -86,7 +86,7 @@ def _without_offset(indices: ast.expr) -> ast.expr:
 
 
 class Evaluator:
-    def __init__(self, source: Source, scope: Scope) -> None:
+    def __init__(self, source: SourceText, scope: Scope) -> None:
         self._source = source
         self._scope = scope
         self.respeller = Respeller()

@@ -24,11 +24,11 @@ from tirsched.script.blocks import BlockBuilder
 from tirsched.script.expressions import Evaluator
 from tirsched.script.scope import Scope, Surroundings
 from tirsched.script.signature import Signature
-from tirsched.script.source import Source
+from tirsched.script.source import SourceText
 from tirsched.script.statements import BodyReader
 
 
-def read_function(node: ast.FunctionDef, source: Source, surroundings: Surroundings) -> Program:
+def read_function(node: ast.FunctionDef, source: SourceText, surroundings: Surroundings) -> Program:
     location = source.locate(node)
     scope = Scope(surroundings)
     evaluate = Evaluator(source, scope)

@@ -15,7 +15,7 @@ from tirsched.script.expressions import Evaluator
 from tirsched.script.function import read_function
 from tirsched.script.limits import MAX_TEXT_BYTES
 from tirsched.script.scope import Scope
-from tirsched.script.source import Source, decode
+from tirsched.script.source import SourceText, decode
 from tirsched.script.values import Inlined, NewSize, Unusable, Word
 
 _MUTATORS = ("append", "extend", "insert", "pop", "remove", "reverse", "sort", "update", "clear")
@@ -33,7 +33,7 @@ def parse(text: str | bytes, *, name: str | None = None, filename: str = "<scrip
     if not isinstance(text, str):
         hint = ": use parse_file for a path" if isinstance(text, os.PathLike) else ""
         raise TypeError(f"parse takes the text of a program, not a {type(text).__name__}{hint}")
-    source = Source(text, filename)
+    source = SourceText(text, filename)
     statements = source.statements()
     functions = _functions(statements)
     if not functions:
@@ -78,7 +78,7 @@ def _marker(function: ast.FunctionDef) -> ast.expr | None:
     return None
 
 
-def _no_function(text: str, statements: list[ast.stmt], source: Source) -> ParseError:
+def _no_function(text: str, statements: list[ast.stmt], source: SourceText) -> ParseError:
     for node in (node for stmt in statements for node in ast.walk(stmt)):
         if isinstance(node, ast.FunctionDef) and _marker(node):
             message = (
@@ -95,7 +95,7 @@ def _no_function(text: str, statements: list[ast.stmt], source: Source) -> Parse
 
 
 def _choose(
-    functions: list[tuple[str, ast.FunctionDef]], name: str | None, source: Source
+    functions: list[tuple[str, ast.FunctionDef]], name: str | None, source: SourceText
 ) -> ast.FunctionDef:
     if name is None and len({path for path, _ in functions}) == 1:
         name = functions[0][0]
@@ -119,7 +119,7 @@ def _choose(
 
 
 def _constants(
-    statements: list[ast.stmt], function: ast.FunctionDef, source: Source
+    statements: list[ast.stmt], function: ast.FunctionDef, source: SourceText
 ) -> dict[str, Any]:
     """What the file's top-level names stand for where the function is defined."""
     names: dict[str, Any] = {}

@@ -10,7 +10,7 @@ from tirsched.ir import AttributeValue, Buffer, Location, Var, dtypes
 from tirsched.script import buffers
 from tirsched.script.expressions import Evaluator
 from tirsched.script.scope import Scope
-from tirsched.script.source import Source
+from tirsched.script.source import SourceText
 from tirsched.script.values import (
     BufferType,
     Directive,
@@ -25,7 +25,7 @@ from tirsched.script.values import (
 
 class Signature:
     def __init__(
-        self, node: ast.FunctionDef, source: Source, scope: Scope, evaluate: Evaluator
+        self, node: ast.FunctionDef, source: SourceText, scope: Scope, evaluate: Evaluator
     ) -> None:
         self.name = node.name
         self.attributes: dict[str, AttributeValue] = {}
@@ -103,7 +103,7 @@ class Signature:
     def extent(self, text: str) -> Any:
         """Reads an extent given as a string. A new name in it declares a size."""
         try:
-            (stmt,) = Source(text.strip(), "").statements()
+            (stmt,) = SourceText(text.strip(), "").statements()
         except ValueError:
             stmt = ast.Pass()
         if not isinstance(stmt, ast.Expr):

@@ -47,7 +47,7 @@ def decode(data: bytes, filename: str) -> str:
     return data.decode("cp1252", errors="replace")
 
 
-class Source:
+class SourceText:
     """Text that starts at line `first_line` of a file."""
 
     def __init__(self, text: str, filename: str, first_line: int = 1) -> None:

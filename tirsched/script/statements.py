@@ -33,7 +33,7 @@ from tirsched.script.limits import MAX_BLOCKS, MAX_LOOP_NESTING, MAX_STATEMENT_N
 from tirsched.script.loops import OpenLoop, open_loop
 from tirsched.script.scope import Scope
 from tirsched.script.signature import Signature
-from tirsched.script.source import Source
+from tirsched.script.source import SourceText
 from tirsched.script.values import (
     Binding,
     BlockIterator,
@@ -58,7 +58,7 @@ class BodyReader:
 
     def __init__(
         self,
-        source: Source,
+        source: SourceText,
         scope: Scope,
         evaluate: Evaluator,
         signature: Signature,

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 from tirsched.ir import Buffer, Cast, Expr, Location, Select, Var
 from tirsched.ir.dtypes import is_integer
 from tirsched.simulator import faults, registers
-from tirsched.simulator.expressions import ExpressionTranslator, Value
+from tirsched.simulator.expressions import ExpressionTranslator, PythonValue
 from tirsched.simulator.source import tuple_of
 
 StorageKind: TypeAlias = Literal["parameter", "scratch", "shared", "thread's scratch"]
@@ -106,7 +106,7 @@ class AccessTranslator(ExpressionTranslator):
         else:
             self.emit(f"{storage.name}[{offset}] = {value}")
 
-    def converted(self, expr: Expr) -> Value:
+    def converted(self, expr: Expr) -> PythonValue:
         """A value for a store or a name. A variable or an exact operation may exceed its type."""
         may_exceed = isinstance(expr, Var | Select) or getattr(expr, "exact", False)
         return self.value(Cast(expr.dtype, expr) if may_exceed and is_integer(expr.dtype) else expr)

@@ -27,7 +27,7 @@ from tirsched.ir import (
 from tirsched.ir.expr import COMPARISONS, LOGICAL, PREDICATES
 from tirsched.simulator import faults
 from tirsched.simulator.arithmetic import Operation, conversion, numpy_type, operation
-from tirsched.simulator.source import Source
+from tirsched.simulator.source import PythonWriter
 
 _LONGEST_INLINE = 150  # characters; keeps parentheses well within what Python can parse
 _DIVISIONS = ("//", "%", "truncdiv", "truncmod", "fmod")
@@ -36,19 +36,19 @@ _PYTHON_BOOL_OPS = ("&", "|", "^", *COMPARISONS)
 _PYTHON_INTEGER_OPS = ("+", "-", "*", "//", "%", *_PYTHON_BOOL_OPS)
 
 
-class Value(NamedTuple):
+class PythonValue(NamedTuple):
     text: str
     loaded: bool = False  # depends on a load, so it may be poison
 
 
 # Yields an operand, and is sent its value.
-_Steps: TypeAlias = Generator[Expr, Value, Value]
+_Steps: TypeAlias = Generator[Expr, PythonValue, PythonValue]
 
 
 class ExpressionTranslator:
     def __init__(self) -> None:
-        self.source = Source()
-        self.values: dict[Var, Value] = {}
+        self.source = PythonWriter()
+        self.values: dict[Var, PythonValue] = {}
         self.predicate: str | None = None
 
     def read(self, buffer: Buffer, cell: Sequence[str]) -> str:
@@ -74,8 +74,8 @@ class ExpressionTranslator:
     def call(self, function: object, *args: str) -> str:
         return f"{self.source.refer(function)}({', '.join(args)})"
 
-    def bind(self, var: Var, value: Value) -> None:
-        self.values[var] = Value(self.atom(value.text), value.loaded)
+    def bind(self, var: Var, value: PythonValue) -> None:
+        self.values[var] = PythonValue(self.atom(value.text), value.loaded)
 
     def index(self, expr: Expr) -> str:
         return self.atom(self.value(expr).text)
@@ -103,7 +103,7 @@ class ExpressionTranslator:
         byte = self.assign(f"{position} * {size}")
         return f"({byte} ^ {byte} // 128 % {buffer.swizzle // 16} * 16) // {size}"
 
-    def value(self, expr: Expr) -> Value:
+    def value(self, expr: Expr) -> PythonValue:
         """Emits what computes `expr`."""
         stack = [self._steps(expr)]
         result: Any = None
@@ -115,7 +115,7 @@ class ExpressionTranslator:
                 stack.pop()
                 result = finished.value
                 if len(result.text) > _LONGEST_INLINE:
-                    result = Value(self.assign(result.text), result.loaded)
+                    result = PythonValue(self.assign(result.text), result.loaded)
         return result
 
     def _steps(self, expr: Expr) -> _Steps:
@@ -125,9 +125,11 @@ class ExpressionTranslator:
                     raise ValueError(f"the variable {expr.name} is used but never defined")
                 return self.values[expr]
             case Const() if dtypes.is_float(expr.dtype):
-                return Value(self.source.refer(numpy_type(expr.dtype)(float(expr.value))))
+                return PythonValue(self.source.refer(numpy_type(expr.dtype)(float(expr.value))))
             case Const():
-                return Value(str(int(expr.value)) if expr.value >= 0 else f"({int(expr.value)})")
+                return PythonValue(
+                    str(int(expr.value)) if expr.value >= 0 else f"({int(expr.value)})"
+                )
             case Select(eager=False):
                 return (yield from self._choice(expr.condition, expr.then, expr.otherwise))
             case Binary() if expr.op in LOGICAL:
@@ -142,14 +144,16 @@ class ExpressionTranslator:
                 cell = [self.atom(text) for text in texts]
                 value = self.read(expr.buffer, cell)
                 self.check_offset(expr.buffer, cell, expr.offset)
-                return Value(value, True)
+                return PythonValue(value, True)
             case Select():
-                return Value(self.call(_select, *texts), loaded)
+                return PythonValue(self.call(_select, *texts), loaded)
             case Cast():
-                return Value(self._cast(texts[0], expr), loaded)
+                return PythonValue(self._cast(texts[0], expr), loaded)
             case Call():
-                return Value(self._apply(expr.name, texts, expr.args[0].dtype, expr.exact), loaded)
-        return Value(self._apply(expr.op, texts, expr.a.dtype, expr.exact), loaded)
+                return PythonValue(
+                    self._apply(expr.name, texts, expr.args[0].dtype, expr.exact), loaded
+                )
+        return PythonValue(self._apply(expr.op, texts, expr.a.dtype, expr.exact), loaded)
 
     def _choice(self, condition: Expr, then: Expr | None, otherwise: Expr | None) -> _Steps:
         """Evaluates one branch. The condition stands in for an absent one, or if it is poison."""
@@ -169,7 +173,7 @@ class ExpressionTranslator:
             self.emit(f"{result} = {value.text}")
             loaded = loaded or value.loaded
         self.predicate = outer
-        return Value(result, loaded)
+        return PythonValue(result, loaded)
 
     def _apply(self, name: str, args: list[str], dtype: str, exact: bool) -> str:
         if dtypes.is_float(dtype):
@@ -203,7 +207,7 @@ def compile_expression(expr: Expr, params: Sequence[Var], exact: bool = False) -
     expr = decide_index(expr) if exact else expr
     translator = ExpressionTranslator()
     names = [f"p{position}" for position in range(len(params))]
-    translator.values = {var: Value(name, not exact) for var, name in zip(params, names)}
+    translator.values = {var: PythonValue(name, not exact) for var, name in zip(params, names)}
     with translator.source.function(*names) as function:
         translator.emit(f"return {translator.value(expr).text}")
     return translator.source.load(function)

@@ -23,7 +23,7 @@ class Function:
         return f"{self.name}({', '.join(self.captured)})"
 
 
-class Source:
+class PythonWriter:
     def __init__(self) -> None:
         self.depth = 1
         self._lines: list[str] = []

@@ -44,7 +44,7 @@ from tirsched.ir import (
 from tirsched.simulator import agents, faults, registers, threads
 from tirsched.simulator.accesses import Watch
 from tirsched.simulator.accumulation import Accumulation, Operand, find_accumulation
-from tirsched.simulator.expressions import Value, binary_function
+from tirsched.simulator.expressions import PythonValue, binary_function
 from tirsched.simulator.races import LoopHistory, ThreadHistory
 from tirsched.simulator.shared_memory import SharedBuffer
 from tirsched.simulator.source import tuple_of
@@ -87,7 +87,7 @@ class Translator(TransferTranslator):
         """A function that runs the program on these very lists."""
         with self.source.function() as main:
             for var, value in scalars.items():
-                self.values[var] = Value(self.source.refer(value))
+                self.values[var] = PythonValue(self.source.refer(value))
             for buffer, contents in cells.items():
                 self.declare(buffer, "parameter", self.source.refer(contents))
             self._body(program.body)
@@ -186,7 +186,7 @@ class Translator(TransferTranslator):
     def _loop(self, loop: For) -> None:
         start, extent = self.value(loop.start), self.value(loop.extent)
         first, var, context = self.atom(start.text), self.source.fresh(), self.context
-        self.values[loop.var] = Value(var)
+        self.values[loop.var] = PythonValue(var)
         watches = context.watches
         if loop.kind in ("parallel", "vectorized"):
             description = self.source.refer(f"the {loop.kind} loop {loop.var.name}")
@@ -262,7 +262,9 @@ class Translator(TransferTranslator):
         with self.source.function(thread, rings) as routine:
             with self.within(thread=thread, rings=rings):
                 for axis in axes:
-                    self.bind(axis.var, Value(f"{thread}.axes[{self.source.refer(axis.thread)}]"))
+                    self.bind(
+                        axis.var, PythonValue(f"{thread}.axes[{self.source.refer(axis.thread)}]")
+                    )
                 self._body(body)
                 self._make_routine()
         self.values, self.storage = values, storage
@@ -344,7 +346,7 @@ class Translator(TransferTranslator):
                 self._accumulate(accumulation, places)
                 return
         variables, meaning = self._meaning(call)
-        self.values |= zip(variables, map(Value, itertools.chain(*origins)))
+        self.values |= zip(variables, map(PythonValue, itertools.chain(*origins)))
         self._body(meaning)
 
     def _accumulate(
