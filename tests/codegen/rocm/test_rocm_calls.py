@@ -191,6 +191,24 @@ def test_building_is_silent_and_restores_tvms_callbacks(capfd):
     assert ".amdhsa_code_object_version 5" in kernel.assembly
 
 
+def test_a_fatal_error_in_llvm_is_printed():
+    """LLVM is told of an older processor, which has no matrix instructions."""
+    script = """
+import sys
+sys.modules["torch"] = None
+import tirsched, tvm
+from tirsched.codegen import nodes
+generate = nodes.generate
+older = {"kind": "rocm", "mcpu": "gfx900", "mtriple": "amdgcn-amd-amdhsa-hcc"}
+nodes.generate = lambda kernels, _: generate(kernels, tvm.target.Target(older))
+sch = tirsched.library.matmul(32, 32, 32, using="mfma", arch="gfx942")
+tirsched.build(sch.program, "rocm", arch="gfx942")
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode and "Traceback" not in result.stderr
+    assert "LLVM ERROR: Cannot select" in result.stderr and "Warning" not in result.stderr
+
+
 @pytest.fixture
 def system_linkers(monkeypatch, tmp_path):
     """Leaves the system only the linkers that the test makes, which can say their version."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -29,6 +31,13 @@ _DEVICE_WARNINGS = re.compile(
     rb".*Warning: (Unable to detect ROCm version|Cannot get maximum number of threads).*\n"
 )
 _STDERR = 2
+# Waits for its input to close, which means that we have died, and then passes the log on.
+_WATCHDOG = """
+import os, re, sys
+sys.stdin.read()
+log = os.pread(int(sys.argv[1]), os.fstat(int(sys.argv[1])).st_size, 0)
+sys.stderr.buffer.write(re.sub(sys.argv[2].encode(), b"", log))
+"""
 
 
 class RocmBinary(GpuBinary):
@@ -110,7 +119,11 @@ def _callback(name: str, function: Callable[..., object]) -> Iterator[None]:
 @contextmanager
 def _without_device_warnings() -> Iterator[None]:
     """TVM complains, for each kernel, that it has no AMD GPU to ask. Other output is passed on."""
-    with tempfile.TemporaryFile() as log, open(os.dup(_STDERR), "wb") as original:
+    with (
+        tempfile.TemporaryFile() as log,
+        open(os.dup(_STDERR), "wb") as original,
+        _passed_on_if_we_die(log.fileno()),
+    ):
         os.dup2(log.fileno(), _STDERR)
         try:
             yield
@@ -118,3 +131,19 @@ def _without_device_warnings() -> Iterator[None]:
             os.dup2(original.fileno(), _STDERR)
             log.seek(0)
             original.write(_DEVICE_WARNINGS.sub(b"", log.read()))
+
+
+@contextmanager
+def _passed_on_if_we_die(log: int) -> Iterator[None]:
+    """A fatal error in LLVM ends the process without unwinding, so another must print the log."""
+    arguments = [str(log), _DEVICE_WARNINGS.pattern.decode()]
+    with subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", _WATCHDOG, *arguments],
+        stdin=subprocess.PIPE,
+        pass_fds=[log],
+        start_new_session=True,  # out of reach of Ctrl-C
+    ) as watchdog:
+        try:
+            yield
+        finally:
+            watchdog.kill()
