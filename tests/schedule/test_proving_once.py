@@ -154,18 +154,20 @@ def test_an_unchecked_step_does_not_excuse_the_one_before():
 
 
 def test_a_fault_is_not_inherited_from_a_program_that_was_never_proved():
-    def racing(sch):
+    def racing():
+        sch = skewed()
         i, j = sch.get_loops("X")
         sch.parallel(i)
         sch.split(j, [None, 2])
         sch.cache_read("X", 0, "local")
 
-    assert refusal(proved_once(racing), skewed()) == refusal(racing, skewed())
+    assert refusal(proved_once(racing)) == refusal(racing)
 
 
 def test_a_schedule_that_outlives_its_refusal_gives_nothing_away():
-    sch = skewed()
-    expected = refusal(proved_once(wrong_in_the_middle), sch)
+    kept = []
+    expected = refusal(proved_once(lambda: kept.append(wrong_in_the_middle(skewed()))))
+    (sch,) = kept
     assert refusal(lambda: sch.program) == expected
     assert refusal(lambda: copy.deepcopy(sch).program) == expected
     assert refusal(sch.unroll, sch.get_loops("X")[0]) == expected
@@ -182,7 +184,7 @@ def test_undo_does_not_go_back_to_a_wrong_program():
 
 
 @pytest.mark.parametrize("handler", ["except", "suppress", "callee"])
-def test_a_function_that_handles_a_refusal_gets_it_at_once(handler):
+def test_a_function_that_handles_a_refusal_gets_it_at_its_step(handler):
     calls = []
 
     def function():
@@ -203,13 +205,49 @@ def test_a_function_that_handles_a_refusal_gets_it_at_once(handler):
 
     sch = trial(function)
     assert [taken.name for taken in sch.trace if taken.rewrites] == ["unroll", "vectorize"]
-    assert calls == [1]
+    assert calls == [1, 1]
 
 
-def test_a_function_that_is_refused_is_not_called_again():
+def test_steps_under_a_handler_are_proved_once_if_none_is_wrong(proofs):
     calls = []
-    refusal(trial, lambda: calls.append(1) or wrong_in_the_middle(skewed()))
-    assert calls == [1]
+
+    def function():
+        calls.append(1)
+        sch = independent()
+        with suppress(ScheduleError):
+            wrong_in_the_middle(sch)
+            sch.cache_read("X", 0, "local")
+        return sch
+
+    trial(function)
+    assert (len(calls), len(proofs)) == (1, 1)
+
+
+@pytest.mark.parametrize("caught", [ScheduleError, BaseException])
+def test_a_handler_is_not_given_the_refusal_of_a_step_outside_it(caught):
+    def function():
+        sch = skewed()
+        exchange(sch)
+        with suppress(caught):
+            sch.program.script()
+        with suppress(caught):
+            exchange(sch)
+        return sch
+
+    assert refusal(trial, function) == refusal(exchange, skewed())
+
+
+def test_a_loop_that_only_a_refusal_ends_does_end():
+    def function():
+        sch = skewed()
+        i, _ = sch.get_loops("X")
+        with suppress(IllegalSchedule):
+            for _ in range(1000):
+                sch.parallel(i)
+            pytest.fail("no step was refused")
+        return sch
+
+    assert not any(taken.rewrites for taken in trial(function).trace)
 
 
 def test_a_later_proposal_is_taken_if_the_first_is_wrong_and_warnings_come_once():

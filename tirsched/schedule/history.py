@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from inspect import currentframe
-from itertools import islice, takewhile
+from itertools import takewhile
 from traceback import walk_stack
 from typing import Any, TypeAlias
 
@@ -96,16 +96,13 @@ def advance(
     def proposals() -> Proposals:
         return map(_as_printed, rewrite())
 
-    def alternatives() -> Iterable[ir.Program]:
-        return (proposal.program for proposal in islice(proposals(), 1, None))
-
     def refusal(fault: Fault) -> ScheduleError:
         return fault.error(str(step), advice(fault))
 
     run = None if step.unchecked else deferring_run()
     if run and (guess := _guess(state, step, proposals)):
-        due = Obligation(state.program, guess.program, alternatives, refusal, state.obligation)
-        run.obligations.append(due)
+        due = Obligation(state.program, guess.program, refusal, state.obligation)
+        run.defer(due)
         return State(guess.program, _with_result(step, guess), state, due)
     state.prove()
     refused: Proposal | None = None

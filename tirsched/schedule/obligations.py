@@ -1,22 +1,19 @@
 """Proofs that are put off, so that a run of steps is proved once, at its end.
 
 A program is held to its reference and not to its predecessor, so one proof of the last program
-stands for the whole run. Meanwhile each step takes its primitive's first proposal. The steps are
-proved one by one only to explain a failure. A program on the way keeps its obligation, which must
-be discharged before anyone is given that program.
+stands for the whole run. Meanwhile each step takes its primitive's first proposal. If the proof
+fails, the run is abandoned and made again with a proof at each step, so that a refusal is raised
+where it belongs. A program on the way keeps its obligation, which must be discharged before anyone
+is given that program.
 """
 
 from __future__ import annotations
 
-import dis
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from inspect import currentframe
-from traceback import walk_stack
-from types import FrameType
 from typing import ParamSpec, TypeVar
 
 from tirsched import ir
@@ -28,6 +25,8 @@ from tirsched.primitives.matching.tensorized import require_intrinsics
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_MOST_UNPROVED_STEPS = 256  # so that a loop which only a refusal would end does end
 
 
 def judge(before: ir.Program, after: ir.Program) -> Fault | None:
@@ -57,7 +56,6 @@ class Obligation:
 
     before: ir.Program
     after: ir.Program
-    alternatives: Callable[[], Iterable[ir.Program]]  # the primitive's other proposals
     refusal: Callable[[Fault], ScheduleError]
     earlier: Obligation | None
     context: str = ""  # ends the refusal's message
@@ -65,9 +63,13 @@ class Obligation:
 
     def discharge(self) -> None:
         """Proves `after`, or raises the refusal of the first step that is wrong."""
-        if not self.try_discharge():
-            for obligation in self._outstanding():
-                obligation.discharge_alone()
+        if self.try_discharge():
+            return
+        if (run := _run.get()) and self in run.obligations:
+            run.has_failed = True
+            raise _Abandoned
+        for obligation in self._outstanding():
+            obligation._discharge_alone()
 
     @deep_recursion
     def try_discharge(self) -> bool:
@@ -80,20 +82,13 @@ class Obligation:
         return self.is_discharged
 
     @deep_recursion
-    def discharge_alone(self) -> None:
+    def _discharge_alone(self) -> None:
         """Proves this step, once `before` is proved."""
-        if not self.is_discharged and (fault := judge(self.before, self.after)):
-            if (run := _run.get()) and self in run.obligations and self._has_right_alternative():
-                raise _WrongGuess
+        if fault := judge(self.before, self.after):
             error = self.refusal(fault)
             error.args = (error.args[0] + self.context,)
             raise error from None
         self.is_discharged = True
-
-    def _has_right_alternative(self) -> bool:
-        with suppress(ScheduleError):
-            return any(is_proved(self.before, other) for other in self.alternatives())
-        return False
 
     def _outstanding(self) -> list[Obligation]:
         """Those since the last program that was proved, in order."""
@@ -113,8 +108,8 @@ class Obligation:
         return self
 
 
-class _WrongGuess(BaseException):
-    """A step should have taken another proposal. It must pass through the user's handlers."""
+class _Abandoned(BaseException):
+    """A run has taken a wrong step. This must pass through the user's handlers."""
 
 
 @dataclass
@@ -123,8 +118,14 @@ class Run:
 
     defers: bool = True
     obligations: list[Obligation] = field(default_factory=list)  # in the order of their steps
+    has_failed: bool = False  # known even if a bare `except` has swallowed `_Abandoned`
     warned: list[str] = field(default_factory=list)
     muted: list[str] = field(default_factory=list)  # what an abandoned call has warned of
+
+    def defer(self, obligation: Obligation) -> None:
+        self.obligations.append(obligation)
+        if len(self.obligations) % _MOST_UNPROVED_STEPS == 0:
+            self._prove()
 
     def call(self, function: Callable[[], R]) -> R:
         token = _run.set(self)
@@ -132,20 +133,21 @@ class Run:
             try:
                 result = function()
             except Exception:
-                self._explain()  # a wrong step would have stopped the function before this did
+                self._prove()  # a wrong step would have stopped the function before this did
                 raise
-            continued = {obligation.earlier for obligation in self.obligations}
-            if not all(last.try_discharge() for last in self.obligations if last not in continued):
-                self._explain()
+            self._prove()
             return result
         finally:
             _run.reset(token)
 
-    def _explain(self) -> None:
+    def _prove(self) -> None:
+        """Proves each program from which no step has gone on."""
+        if self.has_failed:
+            raise _Abandoned
+        continued = {obligation.earlier for obligation in self.obligations}
         for obligation in self.obligations:
-            if obligation.earlier:
-                obligation.earlier.discharge()
-            obligation.discharge_alone()
+            if obligation not in continued:
+                obligation.discharge()
 
 
 _run: ContextVar[Run | None] = ContextVar("run", default=None)
@@ -154,14 +156,14 @@ _run: ContextVar[Run | None] = ContextVar("run", default=None)
 def proved_once(function: Callable[P, R]) -> Callable[P, R]:
     """Puts off the proofs of a function's steps until it ends.
 
-    It is called again, with a proof at each step, only if a primitive's first proposal was wrong
-    and a later one right.
+    If they fail, it is called again with a proof at each step. Then it can catch a refusal, and a
+    primitive can fall back on a later proposal.
     """
 
     @functools.wraps(function)
     def deferring(*args: P.args, **kwargs: P.kwargs) -> R:
         run, call = Run(), functools.partial(function, *args, **kwargs)
-        with suppress(_WrongGuess):
+        with suppress(_Abandoned):
             return run.call(call)
         return Run(defers=False, muted=run.warned).call(call)
 
@@ -181,19 +183,4 @@ def is_news(warning: str) -> bool:
 def deferring_run() -> Run | None:
     """The run that a step's obligation goes to. None if the step must be proved at once."""
     run = _run.get()
-    if not run or not run.defers:
-        return None
-    for frame, _ in walk_stack(currentframe()):
-        if frame.f_code is Run.call.__code__:
-            return run
-        if _may_catch(frame):
-            break
-    return None
-
-
-def _may_catch(frame: FrameType) -> bool:
-    """Whether the user's code is in a `try` or a `with`, and so might act on a refusal."""
-    if frame.f_globals.get("__name__", "").startswith("tirsched."):
-        return False
-    handlers = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
-    return any(handler.start <= frame.f_lasti < handler.end for handler in handlers)
+    return run if run and run.defers and not run.has_failed else None
