@@ -76,6 +76,23 @@ def test_cells_that_are_misaligned_or_not_consecutive(source):
     assert forced(f"X[b, c] = {source}") == {"alignment"}
 
 
+@pytest.mark.parametrize(
+    "sources, expected",
+    [
+        ("A[b, c], B[b, c + 4]", set()),
+        ("A[b, c + 1], B[b, c]", {"alignment"}),
+        ("A[b, c], B[b, c + 1]", {"alignment"}),
+        ("A[b, c], B[I[b] % 2, c]", {"contract"}),
+    ],
+)
+def test_both_sources_of_a_choice_count(sources, expected):
+    assert forced(f"X[b, c] = T.if_then_else(I[t] > 0, {sources})") == expected
+
+
+def test_a_choice_that_differs_by_lane_is_no_instruction():
+    assert forced("X[b, c] = T.if_then_else(I[c] > 0, A[b, c], B[b, c])") == {"contract"}
+
+
 def test_a_target_that_is_not_consecutive():
     assert forced("X[b, t * 4 + 3 - v] = A[b, c]") == {"alignment"}
 

@@ -30,11 +30,12 @@ def vectors(placed):
             store, lanes = stmt, 1
         else:
             continue
-        source = ir.loads(getattr(store.value, "then", store.value))[0]
+        arms = ir.operands(store.value)[1:] if isinstance(store.value, ir.Select) else [store.value]
+        sources = [place(ir.loads(arm)[0].buffer) for arm in arms if ir.loads(arm)]
         arrow = "~>" if store.is_async else ">"
-        padded = "?" if isinstance(store.value, ir.Select) else ""
+        padded = "?" if len(sources) < len(arms) else ""
         size = lanes * ir.dtypes.itemsize(store.buffer.dtype)
-        found.append(f"{place(source.buffer)}{padded}{arrow}{place(store.buffer)} {size}")
+        found.append(f"{'|'.join(sources)}{padded}{arrow}{place(store.buffer)} {size}")
     return found
 
 
@@ -54,6 +55,7 @@ def simulated(placed):
 
 
 PADDED = "T.if_then_else(b > 0, A[b - 1, c], T.float32(2))"
+EITHER = "T.if_then_else(I[t] > 0, A[b, c], B[b, c])"
 SUM = ["X>r 16", "A>r 16", "r>X 16"]
 SEGMENT = "for r in range(I[b] % 2, 2 + I[t] % 2)"
 LOOPS = {
@@ -71,12 +73,36 @@ LOOPS = {
         ["A?>r 16", "r>X 16"],
     ),
     "either": (
-        kernel("X[b, c] = T.if_then_else(b > 0, A[b - 1, c], B[b, c])"),
+        kernel("X[b, c] = T.if_then_else(b > 0, A[b - 1, c] + 1.0, B[b, c])"),
         ["A>r 16", "B>r 16", "r>X 16"],
     ),
-    "either, by data": (
-        kernel("X[b, c] = T.if_then_else(I[t] > 0, A[b, c], B[b, c])"),
-        ["r>X 16"],
+    "either, by data": (kernel(f"X[b, c] = {EITHER}"), ["A|B>X 16"]),
+    "either, then more": (kernel(f"X[b, c] = {EITHER} + 1.0"), ["A|B>r 16", "r>X 16"]),
+    "either, in bounds by data": (
+        kernel("X[b, c] = T.if_then_else(I[t] > 1000000, A[b + 2, c], B[b, c])"),
+        ["A|B>X 16"],
+    ),
+    "either, with a gap": (
+        kernel("X[b, c] = T.if_then_else(I[t] > 0, A[b, c], B[b, 2 * c])"),
+        ["A>r 16", "r>X 16"],
+    ),
+    "either, by each lane's data": (
+        kernel("X[b, c] = T.if_then_else(I[c] > 0, A[b, c], B[b, c])"),
+        ["I>r 16", "A>r 16", "B>r 16", "r>X 16"],
+    ),
+    "loaded early under the affine part of a test": (
+        kernel("X[b, c] = T.if_then_else(b > 0 and I[c] > 0, -A[b - 1, c], B[b, c])"),
+        ["I>r 16", "A>r 16", "B>r 16", "r>X 16"],
+    ),
+    "not loaded early where data keeps it in bounds": (
+        kernel("X[b, c] = T.if_then_else(I[c] > 1000000, A[b + 2, c], B[b, c])"),
+        [],
+    ),
+    "nor under a guard": (
+        kernel(
+            "X[b, c] = T.if_then_else(I[c] > 1000000, A[b + 2, c], B[b, c])", around="if I[t] > 0"
+        ),
+        ["I>r 16", "B>r 16", "r>X 16"],
     ),
     "rounded in pairs": (
         kernel("X[b, c] = T.bfloat16(T.float32(A[b, c]) * 0.3)", 8, "bfloat16"),
@@ -104,10 +130,25 @@ LOOPS = {
         kernel("X[b, c] += T.Select(I[t] > 0, A[r, c], B[b, c])", around=SEGMENT),
         [],
     ),
-    "branches by data": (kernel("if I[t] > 0:\n X[b, c] = A[b, c]\nelse:\n X[b, c] = B[b, c]"), []),
+    "branches by data": (
+        kernel("if I[t] > 0:\n X[b, c] = A[b, c]\nelse:\n X[b, c] = B[b, c]"),
+        ["A|B>X 16"],
+    ),
+    "branches that compute": (
+        kernel("if I[t] > 0:\n X[b, c] = -A[b, c]\nelse:\n X[b, c] = B[b, c] * 2.0"),
+        ["A>r 16", "B>r 16", "r>X 16"],
+    ),
+    "branches to different cells": (
+        kernel("if I[t] > 0:\n X[b, c] = -A[b, c]\nelse:\n Y[b, c] = B[b, c]"),
+        ["A>r 16", "r>X 16", "B>Y 16"],
+    ),
+    "branches of two stores": (
+        kernel("if I[t] > 0:\n X[b, c] = A[b, c]\n Y[b, c] = B[b, c]\nelse:\n X[b, c] = B[b, c]"),
+        ["A>X 16", "B>Y 16", "B>X 16"],
+    ),
     "ragged": (kernel("if c < 13:\n X[b, c] = A[b, c]"), ["A>X 16"]),
 }
-ON_THE_HOST = ("in parts", "padded", "rounded in pairs", "reduction")
+ON_THE_HOST = ("in parts", "padded", "rounded in pairs", "reduction", "either, by data")
 
 
 @pytest.mark.parametrize("name", LOOPS)
@@ -261,6 +302,7 @@ KERNELS = {
     "layernorm": lambda: library.layernorm(8, 1024).program,
     "mma": lambda: library.matmul(128, 128, 128, using="mma").program,
     "ragged fetch": lambda: padded_fetch("float32", 4, 101)[1],
+    "either": lambda: tirsched.parse(LOOPS["either, then more"][0]),
     "padded": lambda: tirsched.parse(LOOPS["padded"][0]),
 }
 
@@ -275,8 +317,8 @@ def test_the_code_has_exactly_the_placed_vectors(name):
         placed[kind, "?" in ends, int(size)] += 1
     source = tirsched.build(scheduled, "cuda", arch="sm_80").source
     code, printed = source[source.index('extern "C" __global__') :], Counter()
-    for function, word in re.findall(r"tirsched_(copy|load_or_pad)<(.*?)>", code):
-        printed["copy", function != "copy", WORDS[word]] += 1
+    for function, word in re.findall(r"tirsched_(copy|copy_either|load_or_pad)<(.*?)>", code):
+        printed["copy", function == "load_or_pad", WORDS[word]] += 1
     for size, or_zero in re.findall(r"tirsched_fetch_(\d+)(_or_zero)?", code):
         printed["fetch", bool(or_zero), int(size)] += 1
     printed["round", False, 4] += code.count("tirsched_round_")

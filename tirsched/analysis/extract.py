@@ -207,14 +207,14 @@ def _branch(scope: Scope, branch: ir.If) -> tuple[Item, ...]:
         other = scopes.assume(scope, ir.negate(condition))
     except NotAffine:
         tests, inside, test = _evaluate(scope, condition, branch.location)
-        if merged := _as_one_store(test, branch):
+        if merged := as_one_store(test, branch):
             return *tests, Site(branch, scope, inside), *_store(inside, merged)
         inside, other = _guarded(inside, test), _guarded(inside, ir.negate(test))
     found = extract(inside, branch.body)[0] + extract(other, branch.otherwise)[0]
     return *tests, Site(branch, scope, inside), *found
 
 
-def _as_one_store(test: ir.Var, branch: ir.If) -> ir.Store | None:
+def as_one_store(test: ir.Expr, branch: ir.If) -> ir.Store | None:
     """If both branches store to one cell, the cell is sure to be written."""
     match branch.body, branch.otherwise:
         case (ir.Store() as a,), (ir.Store() as b,):

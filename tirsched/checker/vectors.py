@@ -41,7 +41,7 @@ def _instruction_faults(site: Site, loop: ir.For, target: Target | None) -> Iter
         summary = f"the vectorized loop {loop.var.name} is no instruction of {target or 'CUDA'}"
         yield Fault("contract", summary, location=location)
         return
-    for end in (instruction.target, instruction.source):
+    for end in instruction.ends:
         is_whole = is_in_vectors(site.inside, end, loop.var, instruction.lanes)
         if not is_whole or layout.alignment(end.buffer) % instruction.size(end):
             summary = f"a vector access to {end.buffer.name} may be misaligned, or have gaps"

@@ -2,7 +2,7 @@
 
 In a placed CUDA kernel a vectorized loop is one instruction, and so is an asynchronous store
 outside such a loop. Its body is one store, which means what it says. The lanes' cells must be
-consecutive, and aligned to their total size, on both sides.
+consecutive, and aligned to their total size, at each end.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _PAIRS = {"float16": "f16x2", "bfloat16": "bf16x2"}
 
 @dataclass(frozen=True)
 class Form:
-    """The function `name` takes the addresses of the target and the source, and then `operands`."""
+    """The function `name` takes the addresses of the target and the sources, then `operands`."""
 
     name: str
     sizes: tuple[int, ...]  # of what it writes, in bytes
@@ -65,6 +65,21 @@ __device__ __forceinline__ void tirsched_load_or_pad(
   for (int lane = 0; lane < sizeof(Word) / sizeof(Cell); ++lane) to[lane] = padding;
   asm volatile("" : "+r"(is_there));
   if (is_there) *reinterpret_cast<Word*>(to) = *static_cast<const Word*>(from);
+}}
+""",
+)
+
+EITHER = Form(
+    "tirsched_copy_either<{word}>",
+    sizes=(2, 4, 8, 16),
+    sources=MEMORY,
+    targets=(*MEMORY, "registers"),
+    operands=1,
+    text="""\
+template <typename Word>
+__device__ __forceinline__ void tirsched_copy_either(
+    void* to, const void* first, const void* second, bool is_first) {{
+  *static_cast<Word*>(to) = *static_cast<const Word*>(is_first ? first : second);
 }}
 """,
 )
@@ -119,14 +134,18 @@ __device__ __forceinline__ void tirsched_round_{pair}(void* to, const float* fro
 
 
 class Instruction(NamedTuple):
-    """Both addresses are worked out whatever the condition. The source is read only if it holds."""
+    """Every address is worked out whatever the condition. Only a source that it picks is read."""
 
     form: Form
     lane: ir.Var | None
     lanes: int
     target: ir.Load
-    source: ir.Load
+    sources: tuple[ir.Load, ...]
     operands: tuple[ir.Expr, ...]
+
+    @property
+    def ends(self) -> tuple[ir.Load, ...]:
+        return self.target, *self.sources
 
     def size(self, end: ir.Load) -> int:
         """The bytes at one end, which are also its alignment."""
@@ -182,31 +201,33 @@ def instruction_of(stmt: ir.Stmt, target: Target | None) -> Instruction | None:
             return None
     if not (found := _form_of(store, target)):
         return None
-    form, source = found
+    form, sources = found
     operands = ir.operands(store.value)[::2][: form.operands]  # of a `Select`, less the source
-    instruction = Instruction(form, lane, lanes, store.target, source, operands)
+    instruction = Instruction(form, lane, lanes, store.target, sources, operands)
     fits = (
         _has(target, form)
         and instruction.size(store.target) in form.sizes
-        and space_of(source.buffer) in form.sources
+        and all(space_of(source.buffer) in form.sources for source in sources)
         and space_of(store.buffer) in form.targets
         and lane not in ir.variables(*operands)
-        # A load in the source's address would be made even where the condition fails.
-        and not (operands and ir.loads(*source.indices))
+        # A load in a source's address would be made even where the condition fails.
+        and not (operands and any(ir.loads(*source.indices) for source in sources))
     )
     return instruction if fits else None
 
 
-def _form_of(store: ir.Store, target: Target | None) -> tuple[Form, ir.Load] | None:
-    """The form that a store's value has, and its source."""
+def _form_of(store: ir.Store, target: Target | None) -> tuple[Form, tuple[ir.Load, ...]] | None:
+    """The form that a store's value has, and its sources."""
     match store.value:
         case ir.Load() as source:
-            return FETCH if store.is_async else COPY, source
+            return FETCH if store.is_async else COPY, (source,)
+        case ir.Select(_, ir.Load() as first, ir.Load() as second, eager=False):
+            return None if store.is_async else (EITHER, (first, second))
         case ir.Select(_, ir.Load() as source, ir.Const(value=padding), eager=False):
             if not store.is_async:
-                return PADDED_LOAD, source
+                return PADDED_LOAD, (source,)
             is_zero_bits = padding == 0 and math.copysign(1, padding) > 0
-            return (FETCH_OR_ZERO, source) if is_zero_bits else None
+            return (FETCH_OR_ZERO, (source,)) if is_zero_bits else None
         case ir.Cast(value=ir.Load() as source) as cast if not store.is_async:
-            return (ROUND_PAIR, source) if can_round_pairs(cast, target) else None
+            return (ROUND_PAIR, (source,)) if can_round_pairs(cast, target) else None
     return None

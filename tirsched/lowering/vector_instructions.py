@@ -7,12 +7,13 @@ vectorized alike. Whatever the last proof could not follow stays in plain lanes.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Model, Site
+from tirsched.analysis.extract import as_one_store
 from tirsched.checker.bounds import is_assumed
 from tirsched.checker.conflicts import Pair, by_buffer, conflicting_pairs, unequal
 from tirsched.checker.vectors import is_in_vectors
@@ -64,9 +65,10 @@ class Selector:
         outer, self._code = self._code, []
         for position, stmt in enumerate(body):
             self._scope = self._model.site(stmt).outside
-            own = ir.map_own_exprs(stmt, lambda expr: ir.substitute_expr(expr, self._named))
+            own = self._merged(stmt) or stmt
+            own = ir.map_own_exprs(own, lambda expr: ir.substitute_expr(expr, self._named))
             if isinstance(own, ir.Store):
-                self._store(own, stmt in self._updates)
+                self._store(own, any(part in self._updates for part in ir.walk(stmt)))
             elif not isinstance(own, ir.Let):
                 if self._is_uniform(own):
                     self._code.append(ir.map_children(own, self._distributed))
@@ -83,12 +85,15 @@ class Selector:
         inner, self._code = self._code, outer
         return tuple(inner)
 
+    def _merged(self, stmt: ir.Stmt) -> ir.Store | None:
+        """Where data picks between two stores to a cell, the proof takes them for one."""
+        if not isinstance(stmt, ir.If) or self._is_affine(stmt.condition):
+            return None
+        return as_one_store(stmt.condition, stmt)
+
     def _is_uniform(self, stmt: ir.Stmt) -> bool:
         """Whether a loop or a branch can go outside the lanes."""
-        if not isinstance(stmt, ir.For | ir.If) or self._varies(*ir.expressions(stmt)):
-            return False
-        # Where data picks the branch, the proof takes a store in each for one that always happens.
-        return isinstance(stmt, ir.For) or not stmt.otherwise or self._is_affine(stmt.condition)
+        return isinstance(stmt, ir.For | ir.If) and not self._varies(*ir.expressions(stmt))
 
     @property
     def _may_stage(self) -> bool:
@@ -115,6 +120,29 @@ class Selector:
 
     def _is_stageable(self, load: ir.Load) -> bool:
         return load.dtype not in _NEVER_UNPACKED and self._is_wide(load)
+
+    def _early_guard(self, load: ir.Load, conditions: Sequence[ir.Expr]) -> ir.Expr | None:
+        """A test, the same in every lane, under which to make a load ahead of its uses.
+
+        The proof cannot follow a load under a test of data to a use under another. So such tests
+        are dropped, for a parameter's cells that are in bounds whatever those say.
+        """
+        tests = [ir.conjuncts(condition) for condition in conditions]
+        kept = [list(filter(self._is_affine, each)) for each in tests]
+        guard = ir.any_of(map(ir.all_of, kept))
+        if self._varies(guard):
+            return None
+        if kept == tests or ir.TRUE in conditions:
+            return guard
+        if load.buffer not in self._model.params:
+            return None
+        ends = zip(load.indices, load.buffer.shape)
+        beyond = (ir.any_of((ir.index_op("<", i, 0), ir.index_op(">=", i, n))) for i, n in ends)
+        try:
+            strays, _ = self._scope.truth(ir.all_of((guard, ir.any_of(beyond))))
+        except NotAffine:
+            return None
+        return None if poly.intersect(self._scope.domain, strays) else guard
 
     def _registers(self, name: str, dtype: str) -> ir.Load:
         """A new cell for each lane."""
@@ -151,10 +179,9 @@ class Selector:
         found = self._instruction(store, self._width(store.buffer.dtype))
         if not found or found.form is vectors.ROUND_PAIR:
             return False
-        ends = found.target, found.source
-        reads, writes = (vectors.space_of(end.buffer) in vectors.MEMORY for end in ends[::-1])
-        is_unpacked = not writes and found.source.dtype in _NEVER_UNPACKED
-        if not (reads or writes) or is_unpacked or not all(map(self._is_whole, ends)):
+        writes, *reads = (vectors.space_of(end.buffer) in vectors.MEMORY for end in found.ends)
+        is_unpacked = not writes and store.buffer.dtype in _NEVER_UNPACKED
+        if not (writes or any(reads)) or is_unpacked or not all(map(self._is_whole, found.ends)):
             return False
         self._code.append(self._in_vectors(store))
         return True
@@ -207,26 +234,28 @@ class Selector:
             self._code.append(copy if guard == ir.TRUE else ir.If(guard, (copy,)))
             return cell
 
-        def padded(expr: ir.Expr) -> ir.Expr:
-            """Settles `load if test else constant` once for all lanes, ahead of the arithmetic."""
+        def chosen(expr: ir.Expr) -> ir.Expr:
+            """Settles a choice of a load once for all lanes, ahead of the arithmetic."""
             match expr:
-                case ir.Select(test, ir.Load() as load, ir.Const(), eager=False):
-                    if not self._varies(test) and self._is_stageable(load):
+                case ir.Select(test, ir.Load() as load, other, eager=False):
+                    is_plain = isinstance(other, ir.Const) or (
+                        isinstance(other, ir.Load) and self._is_stageable(other)
+                    )
+                    if is_plain and not self._varies(test) and self._is_stageable(load):
                         return stage(load, expr)
                 case ir.Binary() | ir.Cast() if getattr(expr, "op", None) not in LOGICAL:
-                    return ir.with_operands(expr, tuple(map(padded, ir.operands(expr))))
+                    return ir.with_operands(expr, tuple(map(chosen, ir.operands(expr))))
             return expr
 
-        value = padded(store.value)
+        value = chosen(store.value)
         guards: dict[ir.Load, list[ir.Expr]] = {}
         for load, guard in _guarded_loads(value):
             guards.setdefault(load, []).append(guard)
         staged = {}
         for load, conditions in guards.items():
-            guard = ir.any_of(conditions)
-            is_settled = not self._varies(guard) and self._is_affine(guard)
-            if is_settled and load.buffer is not pinned and self._is_stageable(load):
-                staged[load] = stage(load, load, guard)
+            is_free = load.buffer is not pinned and self._is_stageable(load)
+            if is_free and (early := self._early_guard(load, conditions)):
+                staged[load] = stage(load, load, early)
         value = ir.map_expr(value, lambda e: staged.get(e, e) if isinstance(e, ir.Load) else e)
         return value, staged
 

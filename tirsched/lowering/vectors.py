@@ -156,9 +156,7 @@ def with_aligned_vectors(
     trials = (selected(*choice) for choice in bold)
     body = next((body for body in trials if _is_proved(program, body)), None) or selected(*safe)
     instructions = filter(None, (hardware.instruction_of(s, target) for s in ir.walk(*body)))
-    return body, _greatest(
-        (x.buffer, i.size(x)) for i in instructions for x in (i.target, i.source)
-    )
+    return body, _greatest((x.buffer, i.size(x)) for i in instructions for x in i.ends)
 
 
 def _greatest(needs: Iterable[tuple[ir.Buffer, int]]) -> dict[ir.Buffer, int]:

@@ -16,6 +16,5 @@ def emit(emitter: Emitter, stmt: ir.For | ir.Store) -> None:
         emitter.statement(ir.Let(instruction.lane, ir.integer(0, instruction.lane.dtype)))
     function, definition = instruction.cuda()
     emitter.helper(definition)
-    ends = instruction.target, instruction.source
-    addresses = [emitter.address(end.buffer, end.indices, end.offset) for end in ends]
+    addresses = [emitter.address(end.buffer, end.indices, end.offset) for end in instruction.ends]
     emitter.code.add(emitter.call(function, *addresses, *map(emitter.value, instruction.operands)))
