@@ -16,6 +16,7 @@ from tirsched.checker.vectors import wide_accesses
 from tirsched.errors import Undecided
 from tirsched.hardware import vectors as hardware
 from tirsched.hardware.target import Target
+from tirsched.lowering import padded_loads
 from tirsched.lowering.narrow import expanded
 from tirsched.lowering.vector_instructions import Selector
 from tirsched.polyhedra import NotAffine, Simplifier
@@ -155,6 +156,9 @@ def with_aligned_vectors(
     *bold, safe = product(*((True, False) if x else (False,) for x in (updates, is_guarded)))
     trials = (selected(*choice) for choice in bold)
     body = next((body for body in trials if _is_proved(program, body)), None) or selected(*safe)
+    shorter = padded_loads.hoisted(body, target)
+    if shorter is not body and program.reference and _is_proved(program, shorter):
+        body = shorter
     instructions = filter(None, (hardware.instruction_of(s, target) for s in ir.walk(*body)))
     return body, _greatest((x.buffer, i.size(x)) for i in instructions for x in i.ends)
 
