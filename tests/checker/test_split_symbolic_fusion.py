@@ -1,9 +1,14 @@
 """Fusing loops of symbolic extents and splitting the result, as elementwise GPU kernels do."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import tirsched
+from tirsched import ir
+from tirsched.analysis.scope import root_scope
+from tirsched.analysis.unsplit import unsplit
 
 TEXT = """
 @T.prim_func
@@ -63,3 +68,40 @@ def test_the_pieces_must_stop_at_the_end():
 
 def test_a_piece_of_one_iteration():
     assert_right(tirsched.build(pieces("X", [None, 1, 3])[0].program))
+
+
+@pytest.mark.parametrize(
+    "first, piece, second",
+    [(8, 1, [None, 3]), (8, 1, [3, None]), (2, 1, [3, None]), (4, 0, [None, 3])],
+)
+def test_a_second_split_that_is_uneven(first, piece, second):
+    sch, loops = pieces("X", [None, first])
+    sch.split(loops[piece], second)
+    assert_right(tirsched.build(sch.program))
+
+
+def test_a_second_uneven_split_on_a_grid():
+    sch, (block, rest) = pieces("X", [None, 100])
+    thread, _ = sch.split(rest, [32, None])
+    sch.bind(block, "blockIdx.x")
+    sch.bind(thread, "threadIdx.x")
+    assert tirsched.check(sch.program, "cuda") == []
+    assert_right(lambda x, y: tirsched.simulate(sch.program, x, y))
+
+
+@pytest.mark.parametrize("extent, limit, is_right", [(3, 8, True), (3, 9, False), (2, 8, False)])
+def test_the_pieces_must_reach_each_iteration_once(extent, limit, is_right):
+    sch, (_, inner) = pieces("X", [None, 8])
+    sch.split(inner, [None, 3])
+
+    def tampered(stmt):
+        if isinstance(stmt, ir.For) and stmt.var.name.endswith("_1_0"):
+            return replace(stmt, extent=ir.integer(extent))
+        if isinstance(stmt, ir.Block):
+            end, own = ir.conjuncts(stmt.guard)
+            return replace(stmt, guard=ir.all_of([end, ir.index_op("<", own.a, limit)]))
+        return stmt
+
+    program = replace(sch.program, body=ir.map_stmts(sch.program.body, tampered))
+    nest = program.body[-1]
+    assert bool(unsplit(root_scope(program.params), nest)) == is_right

@@ -194,7 +194,8 @@ def _unsplit(scope: Scope, stmt: ir.For | ir.Launch, whole: Unsplit) -> tuple[It
         inside = replace(inside, launch=replace(stmt, body=()), launch_depth=len(inside.loops))
     items = extract(inside, whole.body)[0]
     statements = tuple(item for item in items if isinstance(item, Statement))
-    return *(Site(node, scope, inside, statements) for node in nodes), *items
+    guards = (Site(guard, inside, inside, statements) for guard in whole.guards)
+    return *(Site(node, scope, inside, statements) for node in nodes), *guards, *items
 
 
 def _branch(scope: Scope, branch: ir.If) -> tuple[Item, ...]:

@@ -112,20 +112,35 @@ class Scope:
         """`expr` over the loops that stand for those whose extent is a product of symbols."""
         if not self.merged and not self.fused:
             return expr
-        if self.is_within_merged(expr):
+        if any(self._holds_throughout(merged, expr) for merged in self.merged):
             return ir.TRUE
         for merged in self.merged:
             expr = merged.restated(expr)
         return delinearised(expr, self.fused, self.env) if self.fused else expr
 
-    def is_within_merged(self, test: ir.Expr) -> bool:
+    def is_end_of(self, merged: Merged, test: ir.Expr) -> bool:
         """Whether a condition says that split loops have not run past their end."""
-        for merged in self.merged if isinstance(test, ir.Binary) and test.op == "<" else ():
+        if isinstance(test, ir.Binary) and test.op == "<":
             index, limit = map(merged.restated, ir.operands(test))
             with suppress(NotAffine):
-                if index is merged.var and self.cases(limit) == self.cases(merged.extent):
-                    return True
+                return index is merged.var and self.cases(limit) == self.cases(merged.extent)
         return False
+
+    def _holds_throughout(self, merged: Merged, test: ir.Expr) -> bool:
+        """Whether a split's guard follows from `0 <= var < extent`, for the loop of its pieces."""
+        if self.is_end_of(merged, test):
+            return True
+        is_limit = isinstance(test, ir.Binary) and test.op == "<"
+        if not is_limit or merged.pieces.keys().isdisjoint(ir.variables(test)):
+            return False
+        free = poly.everywhere(Dim(merged.var.name, 0, INFINITY).value)
+        plain = replace(self, env={**self.env, merged.var: free}, merged=(), fused={})
+        try:
+            fails = plain.truth(merged.restated(test))[1]
+            within = plain.truth(ir.index_op("<", merged.var, merged.extent))[0]
+        except NotAffine:
+            return False
+        return not poly.intersect(fails, within)
 
     def _with_products(self, expr: ir.Expr) -> tuple[ir.Expr, poly.Environment]:
         parameters = root_scope(self.params).env

@@ -114,6 +114,8 @@ class _Comparison:
             rank = ir.index_op("+", ir.index_op("*", rank, loop.extent), loop.var)
             inside = _entered(inside, loop)
         if not _holds(inside, within := ir.index_op("<", rank, size)):
+            # A constant would become a variable, and the last proof might not follow its products.
+            _require(ir.constant_value(size) != 1)
             limit = ir.all_of((limit, within))
         values: dict[ir.Var, ir.Expr] = {}
         for loop in reversed(old):

@@ -34,12 +34,18 @@ def split(
     for part in parts[1:]:
         index = ir.index_op("+", ir.index_op("*", index, part.extent), part.var)
         covered = ir.index_op("*", covered, part.extent)
-    body = ir.substitute(loop.body, {loop.var: ir.index_op("+", index, loop.start)})
     surplus = edit.simplifier(program, above).bounds(ir.index_op("-", covered, loop.extent))
-    if surplus != (0, 0) and not disable_predication:
-        body = edit.guarded(body, ir.index_op("<", index, loop.extent))
+    is_guarded = surplus != (0, 0) and not disable_predication
     located = [replace(part, location=loop.location) for part in parts]
-    yield Proposal(edit.replaced(program, loop, *_tidy(program, above, located, body)), parts)
+    values = [ir.index_op("+", index, loop.start)]
+    if is_guarded and ir.constant_value(loop.extent) == 1:
+        # `k * k` is affine only while k stays a constant.
+        values.append(ir.as_type(loop.start, loop.var.dtype))
+    for value in values:
+        body = ir.substitute(loop.body, {loop.var: value})
+        if is_guarded:
+            body = edit.guarded(body, ir.index_op("<", index, loop.extent))
+        yield Proposal(edit.replaced(program, loop, *_tidy(program, above, located, body)), parts)
 
 
 def _extents(loop: ir.For, factors: Sequence[int | None]) -> list[ir.Expr]:
