@@ -64,12 +64,7 @@ def _faults(program: Program, target: Target | None) -> Iterator[Fault]:
     if target:
         yield from unhonoured(program)
         if not any(fault.is_fatal for fault in faults):
-            placement = lowering.lower(program, target)
-            yield from (
-                explained(f, placement.program)
-                for f in placement.faults()
-                if f.is_fatal or f.kind == "overflow"
-            )
+            yield from lowering.faults_once_placed(program, target)
 
 
 @deep_recursion

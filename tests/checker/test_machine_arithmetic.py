@@ -110,7 +110,7 @@ def f(C: T.Buffer((4,), "int64")):
 
 
 def test_no_requirement_can_be_dropped_or_checked_too_late():
-    placement = placed(tirsched.parse(PROGRAM.script().replace("(s +", "(s * 3 +")))
+    placement = placed(tirsched.parse(PROGRAM.script().replace("(s +", "(s * (j + 3) +")))
     needed = placement.program.requirements
     assert len(needed) > 1 and verdicts(placement, placement.program) == set()
     for fewer in [needed[::-1], *(needed[:n] + needed[n + 1 :] for n in range(len(needed)))]:

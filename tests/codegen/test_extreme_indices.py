@@ -1,6 +1,7 @@
 """Verified kernels whose indices need all of 64 bits, against Python's own integers."""
 
 import mmap
+from functools import partial
 
 import numpy as np
 import pytest
@@ -130,3 +131,56 @@ def f(a: T.handle, b: T.handle):
         a, b = np.ones(shape, "int8"), np.zeros(shape, "int8")
         kernel(a, b)
         assert (b == 2).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bounds", "fitting", "too_large"),
+    [
+        ("int64", "s, s + 4, 3", [MOST - 4, LEAST, 5], [MOST - 2, MOST]),
+        ("int64", "s, s - 4, -3", [LEAST + 4, MOST], [LEAST + 2]),
+        ("uint64", "s, s + 4, 3", [MOST - 4, 0], [MOST, MOST_UNSIGNED - 4]),
+        ("int64", "s + j, s + j + 4, 3", [MOST - 5], [MOST - 3]),
+        ("int64", "s * s // 2**40, s * s // 2**40 + 4, 3", [2**31], [2**40]),
+    ],
+)
+def test_a_stepped_variable_that_is_used_as_data(dtype, bounds, fitting, too_large):
+    program = tirsched.parse(f"""
+@T.prim_func
+def f(s: T.{dtype}, A: T.Buffer((7,), "int32"), C: T.Buffer((4,), "int32")):
+    for j in range(2):
+        for k in range({bounds}):
+            C[0] = C[0] * 7 + k % 7
+""")
+    kernel = tirsched.build(program)
+    for s in fitting + too_large:
+        want = -1
+        for k in (k for j in range(2) for k in eval(f"range({bounds})", {"s": s, "j": j})):
+            want = want * 7 + k % 7
+        for run in kernel, partial(tirsched.simulate, program):
+            assert results(run, s) == ([want, -1, -1, -1] if s in fitting else None)
+
+
+def test_small_arguments_are_not_refused_for_a_large_constant():
+    index = "(T.int64(i) * s * (i + T.int64(9223372036854775804))) % 7"
+    kernel = built("s: T.int64", index, "cpu")
+    assert results(kernel, 4) == [i * 4 * (i + MOST - 3) % 7 for i in range(4)]
+
+
+def test_a_guard_may_skip_a_product_of_huge_scalars():
+    kernel = tirsched.build(tirsched.parse("""
+@T.prim_func
+def f(s: T.int64, A: T.Buffer((7,), "int32"), C: T.Buffer((4,), "int32")):
+    if s < 100:
+        C[0] = A[s * s % 7]
+"""))  # fmt: skip
+    assert [results(kernel, s)[0] for s in (3, MOST, LEAST)] == [2, -1, LEAST**2 % 7]
+
+
+def test_a_loop_from_data_to_a_scalar_ends_at_the_scalar():
+    kernel = tirsched.build(tirsched.parse("""
+@T.prim_func
+def f(s: T.uint32, A: T.Buffer((7,), "int32"), C: T.Buffer((4,), "int32")):
+    for k in range(A[1], s % 5):
+        C[k - 1] = A[k * k % 7]
+"""))  # fmt: skip
+    assert results(kernel, 4) == [1, 4, 2, -1]

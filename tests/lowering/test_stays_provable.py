@@ -100,3 +100,55 @@ def f(n: T.int32, a: T.handle, C: T.Buffer((1,), "int32")):
     c = np.zeros(1, np.int32)
     kernel(3, np.arange(1, 7, dtype=np.int32), c)
     assert c[0] == 654
+
+
+def test_a_product_in_a_loop_of_one_iteration_that_is_split():
+    sch = tirsched.Schedule(
+        tirsched.parse("""@T.prim_func
+def f(A: T.Buffer((7,), "int32"), C: T.Buffer((7,), "int32")):
+    for k in range(30, 31):
+        with T.block("b"):
+            C[k * k % 7] += A[(5 << k) % 7]
+""")
+    )
+    sch.split(*sch.get_loops("b"), [4, None])
+    a, c = np.arange(10, 17, dtype=np.int32), np.zeros(7, np.int32)
+    tirsched.build(sch.program)(a, c)
+    assert c.tolist() == [0, 0, 0, 0, a[(5 << 30) % 7], 0, 0]
+
+
+def either_branch_on_virtual_threads():
+    sch = tirsched.Schedule(
+        tirsched.parse("""@T.prim_func
+def f(A: T.Buffer((8, 4), "int32"), I: T.Buffer((8,), "int32"), C: T.Buffer((8, 4), "int32")):
+    P = T.alloc_buffer((8, 4), "int32")
+    for i, j in T.grid(8, 4):
+        with T.block("P"):
+            vi, vj = T.axis.remap("SS", [i, j])
+            if vi < I[0]:
+                P[vi, vj] = A[I[vi], vj]
+            else:
+                P[vi, vj] = 1
+    for i, j in T.grid(8, 4):
+        with T.block("C"):
+            vi, vj = T.axis.remap("SS", [i, j])
+            C[vi, vj] = P[I[vi], vj]
+""")
+    )
+    sch.bind(sch.get_loops("P")[1], "vthread.x")
+    sch.compute_at(sch.reindex("P", ("write", 0)), sch.get_loops("C")[0], True)
+    return sch.program
+
+
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_an_optimisation_that_hides_a_fact_from_the_proof_is_given_up(monkeypatch, is_hidden):
+    if is_hidden:
+        monkeypatch.setattr("tirsched.lowering.virtual_threads._is_indivisible", lambda _: False)
+    program = either_branch_on_virtual_threads()
+    assert {finding.severity for finding in tirsched.check(program, "cpu")} == {"note"}
+    kernel = tirsched.build(program)
+    assert ("T.unroll(4)" in kernel.program.script()) != is_hidden
+    a, c = np.arange(32, dtype=np.int32).reshape(8, 4), np.zeros((8, 4), np.int32)
+    rows = np.array([5, 0, 7, 2, 1, 4, 3, 6], np.int32)
+    kernel(a, rows, c)
+    np.testing.assert_array_equal(c, np.where(np.arange(8)[:, None] < 5, a[rows], 1)[rows])

@@ -468,8 +468,8 @@ class Reading:
                 self.iterations += 1
                 if self.iterations > MAX_ITERATIONS:
                     raise NoMeaning("it runs too long")
-                if values.step != 1 and not RANGES["int64"][0] <= slot[0] <= RANGES["int64"][1]:
-                    raise NoMeaning("the guarantee assumes that a stepped variable fits in int64")
+                if values.step != 1 and varies and not fits(slot[0], "int64"):
+                    raise NoMeaning("a stepped variable that data bounds is assumed to fit int64")
                 body()
 
         return run

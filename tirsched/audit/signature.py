@@ -63,7 +63,11 @@ def _renamed(program: ir.Program, pairs: dict[ir.Var, ir.Expr]) -> ir.Program:
         new = pairs.get(old)
         return new if isinstance(new, ir.Var) and new.dtype == old.dtype else old
 
-    return replace(program, params=tuple(map(parameter, program.params)), body=body)
+    premises = tuple(
+        replace(p, condition=ir.substitute_expr(p.condition, pairs)) for p in program.premises
+    )
+    params = tuple(map(parameter, program.params))
+    return replace(program, params=params, body=body, premises=premises)
 
 
 def _same_parameter(scope: Scope, old: ir.Buffer | ir.Var, new: ir.Buffer | ir.Var) -> bool:

@@ -23,7 +23,7 @@ def placed_faults(
 ) -> Iterator[Fault]:
     """Whatever could make `placed` differ from the reference of `scheduled`, on the machine."""
     require_lineage(scheduled, placed)
-    for needed in requirements(model_of(placed), placed.reference):
+    for needed in (*scheduled.premises, *requirements(model_of(placed), placed.reference)):
         if needed not in placed.requirements:
             yield Fault("bounds", f"no call would be checked for this: {needed.message}")
     model = model_of(placed)

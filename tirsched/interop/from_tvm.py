@@ -138,7 +138,9 @@ class _Importer:
         if root := root_block(body):
             body = body[:-1] + root.body
             attributes.update((ROOT_PREFIX + key, value) for key, value in root.annotations)
-        return Program(name, params, body, tuple(attributes.items()))
+        return Program(
+            name, params, body, tuple(attributes.items()), premises=tuple(self._respeller.premises)
+        )
 
     def _parameter(self, param: Any) -> Buffer | Var:
         if self._tvm.tirx.is_buffer_var(param):

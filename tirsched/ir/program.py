@@ -72,6 +72,8 @@ class Program:
     # What the checker holds this program to. None: the program is its own reference.
     reference: Any = field(default=None, kw_only=True)
     unchecked: bool = field(default=False, kw_only=True)
+    # What reading the text took for granted of the sizes and scalars. Placement requires it.
+    premises: tuple[Requirement, ...] = field(default=(), kw_only=True)
     # Placed: what the proof leaves to each call, in the order of checking.
     requirements: tuple[Requirement, ...] = field(default=(), kw_only=True)
 

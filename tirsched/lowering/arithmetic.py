@@ -38,7 +38,8 @@ def with_machine_arithmetic(program: ir.Program, target: Target | None) -> ir.Pr
         excesses, widths.excesses = widths.excesses, []
         for excess in excesses:
             for condition in excess.conditions or ():
-                if condition not in seen and ranges.of(condition).constant is None:
+                is_open = ranges.of(condition).constant != 1 and ir.variables(condition)
+                if is_open and condition not in seen:
                     seen.add(condition)
                     guard = widths.requirement(_requirement(condition, excess.dtype))
                     cover()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tirsched import ir
@@ -12,8 +13,8 @@ from tirsched.checker.assumptions import requirements
 from tirsched.checker.dataflow import dataflow_fault
 from tirsched.checker.placed import placed_faults
 from tirsched.checker.unwritten import read_unwritten
-from tirsched.diagnostics import decisive
-from tirsched.errors import ScheduleError
+from tirsched.diagnostics import decisive, explained
+from tirsched.errors import ScheduleError, Undecided
 from tirsched.hardware import bulk_copies, contracts
 from tirsched.hardware.target import Target
 from tirsched.lowering import flatten, guards, kernels, marks, queues, vectors
@@ -58,9 +59,42 @@ def place(program: ir.Program, target: Target | None) -> ir.Program:
     """The placed program, once it is proved. With no target, no machine's limits apply."""
     program = with_reference(program)
     _raise_first(program_faults(program), program)
-    placement = lower(program, target)
+    try:
+        return _proved(lower(program, target)).program
+    except Undecided:
+        if plain := _proved_plainly(program, target):
+            return plain.program
+        raise
+
+
+def faults_once_placed(program: ir.Program, target: Target) -> list[Fault]:
+    """All that stops `place`, explained, and what it assumes of the arithmetic."""
+    try:
+        found = _reported(lower(program, target))
+    except Undecided:
+        if not (plain := _proved_plainly(program, target)):
+            raise
+        return _reported(plain)
+    if {fault.severity for fault in found if fault.is_fatal} == {"undecided"}:
+        found = _reported(plain) if (plain := _proved_plainly(program, target)) else found
+    return found
+
+
+def _reported(placement: Placement) -> list[Fault]:
+    faults = (fault for fault in placement.faults() if fault.is_fatal or fault.kind == "overflow")
+    return [explained(fault, placement.program) for fault in faults]
+
+
+def _proved_plainly(program: ir.Program, target: Target | None) -> Placement | None:
+    """The last resort: an optimisation may hide from the proof what the user's spelling shows."""
+    with suppress(ScheduleError):
+        return _proved(lower(program, target, optimise=False))
+    return None
+
+
+def _proved(placement: Placement) -> Placement:
     _raise_first(placement.faults(), placement.program)
-    return placement.program
+    return placement
 
 
 def _raise_first(faults: Iterator[Fault], program: ir.Program) -> None:
@@ -68,8 +102,11 @@ def _raise_first(faults: Iterator[Fault], program: ir.Program) -> None:
         raise fault.error()
 
 
-def lower(program: ir.Program, target: Target | None) -> Placement:
-    """Does its best whether or not the schedule is right."""
+def lower(program: ir.Program, target: Target | None, *, optimise: bool = True) -> Placement:
+    """Does its best whether or not the schedule is right.
+
+    Without `optimise`, indices keep their spelling, and guards and virtual threads their places.
+    """
     is_gpu = is_for_gpu(program)
     _require_fit(program, target, is_gpu)
     is_gpu = target.is_gpu if target else is_gpu
@@ -78,9 +115,25 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
     def then(body: ir.Body) -> ir.Program:
         return replace(program, body=body)
 
+    def simplified(body: ir.Body, prune_data: bool = False) -> ir.Body:
+        if not optimise:
+            return body
+        return Simplifier(program, keep_unit_loops=False, prune_data=prune_data).body(body)
+
+    def hoisted(body: ir.Body) -> ir.Body:
+        return guards.hoisted(body) if optimise else body
+
     def tidy(body: ir.Body) -> ir.Program:
-        simplifier = Simplifier(program, keep_unit_loops=False, prune_data=True)
-        return then(guards.hoisted(simplifier.body(body)))
+        return then(hoisted(simplified(body, prune_data=True)))
+
+    def finished(program: ir.Program) -> ir.Program:
+        """The passes that must see every access."""
+        if not any(isinstance(stmt, ir.Launch) for stmt in ir.walk(*program.body)):
+            return program
+        body = with_register_shares(queues.without_idle_queues(program.body), target)
+        body = with_shared_pools(replace(program, body=body))
+        body = with_barriers(replace(program, body=body))
+        return replace(program, body=hoisted(queues.with_mma_fences(body)))
 
     program = then(privatised(program, flatten.with_calls(program)))
     program = then(flatten.from_zero(program.body))
@@ -89,9 +142,7 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
         program = then(with_asynchronous_copies(program))
     program = then(ir.without_blocks(program.body))
     program = then(marks.with_outer_parallelism(program.body, not is_gpu))
-    program = then(
-        Simplifier(program, keep_unit_loops=False).body(marks.with_unrolling(program.body))
-    )
+    program = then(simplified(marks.with_unrolling(program.body)))
     private: kernels.Private = {}
     if is_gpu:
         lanes = kernels.lanes_of(*program.body)
@@ -105,7 +156,7 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
         program = then(serial_where_reused(program))
     program = then(with_register_reads(program))
     program = then(pipelined(program.body))
-    program = tidy(without_virtual_threads(program.body))
+    program = tidy(without_virtual_threads(program.body, interleave=optimise))
     if target:
         require_modest_unrolling(program.body)  # before lanes become unrolled loops too
     program = then(with_layouts(program.body))
@@ -117,26 +168,14 @@ def lower(program: ir.Program, target: Target | None) -> Placement:
         body, alignments = vectors.with_aligned_vectors(program, target)
         program = then(body)
     program = _with_storage(program, alignments, is_gpu)
-    placed = _finished(program, target)
+    placed = finished(program)
     # With no target there is no compiler to fear, and `simulate` should see such a read.
     if target and (unwritten := read_unwritten(model_of(placed))):
-        placed = _finished(then(cleared(program.body, unwritten)), target)
-    placed = replace(placed, requirements=requirements(model_of(placed), placed.reference))
+        placed = finished(then(cleared(program.body, unwritten)))
+    needed = *scheduled.premises, *requirements(model_of(placed), placed.reference)
+    placed = replace(placed, premises=(), requirements=needed)
     placed = with_machine_arithmetic(placed, target)
     return Placement(scheduled, placed, target, wide)
-
-
-def _finished(program: ir.Program, target: Target | None) -> ir.Program:
-    """The passes that must see every access."""
-    if any(isinstance(stmt, ir.Launch) for stmt in ir.walk(*program.body)):
-        program = replace(
-            program, body=with_register_shares(queues.without_idle_queues(program.body), target)
-        )
-        program = replace(program, body=with_shared_pools(program))
-        program = replace(
-            program, body=guards.hoisted(queues.with_mma_fences(with_barriers(program)))
-        )
-    return program
 
 
 def _require_fit(program: ir.Program, target: Target | None, is_gpu: bool) -> None:

@@ -11,13 +11,14 @@ from tirsched.lowering.narrow import expanded
 _MOST_UNROLLED = 16
 
 
-def without_virtual_threads(body: ir.Body) -> ir.Body:
+def without_virtual_threads(body: ir.Body, *, interleave: bool = True) -> ir.Body:
     def visit(stmt: ir.Stmt) -> ir.Stmt | ir.Body:
         if not isinstance(stmt, ir.For) or stmt.thread not in ir.VIRTUAL_AXES:
             return stmt
         extent = ir.constant_value(stmt.extent)
         plain = replace(stmt, kind="serial", thread=None)
-        if not extent or extent < 0 or any(isinstance(s, ir.ThreadReduce) for s in ir.walk(stmt)):
+        reduces = any(isinstance(s, ir.ThreadReduce) for s in ir.walk(stmt))
+        if not interleave or not extent or extent < 0 or reduces:
             return plain
         if extent == 1:
             return ir.substitute(stmt.body, {stmt.var: stmt.start})
@@ -44,10 +45,18 @@ def _interleaved(loop: ir.For) -> ir.Body:
                 result.append(stmt)
             elif isinstance(stmt, ir.Let):
                 return *result, repeated(body[n:])
-            elif dependence.is_direct(stmt) or getattr(stmt, "kind", None) == "vectorized":
+            elif dependence.is_direct(stmt) or _is_indivisible(stmt):
                 result.append(repeated((stmt,)))
             else:
                 result.append(ir.map_children(stmt, sink))
         return tuple(result)
 
     return sink(loop.body)
+
+
+def _is_indivisible(stmt: ir.Stmt) -> bool:
+    """A vector is one instruction, and the proof takes a store in either branch for one store."""
+    match stmt:
+        case ir.For(kind="vectorized") | ir.If(body=(ir.Store(),), otherwise=(ir.Store(),)):
+            return True
+    return False

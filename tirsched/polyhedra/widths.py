@@ -18,6 +18,7 @@ from typing import NamedTuple, TypeAlias
 from tirsched import ir
 from tirsched.ir import dtypes, layout
 from tirsched.ir.expr import COMPARISONS
+from tirsched.ir.extremes import Extremes, last_iteration, uncast
 from tirsched.ir.ranges import (
     Interval,
     Ranges,
@@ -30,7 +31,6 @@ from tirsched.ir.ranges import (
     wrapped,
     wraps,
 )
-from tirsched.polyhedra.extremes import Extremes, last_iteration
 from tirsched.polyhedra.offsets import NormalForms, simple_offset
 from tirsched.polyhedra.strides import Strides
 
@@ -38,6 +38,7 @@ RING = ("+", "-", "*", "<<", "neg", "invert")  # the result's low bits follow fr
 DIVISIONS = ("//", "%", "truncdiv", "truncmod", "fmod")
 INTEGER_FUNCTIONS = ("neg", "invert", "abs", "fmod")  # the others go through float64
 _MOST_CELLS = 2**62  # no memory holds more
+_SMALL = Interval(-32, 32)  # arguments for which any kernel should run
 
 _Facts: TypeAlias = dict[ir.Expr, Interval]
 
@@ -99,7 +100,7 @@ class Widths:
         """The host tests it, so what it compares may take 128 bits."""
         parts = ir.subexpressions(needed.condition)
         tests = (part for part in parts if operation_name(part) in COMPARISONS)
-        self._compared = [_uncast(e) for test in tests for e in (test, *ir.operands(test))]
+        self._compared = [uncast(e) for test in tests for e in (test, *ir.operands(test))]
         condition = self.expression(needed.condition)
         self._compared = None
         self._for_the_host().body(needed.dry_run_around())
@@ -173,7 +174,7 @@ class Widths:
         """For values that intervals cannot confine to 64 bits.
 
         Ordinary arguments keep them there, and 64 bits are quicker. But no argument confines data,
-        a hash or a product of constants, and a difference of two uint64 values needs 65 bits.
+        a hash or a product of large constants, and a difference of two uint64 values needs 65 bits.
         """
         is_unsigned, is_wide = not all(values.fits("int64") for values in operands), False
         if self._compared is not None:
@@ -181,17 +182,31 @@ class Widths:
         elif self.has_int128 and not isinstance(expr, ir.Cast):
             parts = zip(reversed(ir.operands(expr)), reversed(operands))
             large = (e for e, x in parts if not x.fits("int64") and not x.fits("uint64"))
-            is_fixed = any(map(self._is_fixed, (expr, *large)))
-            is_wide = is_fixed or is_unsigned and everything.low < 0 or self._is_scattered(expr)
+            is_wide = any(map(self._is_unconfined, (expr, *large))) or self._is_of_scalars(expr)
+            is_wide = is_wide or is_unsigned and everything.low < 0 or self._is_scattered(expr)
         for dtype in ("int128", "uint128") if is_wide else ():
             if everything.fits(dtype):
                 return dtype
         return "uint64" if everything.low >= 0 and is_unsigned else "int64"
 
-    def _is_fixed(self, expr: ir.Expr) -> bool:
-        """Whether no argument confines the value."""
+    def _is_unconfined(self, expr: ir.Expr) -> bool:
+        """Whether small arguments are of no help in confining the value."""
         bounds = self._extremes.of(expr)
-        return bounds is None or not ir.variables(*bounds)
+        if bounds is None or not (arguments := ir.variables(*bounds)):
+            return True
+        small = Ranges()
+        small.variables = {var: self.ranges.of(var).meet(_SMALL) for var in arguments}
+        values = small.of(bounds.low).join(small.of(bounds.high))
+        return not values.fits("int64") and not values.fits("uint64")
+
+    def _is_of_scalars(self, expr: ir.Expr) -> bool:
+        """Whether the value is the same throughout a call, and is not only of sizes.
+
+        It is then computed once, so 128 bits cost nothing. A guard may skip it for a huge scalar.
+        """
+        bounds = self._extremes.of(expr)
+        arguments = ir.variables(bounds.low) if bounds and bounds.is_uniform else ()
+        return any(self.ranges.of(var).low < 1 for var in arguments)
 
     def _is_scattered(self, expr: ir.Expr) -> bool:
         """Whether a part may be anywhere in a 64-bit type, whatever the arguments."""
@@ -360,11 +375,7 @@ def greatest_shift(shift: ir.Expr, counts: Interval) -> int:
 
 def _limits(op: str, bound: ir.Expr, limit: int) -> list[ir.Expr]:
     """`bound op limit` as comparisons, each of one operation on 64-bit values."""
-    bound, extreme = _uncast(bound), "max" if op == "<=" else "min"
+    bound, extreme = uncast(bound), "max" if op == "<=" else "min"
     if isinstance(bound, ir.Binary) and bound.exact and bound.op == extreme:
         return _limits(op, bound.a, limit) + _limits(op, bound.b, limit)
     return [ir.index_op(op, bound, ir.Const(limit, "int64" if limit < 2**63 else "uint64"))]
-
-
-def _uncast(expr: ir.Expr) -> ir.Expr:
-    return _uncast(expr.value) if isinstance(expr, ir.Cast) and expr.exact else expr

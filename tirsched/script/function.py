@@ -42,7 +42,13 @@ def read_function(node: ast.FunctionDef, source: SourceText, surroundings: Surro
             body, annotations = body[:-1] + explicit.body, annotations | dict(explicit.annotations)
         attributes = signature.attributes | {ROOT_PREFIX + k: v for k, v in annotations.items()}
         body = decide_integers(with_axis_alignments(body))
-        program = Program(signature.name, signature.parameters(), body, tuple(attributes.items()))
+        program = Program(
+            signature.name,
+            signature.parameters(),
+            body,
+            tuple(attributes.items()),
+            premises=tuple(evaluate.respeller.premises),
+        )
         _check_sizes(program)
     except ParseError as error:
         error.location = error.location or location

@@ -38,9 +38,14 @@ class OpenLoop:
         if self.var is not self.counter:
             value = index_op("+", self.first, index_op("*", self.counter, self.loop.step))
             if respeller.rule.is_from_memory(value) and not respeller.can_be_data(body, self.var):
-                body = (self._once(body, respeller, location),)
+                body, may_wrap = (self._once(body, respeller, location),), True
             else:
+                respeller.widened.may_overflow = False
                 body = respeller.substituted(body, self.var, value)
+                may_wrap = respeller.widened.may_overflow or respeller.rule.is_from_memory(value)
+            if may_wrap:
+                stop = respeller.rule.index(self.loop.stop)
+                respeller.require_int64(self.var, self.first, stop, self.loop.step)
         marks = self.loop.kind, self.loop.thread, self.loop.annotations
         return For(self.counter, self.start, self.extent, body, *marks, location)
 

@@ -4,6 +4,7 @@ A range's start stands in every use of a stepped variable, a view's start in eve
 named value in the header of its block. The printed program must mean the same there, and its text
 has only position to go by. So an exact operation that would come to wrap is done in int64, and a
 wrapping one that would become exact gets a name. Neither happens where no overflow is possible.
+Where even int64 may be too narrow for a stepped variable, each call is checked.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from dataclasses import replace
 
 from tirsched import ir
 from tirsched.ir import Binary, Call, Cast, Const, Expr, Load, Select, Var, dtypes, index_op
+from tirsched.ir.extremes import Extremes, last_iteration
 from tirsched.ir.ranges import (
     Interval,
     Ranges,
@@ -44,23 +46,48 @@ class Respeller:
         self.rule = rule or ir.IntegerRule()
         self.ranges = ranges or _Ranges()
         self.widened = Widener(self.ranges)
+        self.premises: list[ir.Requirement] = []
+        self._extremes = Extremes(self.ranges)
 
     def define_loop(self, var: Var, start: Expr, extent: Expr) -> None:
         first, stop = (
             self.ranges.of(self.rule.index(e)) for e in (start, range_stop(start, extent))
         )
         self.ranges.define(var, Interval(first.low, max(first.low, stop.high - 1)))
+        start, extent = self.rule.index(start), self.rule.index(extent)
+        self._extremes.define(var, start, last_iteration(start, extent))
 
     def define_stepped(self, var: Var, start: Expr, stop: Expr) -> None:
         self.ranges.define(var, self.ranges.of(start).join(self.ranges.of(stop)))
+        self._extremes.define(var, index_op("min", start, stop), index_op("max", start, stop))
 
     def define_axis(self, var: Var, binding: Expr) -> None:
-        self.ranges.define(var, self.ranges.of(self.rule.define(var, binding, is_index=True)))
+        binding = self.rule.define(var, binding, is_index=True)
+        self.ranges.define(var, self.ranges.of(binding))
+        self._extremes.define(var, binding)
 
     def define_name(self, var: Var, value: Expr) -> Expr:
         value = self.rule.define(var, value, is_index=False)
         self.ranges.define(var, self.ranges.of(Cast(var.dtype, value)))
+        self._extremes.enter(ir.Let(var, value))
         return value
+
+    def require_int64(self, var: Var, first: Expr, stop: Expr, step: int) -> None:
+        """Of a stepped variable and of each part of its start, unless 64-bit data decides."""
+        least, most = type_range("int64")
+        parts = (e for e in ir.subexpressions(first) if e is first or is_exact(e))
+        limits = [(part, limit) for part in parts for limit in (least, most)]
+        limits.append((stop, most if step > 0 else least))
+        message = (
+            f"the arguments are too large for the kernel's indices: {var.name} must fit in int64"
+        )
+        for value, limit in limits:
+            values = self.ranges.of(value)
+            may_pass = values.low < least if limit == least else values.high > most
+            if may_pass and (bounds := self._extremes.of(value)):
+                op, bound = (">=", bounds.low) if limit == least else ("<=", bounds.high)
+                needed = ir.Requirement(index_op(op, bound, Const(limit, "int64")), message)
+                self.premises.append(needed)
 
     def let(self, body: list[ir.Stmt], name: str, location: ir.Location | None, value: Expr) -> Var:
         """Appends a named value to `body`."""

@@ -53,7 +53,8 @@ def execute(program: Program, *args: object, check_races: bool = True) -> None:
 
 def _check_requirements(program: Program, scalars: dict[Var, Any]) -> None:
     """As a kernel does. They are worked out for sizes of at least 1."""
-    for needed in program.requirements if all(scalars[size] for size in program.sizes) else ():
+    needs = (*program.premises, *program.requirements)
+    for needed in needs if all(scalars[size] for size in program.sizes) else ():
         flag = Buffer("is_met", (), "bool")
         refusal = If(negate(needed.condition), needed.dry_run_around(Store(flag, (), FALSE)))
         cells: dict[Buffer, list[object]] = {flag: [True]}

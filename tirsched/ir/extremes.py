@@ -56,14 +56,15 @@ class Extremes:
     def enter(self, stmt: ir.Stmt) -> None:
         match stmt:
             case ir.For():
-                self._define(stmt.var, stmt.start, last_iteration(stmt.start, stmt.extent))
+                self.define(stmt.var, stmt.start, last_iteration(stmt.start, stmt.extent))
             case ir.Let():
-                self._define(stmt.var, ir.Cast(stmt.var.dtype, stmt.value))
+                self.define(stmt.var, ir.Cast(stmt.var.dtype, stmt.value))
             case ir.Launch():
                 for axis in stmt.axes:
-                    self._define(axis.var, ir.integer(0), ir.index_op("-", axis.extent, 1))
+                    self.define(axis.var, ir.integer(0), ir.index_op("-", axis.extent, 1))
 
-    def _define(self, var: ir.Var, *ends: ir.Expr) -> None:
+    def define(self, var: ir.Var, *ends: ir.Expr) -> None:
+        """By its value, or by its least and its greatest."""
         if var in self._definitions:
             self._known.clear()
         self._definitions[var] = ends
@@ -113,7 +114,18 @@ def _is_too_long(bounds: Bounds) -> bool:
 
 
 def last_iteration(start: ir.Expr, extent: ir.Expr) -> ir.Expr:
+    """Of a loop that runs. The start cancels out of `start + (stop - start)`."""
+    if isinstance(extent, ir.Select) and ir.constant_value(extent.otherwise) == 0:
+        extent = extent.then
+    match uncast(extent):
+        case ir.Binary(op="-", exact=True, a=stop, b=first) if uncast(first) == uncast(start):
+            return ir.index_op("-", stop, 1)
     return ir.index_op("+", start, ir.index_op("-", extent, 1))
+
+
+def uncast(expr: ir.Expr) -> ir.Expr:
+    """The same integer, without the casts that only spell its type."""
+    return uncast(expr.value) if isinstance(expr, ir.Cast) and expr.exact else expr
 
 
 def _spelled(value: ir.Expr, dtype: str) -> ir.Expr:
