@@ -122,15 +122,15 @@ def test_an_index_matters_even_if_what_it_gathers_in_place_does_not():
     "consumer",
     [
         ("Y[i] = U[i] * P[i]",),
-        ("Y[i] = T.Select(P[i] > 0, U[i], X[P[7 - i]])",),
-        ("Y[i] = T.Select(i < 3, U[i], X[P[7 - i]])",),
-        ("y = U[i] + X[P[7 - i]]", "Y[i] = T.if_then_else(i < 3, y, 0)"),
+        ("Y[i] = T.Select(P[i] > 0, U[i], X[Q[7 - i]])",),
+        ("Y[i] = T.Select(i < 3, U[i], X[Q[7 - i]])",),
+        ("y = U[i] + X[Q[7 - i]]", "Y[i] = T.if_then_else(i < 3, y, 0)"),
     ],
     ids=["product", "select", "affine select", "binding"],
 )
 def test_inlining_makes_no_gather_for_cells_that_were_never_written(producer, consumer):
     stages = stage("U", "i:3", f"U[i] = {producer}"), stage("Y", "i:8", *consumer)
-    sch = Schedule(program("X[8] P[8] Y[8] | U[8]", *stages))
+    sch = Schedule(program("X[8] P[8] Q[8] Y[8] | U[8]", *stages))
     with refused(sch, error=ScheduleError):
         sch.compute_inline("U")
 
@@ -201,3 +201,67 @@ def test_inlining_reads_no_parameter_past_its_end_for_cells_never_written(consum
     sch = Schedule(program("X[3] M[8] Y[8] | U[8]", *stages))
     with refused(sch, error=ScheduleError):
         sch.compute_inline("U")
+
+
+UNUSED_GATHERS = {
+    "select": ("Y[i] = T.Select(i >= 4, X[U[i]], 0)",),
+    "select on data": ("Y[i] = T.Select(P[i] > 0, X[U[i]], 0)",),
+    "binding": ("x = X[U[i]]", "Y[i] = T.if_then_else(P[i] > 0, x, 0)"),
+    "binding of few stores": ("x = X[U[i]]", "if i >= 4:", "    Y[i] = x"),
+    "binding of no store": ("x = X[U[i]]", "Y[i] = U[i]"),
+    "nested": ("Y[i] = T.Select(i >= 4, X[X[U[i]]], 0)",),
+    "own guard": ("Y[i] = T.Select(i >= 4, T.if_then_else(U[i] < 7, X[P[i]], 0), 0)",),
+    "guard": ("if U[i] < 7:", "    x = X[P[i]]", "    if i >= 4:", "        Y[i] = x"),
+}
+MOVES = {
+    "merge": lambda sch: sch.merge(sch.get_loops("U")[0], sch.get_loops("Y")[0]),
+    "compute_at": lambda sch: sch.compute_at("U", sch.get_loops("Y")[0]),
+    "inline": lambda sch: sch.compute_inline("U"),
+    "cache_read": lambda sch: sch.cache_read("U", 0, "local"),
+    "cache_write": lambda sch: sch.cache_write("Y", 0, "local"),
+}
+
+
+@pytest.mark.parametrize("move", MOVES)
+@pytest.mark.parametrize("gather", UNUSED_GATHERS)
+def test_a_gather_whose_value_may_be_unused_can_be_moved(gather, move):
+    clamp = stage("U", "i:8", "U[i] = T.min(P[i], 7)")
+    sch = Schedule(
+        program("X[8] P[8] Y[8] | U[8]", clamp, stage("Y", "i:8", *UNUSED_GATHERS[gather]))
+    )
+    MOVES[move](sch)
+    sch.split(sch.get_loops("Y")[0], [None, 3])
+    values = [7, 6, 5, 4, 3, 2, 1, 0], [0, 99, 2, 3, 0, 99, 6, 1], [-1] * 8
+    expected, actual = ([np.array(cells, "int32") for cells in values] for _ in range(2))
+    tirsched.simulate(original(sch), *expected)
+    tirsched.simulate(tirsched.lower(sch.program), *actual)
+    assert_same(expected, actual)
+
+
+@pytest.mark.parametrize("gather", UNUSED_GATHERS)
+@pytest.mark.parametrize("clamped", ["T.min(P[i], 99)", "T.if_then_else(i < 4, 0, T.min(P[i], 7))"])
+def test_what_only_an_unused_gather_depends_on_is_the_original_s(gather, clamped):
+    before, after = (
+        program(
+            "X[8] P[8] Y[8] | U[8]",
+            stage("U", "i:8", f"U[i] = {index}"),
+            stage("Y", "i:8", *UNUSED_GATHERS[gather]),
+        )
+        for index in ("T.min(P[i], 7)", clamped)
+    )
+    with pytest.raises(ScheduleError):
+        tirsched.verify(before, after)
+
+
+@pytest.mark.parametrize(
+    "wrong", ["X[P[i] + 1]", "T.if_then_else(P[i] >= -1, X[P[i]], 0)", "X[P[i]]"]
+)
+def test_a_pass_cannot_change_an_unused_gather(wrong):
+    def written(gather):
+        body = f"x = {gather}", "if i >= 4:", "    Y[i] = x"
+        return program("X[8] P[8] Y[8]", stage("Y", "i:8", *body))
+
+    with pytest.raises(tirsched.Undecided, match="in bounds"):
+        tirsched.verify(
+            written(MASKED_GATHER), written(f"T.if_then_else(i < 4, {wrong}, {MASKED_GATHER})")
+        )

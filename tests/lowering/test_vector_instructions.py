@@ -128,7 +128,7 @@ LOOPS = {
     "rows of a segment": (kernel("Y[b, c] = -A[r, c]", around=SEGMENT), ["A>r 16", "r>Y 16"]),
     "a row that may be unused": (
         kernel("X[b, c] += T.Select(I[t] > 0, A[r, c], B[b, c])", around=SEGMENT),
-        [],
+        ["X>r 16", "A>r 16", "B>r 16", "r>X 16"],
     ),
     "branches by data": (
         kernel("if I[t] > 0:\n X[b, c] = A[b, c]\nelse:\n X[b, c] = B[b, c]"),

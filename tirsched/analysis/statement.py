@@ -23,9 +23,14 @@ class Access:
     indices: Pieces  # defined exactly where the access happens
     # An index that depends on data is a variable, which may have any value within bounds.
     unknowns: tuple[tuple[Dim, Term], ...] = ()
-    conditional: bool = False  # whether data decides if it happens
+    tests: tuple[Term, ...] = ()  # the earlier operands that must hold, where those are not affine
     implicit: bool = False  # the old value that a skipped store leaves in place
     speculative: bool = False  # made whether or not its value is chosen
+
+    @property
+    def conditional(self) -> bool:
+        """Whether data decides if it happens."""
+        return bool(self.tests or self.statement.scope.guards)
 
     @property
     def cells(self) -> Pieces:

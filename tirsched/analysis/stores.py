@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from tirsched import ir
 from tirsched import polyhedra as poly
@@ -20,9 +21,11 @@ from tirsched.analysis.statement import (
 )
 from tirsched.errors import ScheduleError
 from tirsched.polyhedra import INFINITY, Dim, NotAffine, Region
+from tirsched.polyhedra.caches import CACHES
 
 _ONE, _ZERO = Index(poly.constant(1)), Index(poly.ZERO)
 _UNALLOCATED = Storage()
+_Tests: TypeAlias = tuple[Term, ...]
 
 
 def describe_store(
@@ -36,15 +39,14 @@ def describe_store(
         raise ScheduleError(f"a store would put {kinds}")
     loops = scope.loops + tuple(replace(loop) for loop in scope.threads)
     statement = Statement(store, scope, loops, scope.domain, is_temporary=temporary)
-    terms = _Terms(statement)
-    conditional = bool(scope.guards)
-    write = terms.access(store.buffer, store.indices, scope.domain, conditional, is_write=True)
+    terms = _Terms(statement, statement.reads)
+    write = terms.access(store.buffer, store.indices, scope.domain, (), is_write=True)
     value = store.value if temporary else terms.ranges.converted(store.value)
-    term = terms.term(value, scope.domain, conditional)
+    term = terms.term(value, scope.domain, ())
     term = terms.in_bounds(term, value, extent) if extent else term
     statement.write = write
     guards = () if temporary or is_staging(statement) else scope.guards
-    tests = [terms.term(guard, scope.domain, False) for guard in guards]
+    tests = [terms.term(guard, scope.domain, ()) for guard in guards]
     tests += [Operation("==", "bool", (index, Index(dim.value))) for dim, index in write.unknowns]
     scattered = tuple(dim for dim, _ in write.unknowns)
     if scattered:
@@ -66,6 +68,13 @@ def describe_store(
         statement.definition = store.claim.definition
         statement.names = tuple((region, name + more) for region, name in names)
     return statement
+
+
+@CACHES.memo()
+def conditions(access: Access) -> _Tests:
+    """What must hold for an access to happen, besides that its instance is in `indices`."""
+    scope, terms = access.statement.scope, _Terms(access.statement, [])
+    return *(terms.term(guard, scope.domain, ()) for guard in scope.guards), *access.tests
 
 
 def is_staging(statement: Statement) -> bool:
@@ -110,10 +119,10 @@ def _pieces(regions: Sequence[Region], values: Sequence[poly.Cases]) -> Pieces:
 
 
 class _Terms:
-    def __init__(self, statement: Statement) -> None:
-        self.statement, self.scope = statement, statement.scope
+    def __init__(self, statement: Statement, reads: list[Access]) -> None:
+        self.statement, self.scope, self.reads = statement, statement.scope, reads
         self.ranges = ScopeRanges(self.scope)
-        self.known: dict[tuple[ir.Load, tuple[Region, ...], bool], Access] = {}
+        self.known: dict[tuple[ir.Load, tuple[Region, ...], _Tests], Access] = {}
         self.data: dict[int, tuple[ir.Expr, bool]] = {}
 
     def access(
@@ -121,7 +130,7 @@ class _Terms:
         buffer: ir.Buffer,
         indices: Sequence[ir.Expr],
         regions: Sequence[Region],
-        conditional: bool,
+        tests: _Tests,
         is_write: bool = False,
     ) -> Access:
         values, unknowns, within = [], [], regions
@@ -130,15 +139,13 @@ class _Terms:
                 values.append(self.scope.cases(index))
             except NotAffine:
                 dim = Dim("index", -INFINITY, INFINITY)
-                term = self.term(index, regions, conditional)
+                term = self.term(index, regions, tests)
                 unknowns.append((dim, self.in_bounds(term, index, extent)))
                 values.append(poly.everywhere(dim.value))
                 within = poly.intersect(within, _below(dim, self.scope.cases(extent)))
         storage = self.scope.storage.get(buffer, _UNALLOCATED)
         pieces = _pieces(within, values)
-        return Access(
-            self.statement, buffer, is_write, storage, pieces, tuple(unknowns), conditional
-        )
+        return Access(self.statement, buffer, is_write, storage, pieces, tuple(unknowns), tests)
 
     def in_bounds(self, term: Term, index: ir.Expr, extent: ir.Expr) -> Term:
         """A subscript `a + b`, in a signed type that holds a, b and the extent, with b >= 0.
@@ -151,8 +158,8 @@ class _Terms:
         is_held = a.join(b).join(size).fits(index.dtype) and not index.dtype.startswith("u")
         return replace(term, fits=True) if is_held and max(a.low, b.low) >= 0 else term
 
-    def term(self, expr: ir.Expr, regions: Sequence[Region], conditional: bool) -> Term:
-        """`regions` is where `expr` is evaluated."""
+    def term(self, expr: ir.Expr, regions: Sequence[Region], tests: _Tests) -> Term:
+        """`expr` is evaluated in `regions`, if `tests` hold."""
         if not self._involves_data(expr):
             expr = self.scope.delinearised(expr)
             if (index := self._index(expr)) is not None:
@@ -161,22 +168,22 @@ class _Terms:
             case ir.Const():
                 return Symbol(expr)
             case ir.Var() if expr in self.scope.temporaries:
-                return self._read(ir.Load(self.scope.temporaries[expr], ()), regions, conditional)
+                return self._read(ir.Load(self.scope.temporaries[expr], ()), regions, tests)
             case ir.Var():
                 if expr not in self.scope.params:
                     raise ScheduleError(f"{expr.name} would be used outside its scope")
                 return Symbol(self.scope.params.index(expr))
             case ir.Load():
-                return self._read(expr, regions, conditional)
+                return self._read(expr, regions, tests)
             case ir.Select():
-                term = self._select(expr, regions, conditional)
+                term = self._select(expr, regions, tests)
                 optional = {x.buffer for x in ir.loads(expr.then, expr.otherwise) if expr.eager}
-                for read in self.statement.reads if optional else ():
+                for read in self.reads if optional else ():
                     read.speculative |= read.buffer in optional
                 return term
             case ir.Binary(op="and" | "or"):
-                return self._logical(expr, regions, conditional)
-        args = tuple(self.term(arg, regions, conditional) for arg in ir.operands(expr))
+                return self._logical(expr, regions, tests)
+        args = tuple(self.term(arg, regions, tests) for arg in ir.operands(expr))
         op = expr.op if isinstance(expr, ir.Binary) else getattr(expr, "name", "cast")
         if op == "cast" and expr.exact:
             return args[0]
@@ -205,11 +212,11 @@ class _Terms:
             return Index(cases[0][1])
         return Choice(tuple((region, Index(value)) for region, value in cases))
 
-    def _read(self, load: ir.Load, regions: Sequence[Region], conditional: bool) -> Access:
-        key = load, tuple(regions), conditional
+    def _read(self, load: ir.Load, regions: Sequence[Region], tests: _Tests) -> Access:
+        key = load, tuple(regions), tests
         if key not in self.known:
-            self.known[key] = self.access(load.buffer, load.indices, regions, conditional)
-            self.statement.reads.append(self.known[key])
+            self.known[key] = self.access(load.buffer, load.indices, regions, tests)
+            self.reads.append(self.known[key])
         return self.known[key]
 
     def _truth(self, condition: ir.Expr) -> poly.Truth | None:
@@ -218,26 +225,34 @@ class _Terms:
         except NotAffine:
             return None
 
-    def _select(self, expr: ir.Select, regions: Sequence[Region], conditional: bool) -> Term:
+    def _select(self, expr: ir.Select, regions: Sequence[Region], tests: _Tests) -> Term:
         branches = expr.then, expr.otherwise
         if truth := self._truth(expr.condition):
             cases = []
             for side, branch in zip(truth, branches):
                 where = regions if expr.eager else poly.intersect(regions, side)
-                term = self.term(branch, where, conditional)
+                term = self.term(branch, where, tests)
                 cases += [(region, term) for region in side]
             return Choice(tuple(cases))
         first, *rest = ir.conjuncts(expr.condition)
         if rest and not expr.eager and self._truth(first):
             inner = replace(expr, condition=ir.all_of(rest))
-            return self._select(replace(expr, condition=first, then=inner), regions, conditional)
-        test = self.term(expr.condition, regions, conditional)
-        args = (self.term(b, regions, conditional or not expr.eager) for b in branches)
+            return self._select(replace(expr, condition=first, then=inner), regions, tests)
+        test = self.term(expr.condition, regions, tests)
+        args = (
+            self.term(branch, regions, tests if expr.eager else (*tests, holds))
+            for branch, holds in zip(branches, (test, _negated(test)))
+        )
         return Operation("select", expr.dtype, (test, *args))
 
-    def _logical(self, expr: ir.Binary, regions: Sequence[Region], conditional: bool) -> Term:
+    def _logical(self, expr: ir.Binary, regions: Sequence[Region], tests: _Tests) -> Term:
         if self._truth(expr.a):
             branches = (expr.b, ir.FALSE) if expr.op == "and" else (ir.TRUE, expr.b)
-            return self._select(ir.Select(expr.a, *branches), regions, conditional)
-        first = self.term(expr.a, regions, conditional)
-        return Operation(expr.op, "bool", (first, self.term(expr.b, regions, True)))
+            return self._select(ir.Select(expr.a, *branches), regions, tests)
+        first = self.term(expr.a, regions, tests)
+        is_open = first if expr.op == "and" else _negated(first)
+        return Operation(expr.op, "bool", (first, self.term(expr.b, regions, (*tests, is_open))))
+
+
+def _negated(test: Term) -> Term:
+    return Operation("not", "bool", (test,))

@@ -1,8 +1,9 @@
 """The original's accesses are in bounds, by `nonaffine.py` or by data. That covers no other access.
 
 An access that rests on this must belong to an instance that computes one of the original's values.
-Guards and indices are part of that value, so the original makes it too. Its buffer must also have
-room: a gather's is shown when its cells are matched, and the others' here.
+Guards and indices are part of that value, so the original makes it too. Any other read is compared
+with the original's in `reads.py`. Its buffer must also have room: a gather's is shown when its
+cells are matched, and the others' here.
 """
 
 from __future__ import annotations
@@ -12,19 +13,19 @@ from collections.abc import Iterable, Iterator
 
 from tirsched import ir
 from tirsched import polyhedra as poly
-from tirsched.analysis import Access, Choice, Model, Operation, Pieces, Statement, Term
+from tirsched.analysis import Access, Model, Pieces, Statement
 from tirsched.analysis.stores import is_staging
 from tirsched.checker.bounds import (
     direct_faults,
     is_assumed,
     original_faults,
-    reads_behind,
     rests_on_products,
     strays,
     strays_in_doubt,
 )
 from tirsched.checker.faults import Fault
 from tirsched.checker.naming import inverse
+from tirsched.checker.reads import instances, new_reads
 from tirsched.checker.reference import Reference, within
 from tirsched.checker.values import Side
 from tirsched.checker.wrapping import wrapping_requirements
@@ -44,42 +45,13 @@ def assumption_faults(model: Model, reference: Reference) -> Iterator[Fault]:
         summary = f"data is assumed to keep an access to {access.buffer.name} in bounds"
         # A step inherits the note only for as many accesses, in instances that are the original's.
         counts[statement] += 1
-        is_surplus = bool(poly.subtract(_instances(access), _vouched(side, statement, True)))
+        is_surplus = bool(poly.subtract(instances(access), _vouched(side, statement, True)))
         place = statement.location, statement.is_temporary
         identity = "assumption", *place, access.is_write, counts[statement], is_surplus
-        inherited = None if _has_unproved_index(model, access) else identity
+        # Nothing else would notice if a step changed the index or the guard of an unused read.
+        is_unproved = _may_be_unused(access) and (access.unknowns or access.conditional)
+        inherited = None if is_unproved else identity
         yield Fault("assumption", summary, (), None, statement.location, "note", None, inherited)
-
-
-def _has_unproved_index(model: Model, access: Access) -> bool:
-    """Whether a step could change an index or a guard unnoticed.
-
-    Where a read's value is unused, it is not compared with the original's, and nor is its index.
-    """
-    statement = access.statement
-    if (
-        not _may_be_unused(access)
-        or not statement.is_temporary
-        and _is_compared(statement.term, access)
-    ):
-        return False
-    terms: list[Term | None] = [index for _, index in access.unknowns]
-    if access.conditional:
-        scope = statement.scope
-        tests = (scope.temporaries.get(var) for var in ir.variables(*scope.guards))
-        terms += [writer.term for test in tests if test for writer in model.writers[test]]
-        terms += [read for read in statement.reads if read is not access and not read.implicit]
-    inputs = {read.buffer for read in reads_behind(model, *terms)}
-    return any(not writer.is_temporary for buffer in inputs for writer in model.writers[buffer])
-
-
-def _is_compared(term: Term | None, read: Access) -> bool:
-    """Whether a read is part of a term in every iteration."""
-    if isinstance(term, Choice):
-        return all(_is_compared(case, read) for _, case in term.cases)
-    if isinstance(term, Access):
-        return term is read or any(_is_compared(index, read) for _, index in term.unknowns)
-    return isinstance(term, Operation) and any(_is_compared(arg, read) for arg in term.args)
 
 
 def requirements(model: Model, reference: Reference) -> tuple[ir.Requirement, ...]:
@@ -92,10 +64,7 @@ def requirements(model: Model, reference: Reference) -> tuple[ir.Requirement, ..
 
 def _own_faults(model: Model, unvouched: Iterable[Access]) -> Iterator[Fault]:
     """No value vouches for a read that may not be used, so it is judged where it stands."""
-    bindings = (s for s in model.statements if s.is_temporary and _lazy_parts(s))
-    doubtful = (read for s in bindings for read in s.reads if read.conditional and is_assumed(read))
-    reads = *filter(_may_be_unused, unvouched), *doubtful
-    for buffer in dict.fromkeys(read.buffer for read in reads):
+    for buffer in dict.fromkeys(read.buffer for read in filter(_may_be_unused, unvouched)):
         yield from direct_faults(model, buffer, False)
     # So is an access that only a product of sizes keeps in bounds, which has no guard to compare.
     plain = (a for s in model.statements for a in s.accesses if rests_on_products(a))
@@ -116,7 +85,9 @@ def _unvouched(model: Model, reference: Reference) -> Iterator[Access]:
     for statement in model.statements:
         for access in filter(is_assumed, statement.accesses):
             vouched = [] if access.speculative else _vouched(side, statement, access.conditional)
-            is_new = poly.subtract(_instances(access), vouched)
+            is_new = poly.subtract(instances(access), vouched)
+            if is_new and not access.is_write:
+                is_new = new_reads(model, reference, access, is_new)
             if is_new or _has_less_room(side, statement) or _strays_anew(side, access):
                 yield access
 
@@ -169,11 +140,6 @@ def _has_less_room(side: Side, statement: Statement) -> bool:
     return False
 
 
-def _instances(access: Access) -> list[Region]:
-    unknowns = [dim for dim, _ in access.unknowns]
-    return [region.separate(unknowns)[1] for region, _ in access.indices]
-
-
 def _vouched(side: Side, statement: Statement, is_guarded: bool) -> list[Region]:
     """The instances that are the original's. A local binding's are those that such ones use."""
     if definition := side.claim(statement):
@@ -187,10 +153,10 @@ def _vouched(side: Side, statement: Statement, is_guarded: bool) -> list[Region]
         return []
     found = []
     for read in side.model.readers[statement.write.buffer]:
-        if read.speculative or read.conditional and not (is_guarded and _follows(read, statement)):
+        if read.speculative or read.conditional and not (is_guarded and _is_sure(read, statement)):
             continue
         inner = [dim for dim in read.statement.dims if dim not in statement.dims]
-        used = poly.intersect(_instances(read), _vouched(side, read.statement, is_guarded))
+        used = poly.intersect(instances(read), _vouched(side, read.statement, is_guarded))
         found += [part for at in used for part in poly.project(poly.EVERYWHERE, at, inner)]
     return found
 
@@ -218,15 +184,6 @@ def _vouched_staging(side: Side, staging: Statement) -> list[Region]:
                     image = poly.project(poly.EVERYWHERE, at, user.dims)
                     found += [region.substitute(back) for region in image]
     return found
-
-
-def _follows(use: Access, binding: Statement) -> bool:
-    """Whether a use is under no more conditions than the reads of its binding.
-
-    In a kernel, lowering moves a guard into a binding that must come before a barrier. So there a
-    binding that tests conditions of its own is taken to test those of its uses.
-    """
-    return _is_sure(use, binding) or bool(binding.scope.launch and _lazy_parts(binding))
 
 
 def _is_sure(use: Access, writer: Statement) -> bool:

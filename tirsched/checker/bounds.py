@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Access, Choice, Model, Operation, Point, Product, Statement, Term
-from tirsched.analysis.stores import is_staging
+from tirsched.analysis.stores import conditions, is_staging
 from tirsched.checker.faults import Example, Fault, Severity, cell_text, details, who
 from tirsched.checker.nonaffine import discharge
 from tirsched.checker.obligations import obligations, sliced, step_expressions
@@ -88,7 +88,17 @@ def reads_behind(model: Model, *terms: Term | None) -> Iterator[Access]:
 
 def may_stray(model: Model, statement: Statement) -> bool:
     """Whether a wrong value could take an access of a statement, or its bindings, out of bounds."""
-    return any(map(is_assumed, (*statement.accesses, *reads_behind(model, *statement.reads))))
+    if any(map(is_assumed, (*statement.accesses, *reads_behind(model, *statement.reads)))):
+        return True
+    return statement.is_temporary and statement in _guards_of_bindings(model)
+
+
+@CACHES.memo(64)
+def _guards_of_bindings(model: Model) -> set[Statement]:
+    """The conditions around a binding's assumed reads. Unlike a store, it does not read them."""
+    reads = (r for s in model.statements if s.is_temporary for r in s.reads if is_assumed(r))
+    tests = reads_behind(model, *(test for read in reads for test in conditions(read)))
+    return {writer for test in tests for writer in model.writers[test.buffer]}
 
 
 @CACHES.memo()

@@ -36,7 +36,7 @@ _COMMUTATIVE = ("+", "*", "min", "max", "&", "|", "^", "==", "!=")
 Integers = list[tuple[Region, Affine]]
 
 
-class _Context(NamedTuple):
+class Context(NamedTuple):
     # The reference's data-dependent indices met so far, and the value of each, or a variable.
     unknowns: tuple[tuple[Value, Affine], ...] = ()
     unfolded: frozenset[int] = frozenset()
@@ -58,10 +58,10 @@ class Matcher:
         return Chains(self.new, number, updates)
 
     def differences(self, region: Region, new: Value, old: Value) -> list[Mismatch]:
-        return self._differences(region, new, old, _Context())
+        return self._differences(region, new, old, Context())
 
     def _differences(
-        self, region: Region, new: Value, old: Value, context: _Context
+        self, region: Region, new: Value, old: Value, context: Context
     ) -> list[Mismatch]:
         return [
             mismatch
@@ -71,7 +71,7 @@ class Matcher:
         ]
 
     def _compare(
-        self, region: Region, new: Value, old: Value, context: _Context
+        self, region: Region, new: Value, old: Value, context: Context
     ) -> Iterator[Mismatch]:
         def differing(a: tuple[Affine, ...], b: tuple[Affine, ...]) -> Iterator[Mismatch]:
             return (Mismatch("value", part, new, old) for part in poly.differing(region, a, b))
@@ -134,7 +134,7 @@ class Matcher:
         return applied(definition.body, definition.dims, old.term.name)._replace(trail=old.trail)
 
     def _empty_total(
-        self, region: Region, new: Value, old: Value, total: Total, context: _Context
+        self, region: Region, new: Value, old: Value, total: Total, context: Context
     ) -> Iterator[Mismatch]:
         """A reduction over no terms is its seed."""
         definition = self._reduction(total)
@@ -151,7 +151,7 @@ class Matcher:
             yield from self._differences(part, new, seed, context)
 
     def _operations(
-        self, region: Region, new: Value, old: Value, context: _Context
+        self, region: Region, new: Value, old: Value, context: Context
     ) -> list[Mismatch]:
         # Local bindings share subexpressions, which must not be compared once for each use.
         key = region, new.term, new.frame, old.term, old.frame, context.unknowns
@@ -159,7 +159,7 @@ class Matcher:
             self._known[key] = self._by_form(region, new, old, context)
         return self._known[key]
 
-    def _by_form(self, region: Region, new: Value, old: Value, context: _Context) -> list[Mismatch]:
+    def _by_form(self, region: Region, new: Value, old: Value, context: Context) -> list[Mismatch]:
         a, b, found = new.term, old.term, None
         if isinstance(a, Operation) and isinstance(b, Operation):
             if _is_same_function(a, b):
@@ -178,7 +178,7 @@ class Matcher:
         return evaluated and (found or evaluated)  # the operands tell more of the cause
 
     def _by_operands(
-        self, region: Region, a: Operation, new: Frame, b: Operation, old: Frame, context: _Context
+        self, region: Region, a: Operation, new: Frame, b: Operation, old: Frame, context: Context
     ) -> list[Mismatch]:
         def pairwise(args: tuple[Term, ...]) -> Iterator[Mismatch]:
             for x, y in zip(args, b.args, strict=True):
@@ -189,7 +189,7 @@ class Matcher:
         return [] if swapped else found
 
     def _gather_in_reference(
-        self, region: Region, new: Value, old: Value, context: _Context
+        self, region: Region, new: Value, old: Value, context: Context
     ) -> Iterator[Mismatch]:
         """The comparison must hold whichever cell the index picks."""
         read = old.term
@@ -209,7 +209,7 @@ class Matcher:
                     yield m._replace(inexact=m.inexact or inexact)
 
     def _gather(
-        self, region: Region, new: Value, old: Value, context: _Context
+        self, region: Region, new: Value, old: Value, context: Context
     ) -> list[Mismatch] | None:
         """None unless the reference has used the same indices."""
         read, values = new.term, {}
@@ -219,7 +219,7 @@ class Matcher:
             # Two indices may be equal, as in A[x, x]. The one in the same position comes first.
             for n in sorted(range(count), key=lambda n: (n != own, -n)):
                 index, unknown = context.unknowns[n]
-                earlier = _Context(context.unknowns[:n])
+                earlier = Context(context.unknowns[:n])
                 if not self._differences(region, Value(term, new.frame), index, earlier):
                     values[dim] = unknown
                     break

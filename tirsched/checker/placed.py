@@ -42,7 +42,5 @@ def placed_faults(
 
 def _assumptions(program: ir.Program) -> set[object]:
     model = model_of(program)
-    return {
-        note.identity
-        for note in (*bounds_faults(model), *assumption_faults(model, program.reference))
-    }
+    notes = *bounds_faults(model), *assumption_faults(model, program.reference)
+    return {note.identity for note in notes} - {None}
