@@ -39,6 +39,8 @@ def verdict(program):
         return "refuted"
     if "assumed" in messages:
         return "assumed"
+    if "the kernel checks" in messages:
+        return "guarded"
     return "dry run" if "dry run" in messages else "checked" if findings else "proved"
 
 
@@ -71,8 +73,9 @@ def verdict(program):
         (["if 0 <= C[i] and C[i] < 8:", "    C[i] = 99", "    C[C[i]] = 1"], "assumed"),
         (["C[P[i]] = 1"], "assumed"),
         (["C[0] = P[P[i * i] % 8]"], "refuted"),
-        (["if P[i] > 0:", "    C[i * i] = 1"], "assumed"),
-        (["for k in range(P[i]):", "    C[k] = 1"], "assumed"),
+        (["if P[i] > 0:", "    C[i * i] = 1"], "guarded"),
+        (["for k in range(P[i]):", "    C[k] = 1"], "guarded"),
+        (["for k in range(P[i], 8):", "    C[k] = 1"], "assumed"),
     ],
     ids=lambda x: " ".join(x) if isinstance(x, list) else x,
 )

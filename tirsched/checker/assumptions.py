@@ -25,6 +25,7 @@ from tirsched.checker.bounds import (
 )
 from tirsched.checker.faults import Fault
 from tirsched.checker.naming import inverse
+from tirsched.checker.nonaffine import is_left_to_the_kernel
 from tirsched.checker.reads import instances, new_reads
 from tirsched.checker.reference import Reference, within
 from tirsched.checker.values import Side
@@ -70,10 +71,9 @@ def _own_faults(model: Model, unvouched: Iterable[Access]) -> Iterator[Fault]:
     plain = (a for s in model.statements for a in s.accesses if rests_on_products(a))
     for buffer, is_write in dict.fromkeys((a.buffer, a.is_write) for a in plain):
         for fault in direct_faults(model, buffer, is_write):
-            is_left_to_data = fault.kind == "bounds" and not (fault.is_fatal or fault.requirement)
             summary = f"the bounds of {buffer.name} involve a product of sizes"
             doubt = Fault("bounds", summary, location=fault.location, severity="undecided")
-            yield doubt if is_left_to_data else fault
+            yield doubt if is_left_to_the_kernel(fault) else fault
 
 
 def _may_be_unused(access: Access) -> bool:

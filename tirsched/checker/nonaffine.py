@@ -1,7 +1,8 @@
 """The bounds of the original's accesses whose indices, guards or loop bounds are not affine.
 
 `assumptions.py` shows that a schedule makes only those of them that the original makes. Here each
-is proved, refuted or left to the call. Only one that depends on memory can stay assumed.
+is proved, refuted or left to the call. Where data decides if it is made, that is left to
+the kernel: see `checks.py`. Only an index that comes from memory can stay assumed.
 """
 
 from __future__ import annotations
@@ -35,11 +36,11 @@ _BOXES, _BOXES_WITH_UNKNOWNS = 1 << 13, 1 << 7
 def discharge(model: Model, obligation: Obligation) -> Iterator[Fault]:
     """path  =>  0 <= index < extent, for each dimension."""
     for index, extent in zip(obligation.indices, obligation.buffer.shape):
-        if fault := _dimension_fault(model, obligation, index, extent):
+        if fault := dimension_fault(model, obligation, index, extent):
             yield fault
 
 
-def _dimension_fault(
+def dimension_fault(
     model: Model, obligation: Obligation, index: ir.Expr, extent: ir.Expr
 ) -> Fault | None:
     signature = ir.Program("", model.params, ())
@@ -58,7 +59,8 @@ def _dimension_fault(
     if outcome == "never":
         return None
     if is_from_data:
-        return _assumption(obligation, comes_from_memory(path, index))
+        is_loaded = comes_from_memory(path, index)
+        return _assumption(obligation) if is_loaded else _left_to_the_kernel(obligation)
 
     fails_always = outcome == "always" or is_exact and condition == ir.FALSE
     if fails_always and (fault := _refutation(model, obligation, outside, point)):
@@ -138,14 +140,20 @@ def _nearest_zero(index: Interval) -> int:
     return min(max(0, index.low), index.high)
 
 
-def _assumption(obligation: Obligation, is_index: bool) -> Fault:
-    name, location = obligation.buffer.name, obligation.location
-    if is_index:
-        summary = f"an index into {name} depends on data, and is assumed to be in bounds"
-        return Fault("assumption", summary, location=location, severity="note")
-    summary = f"data is assumed to keep an access to {name} in bounds"
-    identity = "bounds", obligation.is_write, "note", location, name
-    return Fault("bounds", summary, location=location, severity="note", identity=identity)
+def _assumption(obligation: Obligation) -> Fault:
+    name = obligation.buffer.name
+    summary = f"an index into {name} depends on data, and is assumed to be in bounds"
+    return Fault("assumption", summary, location=obligation.location, severity="note")
+
+
+def _left_to_the_kernel(obligation: Obligation) -> Fault:
+    access = print_expr(ir.Load(obligation.buffer, obligation.indices))
+    summary = f"only data keeps {access} in bounds, so the kernel checks each such access"
+    return Fault("bounds", summary, location=obligation.location, severity="note")
+
+
+def is_left_to_the_kernel(fault: Fault) -> bool:
+    return fault.kind == "bounds" and not (fault.is_fatal or fault.requirement)
 
 
 def _left_to_the_call(

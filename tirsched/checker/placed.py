@@ -9,6 +9,7 @@ from tirsched.analysis import model_of
 from tirsched.checker.arithmetic import arithmetic_faults
 from tirsched.checker.assumptions import assumption_faults, requirements
 from tirsched.checker.bounds import bounds_faults
+from tirsched.checker.checks import check_faults, without_checks
 from tirsched.checker.faults import Fault
 from tirsched.checker.hazards import race_faults
 from tirsched.checker.launches import placement_faults
@@ -23,20 +24,22 @@ def placed_faults(
 ) -> Iterator[Fault]:
     """Whatever could make `placed` differ from the reference of `scheduled`, on the machine."""
     require_lineage(scheduled, placed)
-    for needed in (*scheduled.premises, *requirements(model_of(placed), placed.reference)):
+    unchecked = without_checks(placed)
+    model = model_of(unchecked)
+    for needed in (*scheduled.premises, *requirements(model, placed.reference)):
         if needed not in placed.requirements:
             yield Fault("bounds", f"no call would be checked for this: {needed.message}")
-    model = model_of(placed)
     misuses = list(placement_faults(model, target))
     yield from misuses
     if any(fault.is_fatal and fault.kind != "limit" for fault in misuses):
         return  # the rest is worked out on the strength of those
-    for fault in program_faults(placed, placed=True):
+    for fault in program_faults(unchecked, placed=True):
         is_new = fault.severity == "note" and fault.identity not in _assumptions(scheduled)
         yield unproved_assumption(fault) if is_new else fault
     yield from race_faults(model)
     if target:
         yield from unwritten_faults(model)
+        yield from check_faults(placed, model)
     yield from arithmetic_faults(placed, target)
 
 

@@ -16,7 +16,7 @@ from tirsched.ir.stmt import Allocate, Attributes, BulkCopy, For, Ring, Store, T
 if TYPE_CHECKING:
     from tirsched.ir.program import Program
 
-_IGNORED = {"location", "claim", "claims", "identity", "exact", "width"}
+_IGNORED = {"location", "claim", "claims", "identity", "exact", "width", "is_check"}
 _INDEX_FIELDS = {"start", "extent", "binding", "number"}
 _INDEX_LISTS = {"indices", "shape", "strides", "starts", "extents", "origin"}
 _END = object()

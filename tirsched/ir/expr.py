@@ -125,6 +125,7 @@ class Select:
     otherwise: Expr
     eager: bool = False
     width: Width | None = field(default=None, compare=False)
+    is_check: bool = field(default=False, compare=False)  # placed: of the bounds of a load, `then`
 
     @property
     def dtype(self) -> str:

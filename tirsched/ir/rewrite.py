@@ -61,7 +61,7 @@ def with_operands(expr: Expr, new: tuple[Expr, ...], width: Width | None = None)
         case Cast():
             return Cast(expr.dtype, new[0], expr.exact, width)
         case Select():
-            return Select(new[0], new[1], new[2], expr.eager, width)
+            return Select(new[0], new[1], new[2], expr.eager, width, expr.is_check)
     return expr
 
 

@@ -97,6 +97,7 @@ class If:
     body: Body
     otherwise: Body = ()
     location: Location | None = None
+    is_check: bool = False  # placed: of the bounds of a store, which is its body
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,6 +20,7 @@ from tirsched.hardware.target import Target
 from tirsched.lowering import flatten, guards, kernels, marks, queues, vectors
 from tirsched.lowering.arithmetic import with_machine_arithmetic
 from tirsched.lowering.barriers import with_barriers
+from tirsched.lowering.bounds_checks import with_bounds_checks
 from tirsched.lowering.clearing import cleared
 from tirsched.lowering.copies import with_asynchronous_copies
 from tirsched.lowering.fragments import with_layouts
@@ -174,7 +175,8 @@ def lower(program: ir.Program, target: Target | None, *, optimise: bool = True) 
         placed = finished(then(cleared(program.body, unwritten)))
     needed = *scheduled.premises, *requirements(model_of(placed), placed.reference)
     placed = replace(placed, premises=(), requirements=needed)
-    placed = with_machine_arithmetic(placed, target)
+    # With no target, `simulate` should see an access that strays.
+    placed = with_machine_arithmetic(with_bounds_checks(placed) if target else placed, target)
     return Placement(scheduled, placed, target, wide)
 
 

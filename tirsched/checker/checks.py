@@ -1,0 +1,76 @@
+"""Bounds checks in a placed program, where only data keeps a computed index in bounds.
+
+    a store is made only if 0 <= index < extent, and a load otherwise gives a constant
+
+The rest of the proof is of the program without them. It shows that every access is in bounds
+wherever the original's are, so there each check passes, and changes nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tirsched import ir
+from tirsched.analysis import Model
+from tirsched.checker.bounds import is_assumed, original_faults
+from tirsched.checker.faults import Fault
+from tirsched.checker.nonaffine import dimension_fault, is_left_to_the_kernel
+from tirsched.checker.obligations import Obligation, comes_from_memory, obligations
+
+
+def within(index: ir.Expr, extent: ir.Expr) -> ir.Expr:
+    return ir.all_of((ir.index_op(">=", index, 0), ir.index_op("<", index, extent)))
+
+
+def check_faults(placed: ir.Program, model: Model) -> Iterator[Fault]:
+    for due, _ in missing_checks(placed, model):
+        summary = f"nothing keeps an access to {due.buffer.name} in bounds"
+        yield Fault("bounds", summary, location=due.location, severity="undecided")
+
+
+def missing_checks(placed: ir.Program, model: Model) -> Iterator[tuple[Obligation, ir.Expr]]:
+    """Each test that an access needs, and is not under. `model` has none of the checks."""
+    if not any(map(is_left_to_the_kernel, original_faults(placed.reference.model))):
+        return
+
+    def unless_proved(stmt: ir.Stmt) -> ir.Stmt | ir.Body:
+        parts = model.inside(stmt) if isinstance(stmt, ir.Store | ir.IntrinsicCall) else ()
+        is_proved = parts and not any(is_assumed(a) for part in parts for a in part.accesses)
+        return () if is_proved else stmt
+
+    assumed = {
+        (a.buffer, a.is_write) for s in model.statements for a in s.accesses if is_assumed(a)
+    }
+    for due in obligations(ir.map_stmts(placed.body, unless_proved)):
+        if (due.buffer, due.is_write) in assumed:
+            for index, extent in zip(due.indices, due.buffer.shape):
+                test = within(index, extent)
+                is_exempt = test in due.path or comes_from_memory(due.path, index)
+                if not is_exempt and dimension_fault(model, due, index, extent):
+                    yield due, test
+
+
+def without_checks(placed: ir.Program) -> ir.Program:
+    """Anything else that calls itself a check stays, and is proved as an ordinary condition."""
+
+    def tests(access: ir.Load | ir.Store) -> Iterator[ir.Expr]:
+        return map(within, access.indices, access.buffer.shape)
+
+    def load(expr: ir.Expr) -> ir.Expr:
+        match expr:
+            case ir.Select(is_check=True, eager=False, then=ir.Load() as x, otherwise=ir.Const()):
+                return x if expr.condition in tests(x) else expr
+        return expr
+
+    def store(stmt: ir.Stmt) -> ir.Stmt:
+        match stmt:
+            case ir.For(kind="vectorized") | ir.Store(is_async=True):
+                return stmt  # these are proved to be instructions just as they stand
+        stmt = ir.map_children(stmt, lambda body: ir.map_each(store, body))
+        match stmt:
+            case ir.If(is_check=True, body=(ir.Store(is_async=False) as x,), otherwise=()):
+                if stmt.condition in tests(x):
+                    return x
+        return ir.map_own_exprs(stmt, lambda expr: ir.map_expr(expr, load))
+
+    return ir.updated(placed, body=ir.map_each(store, placed.body))
