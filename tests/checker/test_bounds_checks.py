@@ -84,6 +84,27 @@ def test_a_kernel_stays_in_its_buffers(body):
         assert result(kernel, s, mask) == expected(body, s, mask)
 
 
+@pytest.mark.parametrize("name", ["store", "not affine", "both branches", "loop", "vector"])
+def test_a_call_is_refused_if_its_inputs_show_that_it_would_stray(name):
+    body = BODIES[name].replace("U[", "M[")
+    kernel = tirsched.build(parse(body))
+    for run in kernel, lambda *args: tirsched.simulate(kernel.program, *args):
+        assert result(run, 2, RIGHT) == expected(body, 2, RIGHT)
+        y = np.zeros(8, "int32")
+        with pytest.raises(ValueError, match="with these arguments, .* would be out of bounds"):
+            run(3, np.array(WRONG, "int32"), np.ones(8, "int32"), y)
+        assert not y.any()
+
+
+def test_a_call_makes_no_reads_of_its_own():
+    placement = lowering.lower(parse(BODIES["store"].replace("U[", "M[")), Target.resolve("cpu"))
+    (needed,) = placement.program.requirements
+    loop, *rest = needed.dry_run
+    longer = replace(needed, dry_run=(replace(loop, extent=ir.integer(9)), *rest))
+    tampered = replace(placement, program=replace(placement.program, requirements=(longer,)))
+    assert [(f.kind, f.severity) for f in tampered.faults()] == [("bounds", "error")]
+
+
 @pytest.mark.parametrize("name", ["store", "load", "operand", "binding", "loop"])
 def test_a_gpu_kernel_stays_in_its_buffers(name):
     sch = Schedule(parse(BODIES[name]))

@@ -4,11 +4,15 @@
 
 The rest of the proof is of the program without them. It shows that every access is in bounds
 wherever the original's are, so there each check passes, and changes nothing.
+
+A check cannot undo earlier stores. So where the host can read the data, a call that would fail one
+is refused beforehand.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tirsched import ir
 from tirsched.analysis import Model
@@ -16,16 +20,47 @@ from tirsched.checker.bounds import is_assumed, original_faults
 from tirsched.checker.faults import Fault
 from tirsched.checker.nonaffine import dimension_fault, is_left_to_the_kernel
 from tirsched.checker.obligations import Obligation, comes_from_memory, obligations
+from tirsched.hardware.target import Target
+from tirsched.ir.program import Define, Iterate, Step
 
 
 def within(index: ir.Expr, extent: ir.Expr) -> ir.Expr:
     return ir.all_of((ir.index_op(">=", index, 0), ir.index_op("<", index, extent)))
 
 
-def check_faults(placed: ir.Program, model: Model) -> Iterator[Fault]:
+def check_faults(placed: ir.Program, model: Model, target: Target) -> Iterator[Fault]:
+    if not {needed for needed in placed.requirements if needed.buffers} <= {
+        *preflights(placed, target)
+    }:
+        yield Fault("bounds", "a call would make reads that are not the original's")
     for due, _ in missing_checks(placed, model):
         summary = f"nothing keeps an access to {due.buffer.name} in bounds"
         yield Fault("bounds", summary, location=due.location, severity="undecided")
+
+
+def preflights(placed: ir.Program, target: Target) -> Iterator[ir.Requirement]:
+    """The dry runs that read only inputs, and those only where they are proved in bounds."""
+    original = placed.reference.model
+    inputs = {
+        old: new
+        for old, new in zip(original.params, placed.params)
+        if isinstance(old, ir.Buffer) and isinstance(new, ir.Buffer) and not original.writers[old]
+        if not any(map(is_assumed, original.readers[old]))
+    }
+
+    def load(expr: ir.Expr) -> ir.Expr:
+        return replace(expr, buffer=inputs[expr.buffer]) if isinstance(expr, ir.Load) else expr
+
+    def moved(step: Step) -> Step:
+        if isinstance(step, Iterate):
+            return Iterate(step.var, ir.map_expr(step.start, load), ir.map_expr(step.extent, load))
+        if isinstance(step, Define):
+            return Define(step.var, ir.map_expr(step.value, load))
+        return ir.map_expr(step, load)
+
+    for needed in dict.fromkeys(fault.preflight for fault in original_faults(original)):
+        if needed and not target.is_gpu and needed.buffers <= inputs.keys():
+            yield replace(needed, dry_run=tuple(map(moved, needed.dry_run)))
 
 
 def missing_checks(placed: ir.Program, model: Model) -> Iterator[tuple[Obligation, ir.Expr]]:

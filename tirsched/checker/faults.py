@@ -53,6 +53,7 @@ class Fault:
     effect: str | None = None  # completes "this step ...", where the summary would not do
     identity: Hashable = None  # equal for the same fault before and after a step
     requirement: ir.Requirement | None = None  # of a note: what each call must be checked for
+    preflight: ir.Requirement | None = None  # the same, if a call may read the data to do so
     unproved: tuple[Model, Reference] | None = None  # of a dataflow proof, for diagnostics to study
     others: Callable[[Sampler], Iterator[Fault]] | None = None  # the same, with other witnesses
 

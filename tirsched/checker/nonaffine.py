@@ -58,14 +58,16 @@ def dimension_fault(
     outcome, point = search(straying, ranges, {}, _BOXES if is_closed else _BOXES_WITH_UNKNOWNS)
     if outcome == "never":
         return None
+    if comes_from_memory(path, index):
+        return _assumption(obligation)
+    modest = _without_overflow(signature, condition)
     if is_from_data:
-        is_loaded = comes_from_memory(path, index)
-        return _assumption(obligation) if is_loaded else _left_to_the_kernel(obligation)
+        call = _left_to_the_call(obligation, ir.all_of((modest, condition)), straying)
+        return _left_to_the_kernel(obligation, call.requirement)
 
     fails_always = outcome == "always" or is_exact and condition == ir.FALSE
     if fails_always and (fault := _refutation(model, obligation, outside, point)):
         return fault
-    modest = _without_overflow(signature, condition)
     dry_run = () if is_exact and modest == ir.TRUE else straying
     return _left_to_the_call(obligation, ir.all_of((modest, condition)), dry_run)
 
@@ -146,10 +148,11 @@ def _assumption(obligation: Obligation) -> Fault:
     return Fault("assumption", summary, location=obligation.location, severity="note")
 
 
-def _left_to_the_kernel(obligation: Obligation) -> Fault:
+def _left_to_the_kernel(obligation: Obligation, preflight: ir.Requirement | None) -> Fault:
     access = print_expr(ir.Load(obligation.buffer, obligation.indices))
     summary = f"only data keeps {access} in bounds, so the kernel checks each such access"
-    return Fault("bounds", summary, location=obligation.location, severity="note")
+    location = obligation.location
+    return Fault("bounds", summary, location=location, severity="note", preflight=preflight)
 
 
 def is_left_to_the_kernel(fault: Fault) -> bool:
@@ -161,7 +164,8 @@ def _left_to_the_call(
 ) -> Fault:
     access = print_expr(ir.Load(obligation.buffer, obligation.indices))
     line = f" (line {obligation.location.line})" if obligation.location else ""
-    message = f"with these sizes and scalars, {access}{line} would be out of bounds"
+    given = "arguments" if reads_memory(dry_run) else "sizes and scalars"
+    message = f"with these {given}, {access}{line} would be out of bounds"
     if not dry_run:
         how = f"it needs {print_expr(condition)}"
     elif condition == ir.FALSE:

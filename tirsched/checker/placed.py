@@ -39,7 +39,7 @@ def placed_faults(
     yield from race_faults(model)
     if target:
         yield from unwritten_faults(model)
-        yield from check_faults(placed, model)
+        yield from check_faults(placed, model, target)
     yield from arithmetic_faults(placed, target)
 
 

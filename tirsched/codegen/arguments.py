@@ -70,12 +70,19 @@ class Arguments:
             self._check_shape(tensor)
         self._settle_zero_sizes()
         for needed in program.requirements:
-            self._check_requirement(needed)
+            if not needed.buffers:
+                self._check_requirement(needed)
         for tensor in self.tensors:
             self._check_layout(tensor)
         self.device = self._common_device()
         if len(self.tensors) > 1:
             self._check_apart()
+
+    def check_data(self) -> None:
+        """The requirements that read the arrays, once the emitter has placed those."""
+        for needed in self._program.requirements:
+            if needed.buffers:
+                self._check_requirement(needed)
 
     def _bind(self, name: str, value: Value) -> ir.Var:
         var = ir.Var(name, "bool" if value.dtype == "bool" else "int64")

@@ -42,6 +42,7 @@ class CpuEmitter(HostEmitter):
     def run(self, arguments: Arguments) -> None:
         for tensor in arguments.tensors:
             self.place(tensor.buffer, self.pointer(tensor.address))
+        arguments.check_data()
         self.code.add(*self.declare(self._failed))
         self.statement(ir.Store(self._failed, (), ir.FALSE))
         # A function of its own, whose pointers LLVM is told do not alias.

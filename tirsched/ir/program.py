@@ -9,7 +9,7 @@ from tirsched.ir.equality import equal_programs
 from tirsched.ir.expr import Buffer, Expr, Var
 from tirsched.ir.printer import print_program
 from tirsched.ir.stmt import Attributes, Body, For, If, Let, Stmt
-from tirsched.ir.traverse import variables
+from tirsched.ir.traverse import expressions, loads, variables, walk
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,18 @@ class Requirement:
     """A condition on sizes and scalars. A call that breaks it stores nothing, and raises.
 
     With a `dry_run`, the condition is only a quick way to accept a call. One that fails it is still
-    accepted, unless some iteration passes every step of the dry run.
+    accepted, unless some iteration passes every step of the dry run. On a CPU it may read inputs.
     """
 
     condition: Expr
     message: str
     dry_run: tuple[Step, ...] = ()
+
+    @property
+    def buffers(self) -> set[Buffer]:
+        """Those that the dry run reads."""
+        stmts = walk(*self.dry_run_around())
+        return {load.buffer for stmt in stmts for load in loads(*expressions(stmt))}
 
     def dry_run_around(self, *innermost: Stmt) -> Body:
         """Statements that reach `innermost` if the dry run refuses the call."""

@@ -10,6 +10,7 @@ from tirsched import ir
 from tirsched.analysis import model_of
 from tirsched.checker import Fault, program_faults, with_reference
 from tirsched.checker.assumptions import requirements
+from tirsched.checker.checks import preflights
 from tirsched.checker.dataflow import dataflow_fault
 from tirsched.checker.placed import placed_faults
 from tirsched.checker.unwritten import read_unwritten
@@ -175,8 +176,10 @@ def lower(program: ir.Program, target: Target | None, *, optimise: bool = True) 
         placed = finished(then(cleared(program.body, unwritten)))
     needed = *scheduled.premises, *requirements(model_of(placed), placed.reference)
     placed = replace(placed, premises=(), requirements=needed)
-    # With no target, `simulate` should see an access that strays.
-    placed = with_machine_arithmetic(with_bounds_checks(placed) if target else placed, target)
+    if target:  # or else `simulate` should see an access that strays
+        needed += tuple(preflights(placed, target))
+        placed = with_bounds_checks(replace(placed, requirements=needed))
+    placed = with_machine_arithmetic(placed, target)
     return Placement(scheduled, placed, target, wide)
 
 

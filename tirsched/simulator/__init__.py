@@ -38,8 +38,8 @@ def execute(program: Program, *args: object, check_races: bool = True) -> None:
     written = translator.written(program.body)
     with np.errstate(all="ignore"):
         arrays, scalars = bind_arguments(program, args, written)
-        _check_requirements(program, scalars)
         cells = {buffer: _scalars(array) for buffer, array in arrays.items()}
+        _check_requirements(program, scalars, cells)
         try:
             translator.translate(program, scalars, cells)()
             results = {b: _array(b, cells[b], arrays[b].shape) for b in arrays if b in written}
@@ -51,14 +51,16 @@ def execute(program: Program, *args: object, check_races: bool = True) -> None:
         arrays[buffer][...] = result
 
 
-def _check_requirements(program: Program, scalars: dict[Var, Any]) -> None:
+def _check_requirements(
+    program: Program, scalars: dict[Var, Any], inputs: dict[Buffer, list[object]]
+) -> None:
     """As a kernel does. They are worked out for sizes of at least 1."""
     needs = (*program.premises, *program.requirements)
     for needed in needs if all(scalars[size] for size in program.sizes) else ():
         flag = Buffer("is_met", (), "bool")
         refusal = If(negate(needed.condition), needed.dry_run_around(Store(flag, (), FALSE)))
-        cells: dict[Buffer, list[object]] = {flag: [True]}
-        Translator(False).translate(Program("", (flag, *scalars), (refusal,)), scalars, cells)()
+        cells: dict[Buffer, list[object]] = {flag: [True], **{b: inputs[b] for b in needed.buffers}}
+        Translator(False).translate(Program("", (*cells, *scalars), (refusal,)), scalars, cells)()
         if not cells[flag][0]:
             raise ValueError(needed.message)
 
