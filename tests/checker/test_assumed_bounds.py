@@ -1,6 +1,7 @@
 """Data keeps the original's accesses in bounds. That excuses no access that a step adds."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from support.arrays import assert_same, copy_arguments
 from support.workloads import original, program, refused, stage
 
 import tirsched
-from tirsched import Schedule, ScheduleError
+from tirsched import Schedule, ScheduleError, ir, lowering
 
 MASKED_GATHER = "T.if_then_else(P[i] >= 0, X[P[i]], 0)"
 PADDED_IDS = [0, 1, -1, 3, 4, 5, -99, 7]
@@ -265,3 +266,20 @@ def test_a_pass_cannot_change_an_unused_gather(wrong):
         tirsched.verify(
             written(MASKED_GATHER), written(f"T.if_then_else(i < 4, {wrong}, {MASKED_GATHER})")
         )
+
+
+def test_lowering_cannot_take_a_binding_out_of_its_guard():
+    body = "if M[i] > 0:", f"    x = {MASKED_GATHER}", "    Y[i] = x * x"
+    sch = Schedule(program("X[8] P[8] M[8] Y[8]", stage("Y", "i:8", *body)))
+    sch.bind(sch.get_loops("Y")[0], "threadIdx.x")
+    placement = lowering.lower(sch.program, None)
+
+    def hoisted(stmt):
+        if isinstance(stmt, ir.If) and isinstance(stmt.body[0], ir.Let):
+            return stmt.body[0], replace(stmt, body=stmt.body[1:])
+        return stmt
+
+    wrong = replace(placement.program, body=ir.map_stmts(placement.program.body, hoisted))
+    assert not list(placement.faults())
+    faults = replace(placement, program=wrong).faults()
+    assert [(fault.kind, fault.severity) for fault in faults] == [("assumption", "undecided")]

@@ -164,3 +164,21 @@ def test_a_check_of_something_else_is_refused(half, kind):
         return replace(stmt, condition=test)
 
     assert kind in fatal_kinds(BODIES["store"], lambda body: ir.map_stmts(body, changed))
+
+
+def test_an_intrinsic_that_needs_a_check_gives_way_to_its_meaning():
+    text = """
+@T.prim_func
+def f(M: T.Buffer((4,), "int32"), A: T.Buffer((64,), "int8"), Y: T.Buffer((4,), "int32")):
+    for i in range(4):
+        if M[i] > 0:
+            for k in range(32):
+                with T.block("Y"):
+                    vi, vk = T.axis.remap("SR", [i, k])
+                    Y[vi] = Y[vi] + T.Cast("int32", A[vk]) * T.Cast("int32", A[vi * 32 + vk])
+"""
+    sch = Schedule(tirsched.parse(text))
+    sch.tensorize(sch.get_loops("Y")[-1], "dot_32_s8s8s32")
+    kernel, y = tirsched.build(sch.program), np.zeros(4, "int32")
+    kernel(np.array([1, 1, 0, 0], "int32"), np.full(64, 2, "int8"), y)
+    assert y.tolist() == [128, 128, 0, 0] and len(checks(kernel.program)) == 1

@@ -24,8 +24,8 @@ def placed_faults(
 ) -> Iterator[Fault]:
     """Whatever could make `placed` differ from the reference of `scheduled`, on the machine."""
     require_lineage(scheduled, placed)
-    unchecked = without_checks(placed)
-    model = model_of(unchecked)
+    bare = without_checks(placed)
+    model = model_of(bare)
     for needed in (*scheduled.premises, *requirements(model, placed.reference)):
         if needed not in placed.requirements:
             yield Fault("bounds", f"no call would be checked for this: {needed.message}")
@@ -33,7 +33,7 @@ def placed_faults(
     yield from misuses
     if any(fault.is_fatal and fault.kind != "limit" for fault in misuses):
         return  # the rest is worked out on the strength of those
-    for fault in program_faults(unchecked, placed=True):
+    for fault in program_faults(bare, placed=True):
         is_new = fault.severity == "note" and fault.identity not in _assumptions(scheduled)
         yield unproved_assumption(fault) if is_new else fault
     yield from race_faults(model)
