@@ -162,3 +162,11 @@ def test_an_exhausted_budget_is_undecided_and_leaves_isl_usable(monkeypatch):
         with pytest.raises(Undecided, match="gave up"):
             poly.is_empty(region)
     assert poly.is_empty(region)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_unknown_that_is_a_known_quotient_is_found_without_isl(sign):
+    p, k, y = poly.Dim("p", 0, 95), poly.Dim("k", 0, 9), poly.Dim("y", -4, 4)
+    system = poly.EVERYWHERE.equating([y.value], [p.value // 24 * sign])
+    value = poly.fixed_values(system.where(k.value * 5 + y.value, high=20), [k, y])[y]
+    assert [value.evaluate({p: n}) for n in range(96)] == [n // 24 * sign for n in range(96)]

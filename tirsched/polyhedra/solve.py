@@ -64,7 +64,9 @@ class _System:
             if change:
                 self.apply(change)
             elif not self._fix_quotient(free):
-                return
+                if not (change := self._known_quotient(free)):
+                    return
+                self.apply(change)
 
     def _merge(self, free: set[Dim]) -> normalise.Change | None:
         # Unknowns that nothing constrains take their greatest value, wherever they stand.
@@ -82,6 +84,16 @@ class _System:
                 values.setdefault(atom, value)
         ranges = tuple((value, dim.low, dim.high) for dim, value in values.items())
         return normalise.Change(values, (), ranges) if values else None
+
+    def _known_quotient(self, free: set[Dim]) -> normalise.Change | None:
+        """A region states `x = n // d` as `0 <= n - d * x < d`, which is no equality."""
+        for form, low, high in self.region if len(free) > 1 else ():
+            unknown, known = form.separate(free)
+            if len(unknown.terms) == 1:
+                ((dim, k),) = unknown.terms.items()
+                if isinstance(dim, Dim) and high - low == abs(k) - 1:
+                    return normalise.assign(dim, (constant(high if k > 0 else low) - known) // k)
+        return None
 
     def _fix_quotient(self, free: set[Dim]) -> bool:
         """Replaces a quotient that is known to have some value. False if there is none."""
