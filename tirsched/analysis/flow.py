@@ -134,6 +134,11 @@ class _Search:
     def _fixed(self) -> dict[Dim, Affine] | None:
         return poly.fixed_values(self._system(0)[0], [dim.primed for dim in self.dims])
 
+    def _is_pinned(self, level: int) -> bool:
+        """Whether an index is the loop's variable, and the reader's index is its own iteration."""
+        c = self.candidate
+        return (self.dims[level].value, self.at[level]) in zip(c.write_index, c.read_index)
+
     def cannot_beat(self, answer: Answer, level: int, carried: bool) -> bool:
         """Whether a later candidate's answer is in the last iteration open to their common loops.
 
@@ -153,9 +158,9 @@ class _Search:
             return []
         if carried:
             primed = self.dims[level].primed
-            if primed.low == primed.high or self._fixed is None:
+            if primed.low == primed.high or self._is_pinned(level):
                 return []
-            if self._fixed.get(primed) == self.at[level]:
+            if self._fixed is None or self._fixed.get(primed) == self.at[level]:
                 return []
         system, point = self._system(level)
         if carried:

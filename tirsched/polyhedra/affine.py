@@ -145,6 +145,8 @@ class Affine:
     def __mul__(self, factor: int) -> Affine:
         if factor in (0, 1):
             return self if factor else ZERO
+        if not self.terms:
+            return constant(self.constant * factor)
         return Affine({atom: k * factor for atom, k in self.terms.items()}, self.constant * factor)
 
     def __floordiv__(self, divisor: int) -> Affine:

@@ -80,7 +80,7 @@ class Region:
         return Region(intervals)
 
     def where(self, form: Affine, low: Bound = -INFINITY, high: Bound = INFINITY) -> Region:
-        normal = _normal(form, low, high) if form.terms else low <= form.constant <= high
+        normal = _normal(form, low, high)
         if isinstance(normal, bool) or self is EMPTY:
             return self if normal else EMPTY
         intervals = dict(self.intervals)
@@ -139,11 +139,10 @@ def _add(
     intervals: dict[Affine, tuple[Bound, Bound]], form: Affine, low: Bound, high: Bound
 ) -> bool:
     """Adds a constraint in its normal form. False if that shows the region to be empty."""
-    normal = _normal(form, low, high) if form.terms else low <= form.constant <= high
+    normal = _normal(form, low, high)
     return normal if isinstance(normal, bool) else _meet(intervals, *normal)
 
 
-@CACHES.memo()
 def _normal(form: Affine, low: Bound, high: Bound) -> Constraint | bool:
     """With no constant, coprime coefficients and a fixed sign. A bool if the ranges decide it."""
     least, most = form.bounds
@@ -151,6 +150,11 @@ def _normal(form: Affine, low: Bound, high: Bound) -> Constraint | bool:
         return False
     if low <= least and most <= high:
         return True
+    return _rescaled(form, low, high)
+
+
+@CACHES.memo()
+def _rescaled(form: Affine, low: Bound, high: Bound) -> Constraint | bool:
     terms, low, high = form.terms, low - form.constant, high - form.constant
     if (scale := math.gcd(*terms.values())) != 1:
         low, high = ceil_bound(low, scale), floor_bound(high, scale)

@@ -130,6 +130,9 @@ class Simplifier:
                     self._enter_loop(launched.var, ir.integer(0), launched.extent)
 
     def _enter_loop(self, var: ir.Var, start: ir.Expr, extent: ir.Expr) -> None:
+        if type(start) is ir.Const and type(extent) is ir.Const:
+            self._define(var, int(start.value), int(start.value + extent.value) - 1)
+            return
         first = self._affine(start)
         stops, stop = self._value(ir.index_op("+", start, extent))
         low = hull(first)[0] if first else -INFINITY

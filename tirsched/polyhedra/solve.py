@@ -120,6 +120,10 @@ class _System:
             if low != high or form.dims.isdisjoint(free):
                 continue
             unknown, known = form.separate(free)
+            if len(unknown.terms) == 1 and not unknown.has_quotient:
+                ((atom, weight),) = unknown.terms.items()
+                yield atom, (known - low) // -weight
+                continue
             parts, offset = digits(unknown)
             target = constant(low - offset) - known
             ranked = sorted(parts, key=lambda part: -abs(part.weight))

@@ -147,9 +147,8 @@ def _decided(body: ir.Body) -> ir.Body:
 
 @CACHES.memo()
 def _decided_statement(stmt: ir.Stmt) -> ir.Stmt:
-    match stmt:
-        case ir.For(start=ir.Const(), extent=ir.Const()):
-            return ir.updated(stmt, body=_decided(stmt.body))
+    if type(stmt) is ir.For and type(stmt.start) is ir.Const and type(stmt.extent) is ir.Const:
+        return ir.map_children(stmt, _decided)
     return ir.decide_integers((stmt,))[0]
 
 
