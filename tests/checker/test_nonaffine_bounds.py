@@ -3,6 +3,7 @@
 import itertools
 import random
 import textwrap
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -327,3 +328,18 @@ def test_a_placed_program_without_its_check_is_refused():
     for weaker in ((), (replace(needed, condition=ir.TRUE),)):
         tampered = replace(placement, program=replace(placement.program, requirements=weaker))
         assert [(f.kind, f.severity) for f in tampered.faults()] == [("bounds", "error")]
+
+
+def test_under_a_guard_from_data_a_call_is_refused_exactly_if_it_goes_out_of_bounds():
+    rng, outcomes = random.Random(2), []
+    for _ in range(12):
+        lines = ["if P[i, j] > 0:", *(f"    {x}" for x in random_lines(rng, list("ijijnms")))]
+        placed = tirsched.lower(parse(SYMBOLIC, "n * m", *lines))
+        for n, m, s in itertools.product((1, 4), (1, 3), (-1, 0, 2)):
+            mask = np.array([[rng.random() < 0.4 for _ in range(m)] for _ in range(n)], "int32")
+            cells, out = touched(lines, n, m, n=n, m=m, s=s, P=mask), np.zeros(n * m, "int32")
+            outcomes.append(cells <= set(range(n * m)))
+            with nullcontext() if outcomes[-1] else pytest.raises(ValueError, match="of bounds"):
+                tirsched.simulate(placed, n, m, s, mask, out)
+            assert set(np.flatnonzero(out)) == (cells if outcomes[-1] else set()), lines
+    assert 0.2 < np.mean(outcomes) < 0.9
