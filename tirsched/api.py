@@ -10,6 +10,7 @@ from tirsched import ir, lowering
 from tirsched.analysis import model_of
 from tirsched.checker import Fault, program_faults, with_reference
 from tirsched.checker.bounds import rests_on_rounding
+from tirsched.checker.checks import without_checks
 from tirsched.codegen import compile_placed
 from tirsched.diagnostics import explained
 from tirsched.diagnostics.communication import Exchange, exchanges
@@ -45,7 +46,7 @@ def check(program: Program, target: str | None = None, *, arch: str | None = Non
     machine = None if target is None else Target.resolve(target, arch)
     findings = []
     try:
-        for fault in _faults(with_reference(program), machine):
+        for fault in _faults(with_reference(without_checks(program)), machine):
             findings.append(fault.finding())
     except Undecided as error:
         findings.append(Finding("undecided", "undecided", str(error)))

@@ -34,6 +34,7 @@ BODIES = {
     "index of a gather": "if U[i] > 0:\n    Y[i] = X[M[i + s]]",
     "in the guard": "if U[i] > 0 and i + 3 < X[i + s] and X[i + s] <= 8:\n    Y[i + 3] = 1",
     "vector": "if U[i] > 0:\n    for k in T.vectorized(4):\n        Y[i + k] = X[k + s]",
+    "whole vector": "if U[i] > 0:\n    for k in T.vectorized(4):\n        Y[k] = X[i + s] + k",
 }
 RIGHT, WRONG = [1, 2, 0, 0, 0, 0, 0, 0], [1, 2, 0, 3, 0, 1, 0, 6]
 
@@ -182,3 +183,31 @@ def f(M: T.Buffer((4,), "int32"), A: T.Buffer((64,), "int8"), Y: T.Buffer((4,), 
     kernel, y = tirsched.build(sch.program), np.zeros(4, "int32")
     kernel(np.array([1, 1, 0, 0], "int32"), np.full(64, 2, "int8"), y)
     assert y.tolist() == [128, 128, 0, 0] and len(checks(kernel.program)) == 1
+
+
+ROWS = """
+@T.prim_func
+def f(s: T.int32, M: T.Buffer((8,), "int32"), X: T.Buffer((8, 4)), Y: T.Buffer((8, 4))):
+    for i in LOOP:
+        if M[i] > 0:
+            for k in T.vectorized(4):
+                Y[i + s, k] = X[i - s, k] * 2
+"""
+
+
+@pytest.mark.parametrize("target, arch", [("cpu", None), ("cuda", "sm_90"), ("rocm", "gfx942")])
+def test_a_vector_whose_lanes_share_their_checks_stays_one(target, arch):
+    loop = "range(8)" if target == "cpu" else 'T.thread_binding(8, "threadIdx.x")'
+    kernel = tirsched.build(tirsched.parse(ROWS.replace("LOOP", loop)), target, arch=arch)
+    vectors = [s for s in ir.walk(*kernel.program.body) if getattr(s, "kind", "") == "vectorized"]
+    assert {b.name for b in ir.touched_buffers(*vectors)} >= {"X", "Y"}
+    assert len(checks(kernel.program)) == 2
+    run = kernel if target == "cpu" else lambda *args: tirsched.simulate(kernel.program, *args)
+    x, y = np.arange(32, dtype="float32").reshape(8, 4), np.zeros((8, 4), "float32")
+    run(2, np.array([0, 0, 1, 1, 1, 1, 0, 0], "int32"), x, y)
+    assert not y[:4].any() and (y[4:] == 2 * x[:4]).all()
+
+
+def test_a_placed_program_can_be_built_again():
+    kernel = tirsched.build(tirsched.lower(parse(BODIES["load"])))
+    assert result(kernel, 3, WRONG) == expected(BODIES["load"], 3, WRONG)

@@ -20,6 +20,7 @@ from tirsched.checker.bounds import is_assumed, original_faults
 from tirsched.checker.faults import Fault
 from tirsched.checker.nonaffine import dimension_fault, is_left_to_the_kernel
 from tirsched.checker.obligations import Obligation, comes_from_memory, obligations
+from tirsched.hardware import vectors
 from tirsched.hardware.target import Target
 from tirsched.ir.program import Define, Iterate, Step
 
@@ -33,6 +34,11 @@ def check_faults(placed: ir.Program, model: Model, target: Target) -> Iterator[F
         *preflights(placed, target)
     }:
         yield Fault("bounds", "a call would make reads that are not the original's")
+    loops = (stmt for stmt in ir.walk(*placed.body) if getattr(stmt, "kind", "") == "vectorized")
+    lanes = {stmt for loop in loops for stmt in ir.children(loop) if isinstance(stmt, ir.Store)}
+    for stmt in ir.walk(*placed.body):
+        if stmt not in lanes and cannot_hold_checks(stmt, target):
+            yield Fault("contract", "an instruction cannot make its bounds check")
     for due, _ in missing_checks(placed, model):
         summary = f"nothing keeps an access to {due.buffer.name} in bounds"
         yield Fault("bounds", summary, location=due.location, severity="undecided")
@@ -85,6 +91,23 @@ def missing_checks(placed: ir.Program, model: Model) -> Iterator[tuple[Obligatio
                     yield due, test
 
 
+def checks_in(stmt: ir.Stmt) -> list[ir.If | ir.Select]:
+    stmts = list(ir.walk(stmt))
+    nodes = *stmts, *ir.subexpressions(*(expr for s in stmts for expr in ir.expressions(s)))
+    return [node for node in nodes if isinstance(node, ir.If | ir.Select) and node.is_check]
+
+
+def cannot_hold_checks(stmt: ir.Stmt, target: Target) -> bool:
+    """A vector or an asynchronous store holds only checks of loads that all its lanes share."""
+    if not (getattr(stmt, "kind", "") == "vectorized" or getattr(stmt, "is_async", False)):
+        return False
+    own = {s.var for s in ir.walk(stmt) if isinstance(s, ir.For | ir.Let)}
+    checks = checks_in(stmt)
+    if any(isinstance(x, ir.If) or own.intersection(ir.variables(x.condition)) for x in checks):
+        return True
+    return bool(checks) and vectors.applies_to(target) and not vectors.instruction_of(stmt, target)
+
+
 def without_checks(placed: ir.Program) -> ir.Program:
     """Anything else that calls itself a check stays, and is proved as an ordinary condition."""
 
@@ -99,13 +122,13 @@ def without_checks(placed: ir.Program) -> ir.Program:
 
     def store(stmt: ir.Stmt) -> ir.Stmt:
         match stmt:
-            case ir.For(kind="vectorized") | ir.Store(is_async=True):
-                return stmt  # these are proved to be instructions just as they stand
-        stmt = ir.map_children(stmt, lambda body: ir.map_each(store, body))
-        match stmt:
-            case ir.If(is_check=True, body=(ir.Store(is_async=False) as x,), otherwise=()):
-                if stmt.condition in tests(x):
-                    return x
+            # If a test around a loop fails, any iteration would stray, so there is none.
+            case ir.If(is_check=True, body=(inner,), otherwise=()):
+                match inner:
+                    case (ir.Store() as x) | ir.For(body=(ir.Store() as x,)):
+                        is_outer = getattr(inner, "var", None) not in ir.variables(stmt.condition)
+                        if is_outer and stmt.condition in tests(x):
+                            return inner
         return ir.map_own_exprs(stmt, lambda expr: ir.map_expr(expr, load))
 
-    return ir.updated(placed, body=ir.map_each(store, placed.body))
+    return ir.updated(placed, body=ir.map_stmts(placed.body, store))

@@ -8,11 +8,12 @@ from dataclasses import replace
 from tirsched import ir
 from tirsched.analysis import model_of
 from tirsched.checker.bounds import is_assumed
-from tirsched.checker.checks import missing_checks, without_checks
+from tirsched.checker.checks import cannot_hold_checks, checks_in, missing_checks, without_checks
 from tirsched.hardware.expansion import expand
+from tirsched.hardware.target import Target
 
 
-def with_bounds_checks(program: ir.Program) -> ir.Program:
+def with_bounds_checks(program: ir.Program, target: Target) -> ir.Program:
     if not next(missing_checks(program, model := model_of(program)), None):
         return program
 
@@ -25,7 +26,8 @@ def with_bounds_checks(program: ir.Program) -> ir.Program:
 
     program = replace(program, body=ir.map_stmts(program.body, opened))
     # A checked load in a guard may no longer show that the access under it is in bounds.
-    return _checked(_checked(program))
+    body = _checked(_checked(program)).body
+    return replace(program, body=tuple(_settled(stmt, target) for stmt in body))
 
 
 def _checked(program: ir.Program) -> ir.Program:
@@ -43,16 +45,31 @@ def _checked(program: ir.Program) -> ir.Program:
         return expr
 
     def checked(stmt: ir.Stmt) -> ir.Stmt:
-        new = ir.map_children(stmt, lambda body: ir.map_each(checked, body))
-        new = ir.map_own_exprs(new, loaded)
-        if isinstance(new, ir.For) and new is not stmt and new.kind == "vectorized":
-            return replace(new, kind="serial")
-        if isinstance(stmt, ir.Store) and isinstance(new, ir.Store):
-            needed = tests.get((ir.Load(stmt.buffer, stmt.indices), True), ())
-            if needed or new is not stmt:
-                new = replace(new, is_async=False)
-            for test in needed:
+        new = ir.map_own_exprs(stmt, loaded)
+        if isinstance(stmt, ir.Store):
+            for test in tests.get((ir.Load(stmt.buffer, stmt.indices), True), ()):
                 new = ir.If(test, (new,), (), stmt.location, is_check=True)
         return new
 
-    return replace(program, body=ir.map_each(checked, program.body))
+    return replace(program, body=ir.map_stmts(program.body, checked))
+
+
+def _settled(stmt: ir.Stmt, target: Target) -> ir.Stmt:
+    """Keeps a vector or an asynchronous store if its checks allow, and else goes cell by cell."""
+    match stmt:
+        case ir.For(kind="vectorized", body=(ir.If(is_check=True) as check,)):
+            if all(stmt.var not in ir.variables(x.condition) for x in checks_in(stmt)):
+                return replace(check, body=(_settled(replace(stmt, body=check.body), target),))
+    if cannot_hold_checks(stmt, target):
+        if isinstance(stmt, ir.Store):
+            return replace(stmt, is_async=False)
+        assert isinstance(stmt, ir.For)
+        body = ir.map_stmts(stmt.body, _synchronous)
+        stmt = replace(stmt, kind="unrolled" if target.is_gpu else "serial", body=body)
+    elif getattr(stmt, "kind", "") == "vectorized":
+        return stmt
+    return ir.map_children(stmt, lambda body: ir.map_each(lambda s: _settled(s, target), body))
+
+
+def _synchronous(stmt: ir.Stmt) -> ir.Stmt:
+    return ir.updated(stmt, is_async=False) if isinstance(stmt, ir.Store) else stmt

@@ -10,7 +10,7 @@ from tirsched import ir
 from tirsched.analysis import model_of
 from tirsched.checker import Fault, program_faults, with_reference
 from tirsched.checker.assumptions import requirements
-from tirsched.checker.checks import preflights
+from tirsched.checker.checks import preflights, without_checks
 from tirsched.checker.dataflow import dataflow_fault
 from tirsched.checker.placed import placed_faults
 from tirsched.checker.unwritten import read_unwritten
@@ -59,7 +59,7 @@ def is_for_gpu(program: ir.Program) -> bool:
 
 def place(program: ir.Program, target: Target | None) -> ir.Program:
     """The placed program, once it is proved. With no target, no machine's limits apply."""
-    program = with_reference(program)
+    program = with_reference(without_checks(program))  # it may have been placed before
     _raise_first(program_faults(program), program)
     try:
         return _proved(lower(program, target)).program
@@ -178,7 +178,7 @@ def lower(program: ir.Program, target: Target | None, *, optimise: bool = True) 
     placed = replace(placed, premises=(), requirements=needed)
     if target:  # or else `simulate` should see an access that strays
         needed += tuple(preflights(placed, target))
-        placed = with_bounds_checks(replace(placed, requirements=needed))
+        placed = with_bounds_checks(replace(placed, requirements=needed), target)
     placed = with_machine_arithmetic(placed, target)
     return Placement(scheduled, placed, target, wide)
 
