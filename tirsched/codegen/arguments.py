@@ -13,7 +13,7 @@ from tirsched import ir
 from tirsched.codegen import nodes
 from tirsched.codegen.emitter import Emitter
 from tirsched.codegen.nodes import Node
-from tirsched.codegen.values import Value, constant, unknown
+from tirsched.codegen.values import MachineValue, constant, unknown
 from tirsched.ir import dtypes, layout
 from tirsched.ir.expr_printer import tuple_text
 from tirsched.ir.printer import print_expr
@@ -84,7 +84,7 @@ class Arguments:
             if needed.buffers:
                 self._check_requirement(needed)
 
-    def _bind(self, name: str, value: Value) -> ir.Var:
+    def _bind(self, name: str, value: MachineValue) -> ir.Var:
         var = ir.Var(name, "bool" if value.dtype == "bool" else "int64")
         self._emitter.variables[var] = self._emitter.named(name, value)
         return var
@@ -299,7 +299,7 @@ class Arguments:
         message = f"{tensor.label} is misaligned: its address needs an alignment of {needed} bytes"
         self._require(ir.any_of(excuses), ValueError, message)
 
-    def _common_device(self) -> Value:
+    def _common_device(self) -> MachineValue:
         """The index of the GPU that holds the arrays, or -1 if none does."""
         if not self._emitter.target.is_gpu:
             return constant(0)

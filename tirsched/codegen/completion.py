@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tirsched import ir
-from tirsched.codegen.values import Value
+from tirsched.codegen.values import MachineValue
 from tirsched.ir.ranges import Interval, Ranges, operation_name, type_range
 from tirsched.polyhedra.widths import RING, Widths, has_width
 
@@ -17,7 +17,7 @@ from tirsched.polyhedra.widths import RING, Widths, has_width
 class EmittedRanges(Ranges):
     """Each variable has the bounds with which the emitter has defined it."""
 
-    def __init__(self, lookup: Callable[[ir.Var], Value]) -> None:
+    def __init__(self, lookup: Callable[[ir.Var], MachineValue]) -> None:
         super().__init__()
         self._lookup = lookup
 

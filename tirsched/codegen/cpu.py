@@ -19,7 +19,7 @@ from tirsched.codegen import nodes
 from tirsched.codegen.arguments import Arguments
 from tirsched.codegen.host import HostEmitter
 from tirsched.codegen.nodes import Node
-from tirsched.codegen.values import Value, constant
+from tirsched.codegen.values import MachineValue, constant
 from tirsched.errors import ToolchainError
 from tirsched.hardware.target import Target, cpu_threads
 from tirsched.ir import dtypes, layout
@@ -94,7 +94,7 @@ class CpuEmitter(HostEmitter):
             return self.buffers[buffer]
         return super().new_buffer(buffer, scope, cells)
 
-    def parallel_loop(self, loop: ir.For, start: Value, extent: Value) -> None:
+    def parallel_loop(self, loop: ir.For, start: MachineValue, extent: MachineValue) -> None:
         # In 64 bits, because TVM rounds the extent up when it shares it out.
         extent = self.integers.apply("max", extent, constant(0), ir.Width("int64"))
         self.counted_loop(loop, start, extent, tirx.ForKind.PARALLEL, "int64")

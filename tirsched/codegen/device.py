@@ -14,7 +14,7 @@ from tirsched.codegen import instructions, nodes
 from tirsched.codegen.emitter import Emitter
 from tirsched.codegen.integers import from_bool
 from tirsched.codegen.nodes import Node
-from tirsched.codegen.values import Value, constant
+from tirsched.codegen.values import MachineValue, constant
 from tirsched.hardware import shared_memory
 from tirsched.hardware.thread_axes import butterfly, thread_index
 from tirsched.ir import dtypes, layout
@@ -62,7 +62,7 @@ class DeviceEmitter(Emitter):
     def lane(self, group: int) -> ir.Expr:
         return ir.index_op("%", thread_index(self.launch), group)
 
-    def kernel(self, extents: Mapping[str, Value]) -> Node:
+    def kernel(self, extents: Mapping[str, MachineValue]) -> Node:
         """The whole function, given the host's extents. Afterwards, `parameters` is complete."""
         threads = [self._start_axis(axis, extents[axis.thread]) for axis in self.axes]
         if self.pool_bytes:
@@ -84,26 +84,28 @@ class DeviceEmitter(Emitter):
     def whole_body(self, body: ir.Body) -> Node:
         return self.body(body)
 
-    def _start_axis(self, axis: ir.LaunchAxis, extent: Value) -> tuple[Node, Node]:
+    def _start_axis(self, axis: ir.LaunchAxis, extent: MachineValue) -> tuple[Node, Node]:
         # The host launches nothing if an extent is below 1 or above the limit.
         most = max(min(extent.high, self.target.max_extents[axis.thread]), 1)
         var = tirx.Var(axis.thread, "int32")
-        self.variables[axis.var] = Value(var, "int32", 0, most - 1) if most > 1 else constant(0)
+        self.variables[axis.var] = (
+            MachineValue(var, "int32", 0, most - 1) if most > 1 else constant(0)
+        )
         node = nodes.integer(most)  # a bound is all that TVM needs, for `__launch_bounds__`
         if axis.thread in ir.THREAD_AXES and extent.constant is None:
             node = tirx.Var("unknown", "int32")
         domain = tvm.ir.Range.from_min_extent(nodes.integer(0), node)
         return tirx.IterVar(domain, var, tirx.IterVar.ThreadIndex, axis.thread), node
 
-    def variable(self, var: ir.Var) -> Value:
+    def variable(self, var: ir.Var) -> MachineValue:
         if var not in self.variables:
             self.variables[var] = self._receive(var.name, self.host.variable(var))
         return self.variables[var]
 
-    def defined(self, var: ir.Var) -> Value:
+    def defined(self, var: ir.Var) -> MachineValue:
         return self.variables.get(var) or self.host.variable(var)
 
-    def _receive(self, name: str, value: Value) -> Value:
+    def _receive(self, name: str, value: MachineValue) -> MachineValue:
         if value.constant is not None:
             return value
         # Only 32 and 64 bits are passed, which every language lays out alike.
@@ -177,7 +179,7 @@ class DeviceEmitter(Emitter):
             tirx.BufferStore(self.buffer(stmt.result), self.to_memory(total, dtype), [first])
         )
 
-    def _shuffled(self, value: Value, mask: int, dtype: str) -> Value:
+    def _shuffled(self, value: MachineValue, mask: int, dtype: str) -> MachineValue:
         stored, bits = self.storage(dtype), f"uint{dtypes.bits(dtype)}"
         whole = self.code.keep(tirx.reinterpret(bits, self.to_memory(value, dtype)))
         words = []

@@ -13,7 +13,7 @@ from tirsched import ir
 from tirsched.codegen import instructions, nodes
 from tirsched.codegen.expressions import Translator
 from tirsched.codegen.nodes import Node
-from tirsched.codegen.values import NotVectorizable, Value, constant, ramp, spread
+from tirsched.codegen.values import MachineValue, NotVectorizable, constant, ramp, spread
 from tirsched.errors import ScheduleError
 from tirsched.hardware.target import Target
 from tirsched.ir import layout
@@ -123,7 +123,7 @@ class Emitter(Translator):
         self.buffers[buffer] = node
         return node
 
-    def _uniform(self, expr: ir.Expr) -> Value:
+    def _uniform(self, expr: ir.Expr) -> MachineValue:
         value = self.definition(expr)
         if not value.is_uniform:
             raise NotVectorizable
@@ -136,7 +136,7 @@ class Emitter(Translator):
             raise NotVectorizable
         self.write(store.target, offsets, self.to_memory(spread(value, lanes), store.buffer.dtype))
 
-    def write(self, access: ir.Load, offsets: Value, cells: Node) -> None:
+    def write(self, access: ir.Load, offsets: MachineValue, cells: Node) -> None:
         self.code.add(tirx.BufferStore(self.buffer(access.buffer), cells, [offsets.node]))
 
     def _branch(self, branch: ir.If) -> None:
@@ -173,16 +173,16 @@ class Emitter(Translator):
 
     @contextmanager
     def _counting(
-        self, name: str, extent: Value, dtype: str, kind: Any, annotations: dict[str, bool]
-    ) -> Iterator[Value]:
+        self, name: str, extent: MachineValue, dtype: str, kind: Any, annotations: dict[str, bool]
+    ) -> Iterator[MachineValue]:
         """What is added meanwhile is the body of a loop from 0, whose counter this gives."""
         var = tirx.Var(self.code.names.variable(name), dtype)
         with self.code.scope() as body:
-            yield Value(var, dtype, 0, extent.high - 1)
+            yield MachineValue(var, dtype, 0, extent.high - 1)
         zero, count = nodes.integer(0, dtype), extent.cast_node(dtype)
         self.code.add(tirx.For(var, zero, count, kind, nodes.sequence(body), None, annotations))
 
-    def _iteration(self, loop: ir.For, start: Value, skipped: Value) -> Value:
+    def _iteration(self, loop: ir.For, start: MachineValue, skipped: MachineValue) -> MachineValue:
         """The loop's variable, in the loop's width."""
         assert loop.width
         value = self.integers.apply("+", start, skipped, loop.width)
@@ -192,8 +192,8 @@ class Emitter(Translator):
     def counted_loop(
         self,
         loop: ir.For,
-        start: Value,
-        extent: Value,
+        start: MachineValue,
+        extent: MachineValue,
         kind: Any = tirx.ForKind.SERIAL,
         dtype: str | None = None,
     ) -> None:
@@ -208,18 +208,18 @@ class Emitter(Translator):
         """For TVM's code generator, on a serial loop."""
         return {}
 
-    def parallel_loop(self, loop: ir.For, start: Value, extent: Value) -> None:
+    def parallel_loop(self, loop: ir.For, start: MachineValue, extent: MachineValue) -> None:
         self.counted_loop(loop, start, extent)
 
-    def unrolled_loop(self, loop: ir.For, start: Value, count: int) -> None:
+    def unrolled_loop(self, loop: ir.For, start: MachineValue, count: int) -> None:
         for iteration in range(count):
             self.variables[loop.var] = self._iteration(loop, start, constant(iteration))
             self.code.add(self.body(loop.body))
 
-    def vector_loop(self, loop: ir.For, start: Value, count: int) -> None:
+    def vector_loop(self, loop: ir.For, start: MachineValue, count: int) -> None:
         """Vector instructions where they can express the body, and otherwise a plain loop."""
 
-        def vector(skipped: Value, lanes: int) -> None:
+        def vector(skipped: MachineValue, lanes: int) -> None:
             self.variables[loop.var] = ramp(self._iteration(loop, start, skipped), 1, lanes)
             with self.integers.at_width(lanes):
                 self.code.add(self.body(loop.body))

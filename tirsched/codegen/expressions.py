@@ -15,8 +15,8 @@ from tirsched.codegen.floats import Floats
 from tirsched.codegen.integers import Integers, from_bool
 from tirsched.codegen.nodes import Node
 from tirsched.codegen.values import (
+    MachineValue,
     NotVectorizable,
-    Value,
     constant,
     first_lane,
     ramp,
@@ -47,12 +47,12 @@ class Translator:
         self.code = self.code_type()
         self.integers = self.integers_type(self.code)
         self.floats = self.floats_type(self.code, target)
-        self.variables: dict[ir.Var, Value] = {}
+        self.variables: dict[ir.Var, MachineValue] = {}
         self.ranges = EmittedRanges(self.defined)
         self.completion = Completion(self.ranges)
         self.buffers: dict[ir.Buffer, Node] = {}
 
-    def variable(self, var: ir.Var) -> Value:
+    def variable(self, var: ir.Var) -> MachineValue:
         if var not in self.variables:
             raise ValueError(f"the variable {var.name!r} is used but never defined")
         return self.variables[var]
@@ -63,18 +63,18 @@ class Translator:
             raise ValueError(f"the buffer {buffer.name!r} is used but never allocated")
         return self.buffers[buffer]
 
-    def defined(self, var: ir.Var) -> Value:
+    def defined(self, var: ir.Var) -> MachineValue:
         """Like `variable`, but a kernel does not take it from its host as a parameter."""
         return self.variable(var)
 
-    def evaluate(self, expr: ir.Expr) -> Value:
+    def evaluate(self, expr: ir.Expr) -> MachineValue:
         return self._evaluate(expr)[0]
 
-    def definition(self, expr: ir.Expr) -> Value:
+    def definition(self, expr: ir.Expr) -> MachineValue:
         """Like `evaluate`, with the bounds that `completion` needs of a variable's value."""
         return self.evaluate(expr).within(self.ranges.of(expr))
 
-    def _evaluate(self, expr: ir.Expr) -> tuple[Value, int]:
+    def _evaluate(self, expr: ir.Expr) -> tuple[MachineValue, int]:
         """The value and its depth. Compilers overflow their stacks on deep ones, so we cut them."""
         if lacks_its_form(expr):  # so it is not the program's
             expr = self.completion.expression(expr)
@@ -89,7 +89,7 @@ class Translator:
             depth = max([0, *(depth for _, depth in operands)])
         return (value, depth + 1) if depth < _DEEPEST else (self.named("t", value), 0)
 
-    def named(self, name: str, value: Value) -> Value:
+    def named(self, name: str, value: MachineValue) -> MachineValue:
         """Evaluates the value here, once."""
         if value.constant is not None:
             return value
@@ -97,11 +97,11 @@ class Translator:
 
     def locate(
         self, buffer: ir.Buffer, indices: Sequence[ir.Expr], offset: ir.Expr | None = None
-    ) -> Value:
+    ) -> MachineValue:
         """The distance of a cell from the start of its buffer, in cells."""
         return self.offsets(ir.Load(buffer, tuple(indices), offset))[0]
 
-    def offsets(self, access: ir.Load) -> tuple[Value, int]:
+    def offsets(self, access: ir.Load) -> tuple[MachineValue, int]:
         """Those of the lanes in hand, and their depth."""
         access = access if access.offset else self.completion.access(access)
         assert access.offset
@@ -114,19 +114,19 @@ class Translator:
             offset = unknown(offset.cast_node("int64"), "int64", offset.lanes)
         return ramp(offset, stride or 0, lanes), depth
 
-    def read(self, access: ir.Load, offsets: Value) -> Value:
+    def read(self, access: ir.Load, offsets: MachineValue) -> MachineValue:
         cells = tirx.BufferLoad(self.buffer(access.buffer), [offsets.node])
         return self.from_memory(cells, access.dtype, offsets.lanes)
 
-    def from_memory(self, node: Node, dtype: str, lanes: int = 1) -> Value:
+    def from_memory(self, node: Node, dtype: str, lanes: int = 1) -> MachineValue:
         if dtype == "bool":
             node = tirx.NE(node, nodes.integer(0, "uint8", lanes))
         return unknown(node, dtype, lanes)
 
-    def to_memory(self, value: Value, dtype: str) -> Node:
+    def to_memory(self, value: MachineValue, dtype: str) -> Node:
         return value.node if dtypes.is_float(dtype) else value.cast_node(self.floats.storage(dtype))
 
-    def convert(self, value: Value, dtype: str) -> Value:
+    def convert(self, value: MachineValue, dtype: str) -> MachineValue:
         if dtype == "bool":
             if value.dtype == "bool" or value.constant is not None:
                 return value if value.constant is None else constant(value.low != 0, "bool")
@@ -142,11 +142,11 @@ class Translator:
             return self.floats.from_integer(self._spread(value)[0], dtype)
         return self.integers.wrap(value, dtype)
 
-    def _spread(self, *values: Value) -> list[Value]:
+    def _spread(self, *values: MachineValue) -> list[MachineValue]:
         lanes = self.integers.lanes(*values)
         return [spread(value, lanes) for value in values]
 
-    def _combine(self, expr: ir.Expr, args: list[Value]) -> Value:
+    def _combine(self, expr: ir.Expr, args: list[MachineValue]) -> MachineValue:
         match expr:
             case ir.Var():
                 value = self.variable(expr)
@@ -178,7 +178,9 @@ class Translator:
             return self.convert(self.integers.apply("&", value, constant(1), _OF_BOOLS), "bool")
         return self.integers.wrap(value, dtype)
 
-    def _integer(self, expr: ir.Binary | ir.Call, args: list[Value], width: ir.Width) -> Value:
+    def _integer(
+        self, expr: ir.Binary | ir.Call, args: list[MachineValue], width: ir.Width
+    ) -> MachineValue:
         """The result, before it is wrapped to the operation's type."""
         name, a, b, apply = operation_name(expr), args[0], args[-1], self.integers.apply
         if all(arg.constant is not None for arg in args):  # as in a copy of an unrolled loop
@@ -205,7 +207,9 @@ class Translator:
                 return apply("*", a, constant(1 << b.constant), width)
         return apply("truncmod" if name == "fmod" else name, a, b, width)
 
-    def function(self, name: str, args: list[Value], dtype: str, exact: bool) -> Value:
+    def function(
+        self, name: str, args: list[MachineValue], dtype: str, exact: bool
+    ) -> MachineValue:
         """One that has no width."""
         if name == "not":
             return self._negate(self.convert(args[0], "bool"))
@@ -220,12 +224,12 @@ class Translator:
         wide = self._spread(*(self.convert(arg, "float64") for arg in args))
         return self.convert(self.floats.apply(name, *wide), dtype)
 
-    def _negate(self, value: Value) -> Value:
+    def _negate(self, value: MachineValue) -> MachineValue:
         if value.constant is not None:
             return constant(not value.constant, "bool")
         return replace(value, node=tirx.Not(value.node))
 
-    def _choice(self, expr: ir.Select | ir.Binary) -> tuple[Value, int]:
+    def _choice(self, expr: ir.Select | ir.Binary) -> tuple[MachineValue, int]:
         """Only a load can go wrong on the side not taken: every operation has a result."""
         if isinstance(expr, ir.Select):
             expr = _as_one_choice(expr)

@@ -14,7 +14,7 @@ from tirsched.codegen import nodes
 from tirsched.codegen.code import Code
 from tirsched.codegen.integers import compare_nodes
 from tirsched.codegen.nodes import Node
-from tirsched.codegen.values import NotVectorizable, Value, unknown
+from tirsched.codegen.values import MachineValue, NotVectorizable, unknown
 from tirsched.hardware.target import Target
 from tirsched.ir import dtypes
 
@@ -78,15 +78,19 @@ class Floats:
         """Of float32 or float64."""
         return nodes.splat(tirx.FloatImm(dtype, value), lanes)
 
-    def constant(self, value: float, dtype: str) -> Value:
+    def constant(self, value: float, dtype: str) -> MachineValue:
         kind = ml_dtypes.bfloat16 if dtype == "bfloat16" else np.dtype(dtype).type
         with np.errstate(over="ignore"):
             number = kind(float(value))
         if self.storage(dtype) == "uint16":
-            return Value(nodes.integer(int(np.array(number).view("uint16")), "uint16"), dtype)
-        return Value(self.narrow(self.literal(float(number), working_type(dtype)), dtype), dtype)
+            return MachineValue(
+                nodes.integer(int(np.array(number).view("uint16")), "uint16"), dtype
+            )
+        return MachineValue(
+            self.narrow(self.literal(float(number), working_type(dtype)), dtype), dtype
+        )
 
-    def widen(self, value: Value) -> Node:
+    def widen(self, value: MachineValue) -> Node:
         """The node in its working type."""
         if dtypes.bits(value.dtype) > 16:
             return value.node
@@ -104,7 +108,7 @@ class Floats:
             return _bfloat16_bits(self.code.keep(node), lanes)
         return tirx.Cast(nodes.vector_type(dtype, lanes), node)
 
-    def apply(self, name: str, *args: Value) -> Value:
+    def apply(self, name: str, *args: MachineValue) -> MachineValue:
         """An operator or a function whose result is a float."""
         dtype, lanes = args[0].dtype, args[0].lanes
         if name in ("//", "truncdiv"):
@@ -128,11 +132,11 @@ class Floats:
             return tirx.Div(one, tirx.Add(one, power))
         return self.library_call(_C_NAMES.get(name, name), dtype, lanes, *args)
 
-    def compare(self, op: str, a: Value, b: Value) -> Value:
+    def compare(self, op: str, a: MachineValue, b: MachineValue) -> MachineValue:
         node = compare_nodes(op, self.widen(a), self.widen(b))
         return unknown(node, "bool", a.lanes)
 
-    def classify(self, name: str, value: Value) -> Value:
+    def classify(self, name: str, value: MachineValue) -> MachineValue:
         """`isnan`, `isinf` or `isfinite`."""
         dtype, lanes = working_type(value.dtype), value.lanes
         if name == "isnan":
@@ -144,7 +148,7 @@ class Floats:
             node = compare_nodes(op, size, self.literal(float("inf"), dtype, lanes))
         return unknown(node, "bool", lanes)
 
-    def from_float(self, value: Value, dtype: str) -> Value:
+    def from_float(self, value: MachineValue, dtype: str) -> MachineValue:
         if value.dtype == dtype:
             return value
         node, lanes = self.widen(value), value.lanes
@@ -154,7 +158,7 @@ class Floats:
             node = tirx.Cast(nodes.vector_type(working_type(dtype), lanes), node)
         return unknown(self.narrow(node, dtype, lanes), dtype, lanes)
 
-    def from_integer(self, value: Value, dtype: str) -> Value:
+    def from_integer(self, value: MachineValue, dtype: str) -> MachineValue:
         node, lanes, reach = value.node, value.lanes, max(-value.low, value.high)
         # float16 has overflowed before float32 starts to round, but bfloat16 would round twice.
         through = "float64" if dtype == "bfloat16" and reach > 2**24 else working_type(dtype)
@@ -163,7 +167,7 @@ class Floats:
         node = tirx.Cast(nodes.vector_type(through, lanes), node)
         return self.from_float(unknown(node, through, lanes), dtype)
 
-    def to_integer(self, value: Value, dtype: str) -> Value:
+    def to_integer(self, value: MachineValue, dtype: str) -> MachineValue:
         """Truncates. What the type cannot hold saturates, and a NaN gives 0."""
         wide, lanes = working_type(value.dtype), value.lanes
         low, high = dtypes.integer_range(dtype)
@@ -174,7 +178,7 @@ class Floats:
         whole = tirx.Cast(nodes.vector_type(held, lanes), x)
         inside = tirx.Select(tirx.GT(x, self.literal(float(low), wide, lanes)), whole, below)
         node = tirx.Select(tirx.GE(x, self.literal(float(high + 1), wide, lanes)), most, inside)
-        return Value(node, held, low, high, lanes=lanes)
+        return MachineValue(node, held, low, high, lanes=lanes)
 
     def _rounded_to_odd(self, x: Node, lanes: int) -> Node:
         """A float64 as a float32 that a second, coarser rounding takes to the right neighbour."""

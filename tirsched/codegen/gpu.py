@@ -23,7 +23,7 @@ from tirsched.codegen.emitter import Emitter
 from tirsched.codegen.host import HostEmitter
 from tirsched.codegen.names import identifier
 from tirsched.codegen.nodes import Node
-from tirsched.codegen.values import Value, constant
+from tirsched.codegen.values import MachineValue, constant
 from tirsched.hardware.target import Target
 from tirsched.ir import dtypes
 from tirsched.runtime import toolchain
@@ -78,7 +78,7 @@ class GpuHostEmitter(HostEmitter):
             raise ValueError(f"in a GPU program, a {type(stmt).__name__} must be inside a Launch")
         super().statement(stmt)
 
-    def read(self, access: ir.Load, offsets: Value) -> Value:
+    def read(self, access: ir.Load, offsets: MachineValue) -> MachineValue:
         """For a cell on the device, the host waits and then fetches it."""
         if access.buffer not in self._on_device:
             return super().read(access, offsets)
@@ -90,7 +90,7 @@ class GpuHostEmitter(HostEmitter):
         )
         return self.from_memory(bits, access.buffer.dtype)
 
-    def unrolled_loop(self, loop: ir.For, start: Value, count: int) -> None:
+    def unrolled_loop(self, loop: ir.For, start: MachineValue, count: int) -> None:
         self.counted_loop(loop, start, constant(count))  # not a kernel for each iteration
 
     vector_loop = unrolled_loop
@@ -114,7 +114,7 @@ class GpuHostEmitter(HostEmitter):
         args = self.code.array("uint64", list(map(_bits, cells)))
         self.code.add(nodes.run("tirsched_launch", nodes.integer(number), shape, args))
 
-    def _extents(self, axes: tuple[ir.LaunchAxis, ...]) -> dict[str, Value]:
+    def _extents(self, axes: tuple[ir.LaunchAxis, ...]) -> dict[str, MachineValue]:
         extents = dict.fromkeys(_LAUNCH_AXES, constant(1))
         return extents | {axis.thread: self.definition(axis.extent) for axis in axes}
 

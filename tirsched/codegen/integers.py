@@ -16,7 +16,7 @@ from tvm import tirx
 from tirsched.codegen import nodes
 from tirsched.codegen.code import Code
 from tirsched.codegen.nodes import Node
-from tirsched.codegen.values import Value, constant, spread, unknown
+from tirsched.codegen.values import MachineValue, constant, spread, unknown
 from tirsched.ir import Width, dtypes
 from tirsched.ir.ranges import Interval, converted
 
@@ -45,7 +45,7 @@ def compare_nodes(op: str, a: Node, b: Node) -> Node:
     return tirx.EQ(a, b) if op == "==" else tirx.Not(tirx.EQ(a, b))
 
 
-def from_bool(value: Value) -> Value:
+def from_bool(value: MachineValue) -> MachineValue:
     if value.dtype != "bool":
         return value
     return replace(value, node=value.cast_node("int32"), dtype="int32")
@@ -80,10 +80,10 @@ class Integers:
         finally:
             self.width = outer
 
-    def lanes(self, *values: Value) -> int:
+    def lanes(self, *values: MachineValue) -> int:
         return 1 if all(value.is_uniform for value in values) else self.width
 
-    def apply(self, op: str, a: Value, b: Value, width: Width) -> Value:
+    def apply(self, op: str, a: MachineValue, b: MachineValue, width: Width) -> MachineValue:
         """`a op b`. A shift's count is less than the width."""
         dtype = width.dtype
         if op in _FOLDED and not width.wraps:
@@ -103,12 +103,12 @@ class Integers:
             node = _OPERATORS[op](x, y)
         return unknown(node, dtype, lanes)
 
-    def compare(self, op: str, a: Value, b: Value, dtype: str) -> Value:
+    def compare(self, op: str, a: MachineValue, b: MachineValue, dtype: str) -> MachineValue:
         lanes = self.lanes(a, b)
         x, y = (spread(value, lanes).cast_node(dtype) for value in (a, b))
         return unknown(compare_nodes(op, x, y), "bool", lanes)
 
-    def wrap(self, value: Value, dtype: str) -> Value:
+    def wrap(self, value: MachineValue, dtype: str) -> MachineValue:
         """The low bits of an integer, as `dtype`."""
         if value.constant is not None:
             return constant(converted(Interval(value.low, value.high), dtype).low, dtype)
@@ -158,5 +158,5 @@ class Integers:
         return tirx.Select(traps, special, divide(x, tirx.Select(traps, literal(1), y)))
 
 
-def _bounds(value: Value) -> Interval:
+def _bounds(value: MachineValue) -> Interval:
     return Interval(value.low, value.high)

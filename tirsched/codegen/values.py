@@ -17,7 +17,7 @@ class NotVectorizable(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Value:
+class MachineValue:
     """In a vectorized loop a value is a scalar, which all lanes share, or a vector.
 
     An integer's `dtype` is the machine's type that holds it, whatever its type in the program.
@@ -42,7 +42,7 @@ class Value:
     def fits(self, dtype: str) -> bool:
         return Interval(self.low, self.high).fits(dtype)
 
-    def within(self, bounds: Interval) -> Value:
+    def within(self, bounds: Interval) -> MachineValue:
         low, high = Interval(self.low, self.high).meet(bounds)
         if low == high and not dtypes.is_float(self.dtype):
             return constant(low, self.dtype)
@@ -57,13 +57,13 @@ class Value:
         return tirx.Cast(nodes.vector_type(dtype, self.lanes), self.node)
 
 
-def constant(value: int, dtype: str = "int32") -> Value:
+def constant(value: int, dtype: str = "int32") -> MachineValue:
     """In `dtype`, if that has 32 bits or more and holds it."""
     if dtype == "bool":
-        return Value(tirx.IntImm("bool", int(value)), "bool", int(value), int(value))
+        return MachineValue(tirx.IntImm("bool", int(value)), "bool", int(value), int(value))
     choices = (dtype if dtypes.bits(dtype) >= 32 else "int32", "int64", "uint64", "int128")
     dtype = next((t for t in choices if Interval(value, value).fits(t)), "uint128")
-    return Value(_literal(value, dtype), dtype, value, value)
+    return MachineValue(_literal(value, dtype), dtype, value, value)
 
 
 def _literal(value: int, dtype: str) -> Node:
@@ -75,33 +75,35 @@ def _literal(value: int, dtype: str) -> Node:
     return tirx.BitwiseOr(tirx.LShift(upper, count), lower)
 
 
-def unknown(node: Node, dtype: str, lanes: int = 1) -> Value:
+def unknown(node: Node, dtype: str, lanes: int = 1) -> MachineValue:
     """Any value of `dtype`, given a node of that type."""
     if dtypes.is_float(dtype):
-        return Value(node, dtype, lanes=lanes)
+        return MachineValue(node, dtype, lanes=lanes)
     low, high = dtypes.integer_range(dtype)
     if dtypes.is_integer(dtype) and dtypes.bits(dtype) < 32:
         node, dtype = tirx.Cast(nodes.vector_type("int32", lanes), node), "int32"
-    return Value(node, dtype, low, high, lanes=lanes)
+    return MachineValue(node, dtype, low, high, lanes=lanes)
 
 
-def spread(value: Value, lanes: int) -> Value:
+def spread(value: MachineValue, lanes: int) -> MachineValue:
     """The value as a vector, if `lanes` is above one."""
     if value.lanes == lanes:
         return value
     return replace(value, node=nodes.splat(value.node, lanes), lanes=lanes)
 
 
-def ramp(first: Value, stride: int, lanes: int) -> Value:
+def ramp(first: MachineValue, stride: int, lanes: int) -> MachineValue:
     """The vector `first`, `first + stride`, and so on."""
     if lanes == 1 or stride == 0:
         return first
     node = tirx.Ramp(first.node, nodes.integer(stride, first.dtype), nodes.integer(lanes))
     reach = stride * (lanes - 1)
-    return Value(node, first.dtype, first.low + min(reach, 0), first.high + max(reach, 0), lanes)
+    return MachineValue(
+        node, first.dtype, first.low + min(reach, 0), first.high + max(reach, 0), lanes
+    )
 
 
-def first_lane(value: Value) -> Value:
+def first_lane(value: MachineValue) -> MachineValue:
     if value.is_uniform:
         return value
     node = value.node.base if isinstance(value.node, tirx.Ramp) else tirx.Shuffle([value.node], [0])

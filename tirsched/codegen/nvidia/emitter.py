@@ -16,7 +16,7 @@ from tirsched.codegen.nvidia import pins, ptx, roles, vectors
 from tirsched.codegen.nvidia.copy_engine import CopyEngine
 from tirsched.codegen.nvidia.numbers import CudaCode, CudaFloats, CudaIntegers
 from tirsched.codegen.nvidia.rings import RingBarriers
-from tirsched.codegen.values import Value, constant
+from tirsched.codegen.values import MachineValue, constant
 from tirsched.hardware import synchronisation
 from tirsched.hardware.roles import WARPGROUP, set_registers
 from tirsched.hardware.thread_axes import count_along, thread_axes, thread_count, thread_index
@@ -177,8 +177,8 @@ class CudaEmitter(DeviceEmitter):
         )
         return {} if loop.var in ir.variables(*indices) else {"disable_unroll": True}
 
-    def unrolled_loop(self, loop: ir.For, start: Value, count: int) -> None:
+    def unrolled_loop(self, loop: ir.For, start: MachineValue, count: int) -> None:
         self.counted_loop(loop, start, constant(count), tirx.ForKind.UNROLLED)
 
-    def vector_loop(self, loop: ir.For, start: Value, count: int) -> None:
+    def vector_loop(self, loop: ir.For, start: MachineValue, count: int) -> None:
         vectors.emit(self, loop)

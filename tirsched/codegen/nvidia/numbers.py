@@ -12,7 +12,7 @@ from tirsched.codegen.code import Code
 from tirsched.codegen.floats import Floats
 from tirsched.codegen.integers import Integers, Make
 from tirsched.codegen.nodes import Node
-from tirsched.codegen.values import NotVectorizable, Value, unknown
+from tirsched.codegen.values import MachineValue, NotVectorizable, unknown
 
 
 def _rounded_product(a: Node, b: Node) -> Node:
@@ -44,7 +44,7 @@ class CudaFloats(Floats):
         is_native = dtype == "bfloat16" and self.target.compute_capability >= 80
         return dtype if is_native else super().storage(dtype)
 
-    def apply(self, name: str, *args: Value) -> Value:
+    def apply(self, name: str, *args: MachineValue) -> MachineValue:
         """float16 has instructions of its own, which round alike and which ptxas can pair."""
         if args[0].dtype == "float16" and name in _NATIVE:
             a, b = args

@@ -14,7 +14,7 @@ from tirsched.codegen.emitter import Emitter
 from tirsched.codegen.floats import Floats
 from tirsched.codegen.nodes import Node
 from tirsched.codegen.rocm import maths, mfma
-from tirsched.codegen.values import NotVectorizable, Value, first_lane
+from tirsched.codegen.values import MachineValue, NotVectorizable, first_lane
 from tirsched.errors import ScheduleError
 from tirsched.ir import dtypes, layout
 
@@ -104,14 +104,14 @@ class RocmEmitter(DeviceEmitter):
     def place_in_pool(self, buffer: ir.Buffer, offset: int) -> None:
         self._pool_starts[buffer] = offset
 
-    def read(self, access: ir.Load, offsets: Value) -> Value:
+    def read(self, access: ir.Load, offsets: MachineValue) -> MachineValue:
         if access.buffer not in self._pool_starts:
             return super().read(access, offsets)
         held = tirx.BufferLoad(self.pool, [self._bytes(access, offsets)])
         cells = tirx.reinterpret(nodes.vector_type(self.storage(access.dtype), offsets.lanes), held)
         return self.from_memory(cells, access.dtype, offsets.lanes)
 
-    def write(self, access: ir.Load, offsets: Value, cells: Node) -> None:
+    def write(self, access: ir.Load, offsets: MachineValue, cells: Node) -> None:
         if access.buffer not in self._pool_starts:
             super().write(access, offsets, cells)
             return
@@ -121,7 +121,7 @@ class RocmEmitter(DeviceEmitter):
         held = tirx.reinterpret(nodes.vector_type("uint8", count), cells)
         self.code.add(tirx.BufferStore(self.pool, held, [self._bytes(access, offsets)]))
 
-    def _bytes(self, access: ir.Load, offsets: Value) -> Node:
+    def _bytes(self, access: ir.Load, offsets: MachineValue) -> Node:
         """The pool's indices of one cell, or of a run of cells."""
         if offsets.lanes > 1 and access.stride != 1:
             raise NotVectorizable
