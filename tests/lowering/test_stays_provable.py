@@ -117,6 +117,24 @@ def f(A: T.Buffer((7,), "int32"), C: T.Buffer((7,), "int32")):
     assert c.tolist() == [0, 0, 0, 0, a[(5 << 30) % 7], 0, 0]
 
 
+@pytest.mark.parametrize(
+    "index, cells", [('T.Cast("uint8", k * 80) % 7', [0, 3, 6, 2]), ("k // 4 * k + k", range(4))]
+)
+def test_an_uneven_split_of_an_index_that_is_affine_only_in_its_range(index, cells):
+    sch = tirsched.Schedule(
+        tirsched.parse(f"""@T.prim_func
+def f(A: T.Buffer((7,), "int32"), C: T.Buffer((4,), "int32")):
+    for k in range(4):
+        with T.block("b"):
+            C[k] = A[{index}]
+""")
+    )
+    sch.split(*sch.get_loops("b"), [None, 3])
+    c = np.zeros(4, np.int32)
+    tirsched.build(sch.program)(np.arange(7, dtype=np.int32), c)
+    assert c.tolist() == list(cells)
+
+
 def either_branch_on_virtual_threads():
     sch = tirsched.Schedule(
         tirsched.parse("""@T.prim_func

@@ -114,8 +114,9 @@ class _Comparison:
             rank = ir.index_op("+", ir.index_op("*", rank, loop.extent), loop.var)
             inside = _entered(inside, loop)
         if not _holds(inside, within := ir.index_op("<", rank, size)):
-            # A constant would become a variable, and the last proof might not follow its products.
-            _require(ir.constant_value(size) != 1)
+            # The step would be right, but the last proof might not follow it.
+            count = ir.constant_value(size)
+            _require(not count or count > 1 and not _may_rest_on_ranges(old[-1].body))
             limit = ir.all_of((limit, within))
         values: dict[ir.Var, ir.Expr] = {}
         for loop in reversed(old):
@@ -124,6 +125,20 @@ class _Comparison:
             rank = ir.index_op("//", rank, loop.extent)
         self.changed += [*old, *new]
         self.bodies(inside, ir.substitute(old[-1].body, values), new[-1].body, limit)
+
+
+def _may_rest_on_ranges(body: ir.Body) -> bool:
+    """Whether an index may be affine only while the loops' ranges stay as narrow as they are."""
+    exprs = (expr for stmt in ir.walk(*body) for expr in ir.expressions(stmt))
+    for expr in ir.subexpressions(*exprs):
+        match expr:
+            case ir.Binary(op="*", a=ir.Const()) | ir.Binary(b=ir.Const()):
+                continue
+            case ir.Binary(op="*" | "//" | "%" | "<<" | ">>", exact=True):
+                return True
+            case ir.Cast(exact=False) if ir.dtypes.is_integer(expr.dtype) and not ir.loads(expr):
+                return True
+    return False
 
 
 def _perfect_nest(loop: ir.For) -> list[ir.For]:

@@ -38,9 +38,9 @@ def split(
     is_guarded = surplus != (0, 0) and not disable_predication
     located = [replace(part, location=loop.location) for part in parts]
     values = [ir.index_op("+", index, loop.start)]
-    if is_guarded and ir.constant_value(loop.extent) == 1:
-        # `k * k` is affine only while k stays a constant.
-        values.append(ir.as_type(loop.start, loop.var.dtype))
+    if is_guarded and (ir.constant_value(loop.extent) or 0) > 0:
+        # A narrow cast of the index may be affine only within the old range, which this spells out.
+        values.append(ir.index_op("+", ir.index_op("%", index, loop.extent), loop.start))
     for value in values:
         body = ir.substitute(loop.body, {loop.var: value})
         if is_guarded:
