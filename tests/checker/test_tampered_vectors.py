@@ -273,8 +273,9 @@ class Staged:
     def loading(self, rows):
         """The staging loop again, for the row so many further on."""
         store = self.store
-        row, column = store.value.indices
-        load = replace(store.value, indices=(ir.index_op("+", row, rows), column), offset=None)
+        (source,) = ir.loads(store.value)  # less any bounds check
+        row, column = source.indices
+        load = replace(source, indices=(ir.index_op("+", row, rows), column), offset=None)
         return ir.fresh_copy((replace(self.staged, body=(replace(store, value=load),)),))[0]
 
 

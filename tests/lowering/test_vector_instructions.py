@@ -80,7 +80,7 @@ LOOPS = {
     "either, then more": (kernel(f"X[b, c] = {EITHER} + 1.0"), ["A|B>r 16", "r>X 16"]),
     "either, in bounds by data": (
         kernel("X[b, c] = T.if_then_else(I[t] > 1000000, A[b + 2, c], B[b, c])"),
-        ["A|B>X 16"],
+        [],  # that instruction has no place for a bounds check
     ),
     "either, with a gap": (
         kernel("X[b, c] = T.if_then_else(I[t] > 0, A[b, c], B[b, 2 * c])"),
