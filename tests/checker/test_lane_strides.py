@@ -13,6 +13,7 @@ from tirsched import ir, lowering
 from tirsched.checker.placed import placed_faults
 from tirsched.codegen import compile_placed
 from tirsched.hardware.target import Target
+from tirsched.lowering.arithmetic import with_machine_arithmetic
 
 CPU, AMD = Target.resolve("cpu"), Target("rocm", "gfx90a")
 
@@ -114,3 +115,12 @@ def test_each_lane_gets_its_cell(index, before, _):
         return value % 256 if "uint8" in index else value
 
     assert c.tolist() == [[expected(i, v) for v in range(8)] for i in range(4)]
+
+
+def test_a_variable_that_is_bound_again_forgets_its_stride():
+    placement = lowering.lower(gather("x", "x = T.int32(I[i]) + v"), CPU)
+    (let,), (store,) = (nodes(placement.program, kind) for kind in (ir.Let, ir.Store))
+    again = replace(let, value=ir.integer(3))
+    body = ir.replace_stmt(placement.program.body, store, (again, store))
+    rebound = with_machine_arithmetic(replace(placement.program, body=body), CPU)
+    assert (store.value.stride, nodes(rebound, ir.Store)[0].value.stride) == (1, 0)

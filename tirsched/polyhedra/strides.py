@@ -26,6 +26,8 @@ class Strides:
                 dtype = stmt.var.dtype
                 is_kept = dtypes.is_integer(dtype) and self._ranges.of(value).fits(dtype)
                 self._varying[stmt.var] = stride if is_kept else None
+            else:
+                self._varying.pop(stmt.var, None)  # a pass may bind one variable several times
 
     def of(self, expr: ir.Expr) -> int | None:
         if not self._varies(expr):
