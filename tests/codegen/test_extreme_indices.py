@@ -184,3 +184,15 @@ def f(s: T.uint32, A: T.Buffer((7,), "int32"), C: T.Buffer((4,), "int32")):
         C[k - 1] = A[k * k % 7]
 """))  # fmt: skip
     assert results(kernel, 4) == [1, 4, 2, -1]
+
+
+def test_a_program_that_is_placed_again_still_checks_its_stepped_variable():
+    placed = tirsched.lower(tirsched.parse("""
+@T.prim_func
+def f(s: T.int64, A: T.Buffer((7,), "int32"), C: T.Buffer((4,), "int32")):
+    for k in range(s, s + 4, 3):
+        C[0] = k % 7
+"""), "cpu")  # fmt: skip
+    kernel = tirsched.build(placed)
+    assert results(kernel, MOST - 4) == [(MOST - 1) % 7, -1, -1, -1]
+    assert results(kernel, MOST) is None

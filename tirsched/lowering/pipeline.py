@@ -175,7 +175,7 @@ def lower(program: ir.Program, target: Target | None, *, optimise: bool = True) 
     if target and (unwritten := read_unwritten(model_of(placed))):
         placed = finished(then(cleared(program.body, unwritten)))
     needed = *scheduled.premises, *requirements(model_of(placed), placed.reference)
-    placed = replace(placed, premises=(), requirements=needed)
+    placed = replace(placed, requirements=needed)
     if target:  # or else `simulate` should see an access that strays
         needed += tuple(preflights(placed, target))
         placed = with_bounds_checks(replace(placed, requirements=needed), target)
