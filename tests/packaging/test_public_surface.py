@@ -22,7 +22,7 @@ NAMES = """
 """
 SCHEDULE = """
     program trace undo copy show unchecked work_on seed fork_seed get get_sblock tiles
-    diff history options dependences
+    diff history options dependences numerics
 """
 
 

@@ -41,10 +41,13 @@ def live_mismatches(
             yield statement, found, live is not None
 
 
-def mismatches(model: Model, reference: Reference) -> Iterator[tuple[Statement, list[Mismatch]]]:
+def mismatches(
+    model: Model, reference: Reference, matcher: Matcher | None = None
+) -> Iterator[tuple[Statement, list[Mismatch]]]:
     """The statements that fail, in the order written, and then the failing reads of the caller."""
-    matcher = Matcher(model, reference)
-    premises = _Premises(matcher)
+    standard = matcher  # what another matcher proves is not remembered for the usual one
+    matcher = matcher or Matcher(model, reference)
+    premises = _Premises(matcher, standard)
     for statement in model.statements:
         if definition := matcher.new.claim(statement):
             known = _verdict(definition, reference.model, matcher.strict, premises.of(statement))
@@ -113,15 +116,15 @@ def _check(
 class _Premises:
     """All that the proof for a statement looks at. If none of it changed, the proof still holds."""
 
-    def __init__(self, matcher: Matcher) -> None:
-        self.side = matcher.new
+    def __init__(self, matcher: Matcher, standard: object) -> None:
+        self.side, self.standard = matcher.new, standard
         self.updates: dict[int | None, list[Statement]] = {}
         for statement in self.side.model.statements:
             if isinstance(self.side.claim(statement), Reduction):
                 self.updates.setdefault(statement.definition, []).append(statement)
 
     def of(self, statement: Statement) -> tuple[object, ...]:
-        premises: list[object] = [self.side.model.params]
+        premises: list[object] = [self.side.model.params, self.standard]
         pending, seen = [statement], {statement}
         while pending:
             current = pending.pop()

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import TypeAlias
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 from tirsched import analysis, ir
@@ -36,7 +36,15 @@ class Total:
     key: Point
 
 
-Formula: TypeAlias = analysis.Term | Instances | Total
+@dataclass(frozen=True, eq=False)
+class Real:
+    """An expression over other values. Only the rules of `algebra` write and read one."""
+
+    expr: ir.Expr
+    leaves: Mapping[ir.Var, Any]
+
+
+Formula: TypeAlias = analysis.Term | Instances | Total | Real
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,8 +91,12 @@ class Reference:
         return type(None), ()
 
 
-# Only the rules in this file make an entry, so a reference from anywhere else has no ancestors.
+# Only `factor` and the rules of `algebra` make an entry, so any other reference has no ancestors.
 _parents: WeakKeyDictionary[Reference, Reference] = WeakKeyDictionary()
+
+
+def record_descent(child: Reference, parent: Reference) -> None:
+    _parents[child] = parent
 
 
 def require_lineage(before: ir.Program, after: ir.Program) -> None:
@@ -92,7 +104,8 @@ def require_lineage(before: ir.Program, after: ir.Program) -> None:
     reference = after.reference
     while reference is not before.reference and isinstance(reference, Reference):
         reference = _parents.get(reference)
-    if not isinstance(reference, Reference) or after.unchecked != before.unchecked:
+    is_open = after.numerics[: len(before.numerics)] == before.numerics
+    if not isinstance(reference, Reference) or after.unchecked != before.unchecked or not is_open:
         raise ScheduleError("the new program is not held to the original's equations")
 
 
@@ -119,7 +132,7 @@ def factor(
     *,
     from_seed: bool = False,
 ) -> tuple[Reference, int, int]:
-    """The one rule that adds equations: a reduction may be taken in groups.
+    """A reduction may be taken in groups.
 
         total(key) = seed op (op over g of partial(key, g))
         partial(key, g) = op over { term : assignment(key, term) = g } of operand(key, term)
@@ -164,5 +177,5 @@ def factor(
         ),
     }
     factored = Reference(reference.model, MappingProxyType(definitions), final + 1)
-    _parents[factored] = reference
+    record_descent(factored, reference)
     return factored, partial, final

@@ -36,7 +36,8 @@ def read_program(path: str, function: str | None, report: Report) -> Program:
 
 def read_schedule(path: str, options: argparse.Namespace, report: Report) -> Schedule:
     """The program in a file, after the steps that `--schedule` names."""
-    sch = Schedule(read_program(path, options.function, report))
+    program = read_program(path, options.function, report)
+    sch = Schedule(program, algebra=options.algebra)
     if options.schedule is None:
         return sch
     report.file = options.schedule

@@ -84,6 +84,9 @@ def _add_scheduling(sub: argparse.ArgumentParser, default_target: str | None) ->
         metavar="FILE",
         help="a JSON trace, which is only read, or a .py script, which is executed",
     )
+    sub.add_argument(
+        "--algebra", choices=["real"], help="allow steps that are exact over the reals"
+    )
     sub.add_argument("-t", "--target", choices=_TARGETS, default=default_target)
     sub.add_argument("--arch", help="such as sm_90a, gfx942 or x86-64-v3")
 

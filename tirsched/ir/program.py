@@ -80,6 +80,8 @@ class Program:
     unchecked: bool = field(default=False, kw_only=True)
     # What reading the text took for granted of the sizes and scalars. Placement requires it.
     premises: tuple[Requirement, ...] = field(default=(), kw_only=True)
+    # The identities used, casts moved and facts assumed, since the original.
+    numerics: tuple[str, ...] = field(default=(), kw_only=True)
     # Placed: what the proof leaves to each call, in the order of checking.
     requirements: tuple[Requirement, ...] = field(default=(), kw_only=True)
 

@@ -37,6 +37,11 @@ def _path_in(root: ir.Stmt, stmt: ir.Stmt) -> Path:
     return ()
 
 
+def same_loop(body: ir.Body, loop: ir.For) -> ir.For:
+    """What has become of a loop in a rewritten body."""
+    return next(x for x in only(ir.For, ir.walk(*body)) if x.var is loop.var)
+
+
 def only(kind: type[Node], stmts: Iterable[object]) -> list[Node]:
     return [stmt for stmt in stmts if isinstance(stmt, kind)]
 

@@ -66,6 +66,11 @@ class Kernel:
         """False if a step of the schedule was unchecked."""
         return self._verified
 
+    @property
+    def numerics(self) -> tuple[str, ...]:
+        """Each identity used, cast moved and fact assumed, if the schedule used algebra."""
+        return self._program.numerics
+
     @cached_property
     def source(self) -> str:
         """CUDA C++ for CUDA, and LLVM IR for the other targets."""

@@ -13,6 +13,7 @@ from tirsched.checker import with_reference
 from tirsched.errors import ScheduleError
 from tirsched.interop.from_tvm import from_tvm
 from tirsched.ir.recursion import deep_recursion
+from tirsched.schedule.algebra_steps import AlgebraSteps
 from tirsched.schedule.block_steps import BlockSteps
 from tirsched.schedule.buffer_steps import BufferSteps
 from tirsched.schedule.gpu_steps import GpuSteps
@@ -25,12 +26,15 @@ from tirsched.schedule.steps import INSTEAD_OF_TVM, step
 from tirsched.schedule.trace import Trace
 
 
-class Schedule(Queries, LoopSteps, BlockSteps, BufferSteps, GpuSteps, Sampling, Inspection):
+class Schedule(
+    Queries, LoopSteps, BlockSteps, BufferSteps, GpuSteps, AlgebraSteps, Sampling, Inspection
+):
     """Rewrites a program step by step. A step is proved to keep the result, or is refused with a
     `ScheduleError` and changes nothing.
 
     `mod` is a Program, a TVM PrimFunc, or a module with one function or with a `main`. `seed` is
-    for the `sample_*` steps. TVM's other options change nothing, since every step is checked.
+    for the `sample_*` steps. `algebra="real"` allows steps that are exact over the reals, such as
+    `online`. TVM's other options change nothing, since every step is checked.
     """
 
     @deep_recursion
@@ -38,11 +42,15 @@ class Schedule(Queries, LoopSteps, BlockSteps, BufferSteps, GpuSteps, Sampling, 
         self,
         mod: Any,
         *,
+        algebra: str | None = None,
         seed: int | None = None,
         debug_mask: str | int = "none",
         error_render_level: str = "detail",
         enable_check: bool = True,
     ) -> None:
+        if algebra not in (None, "real"):
+            raise ScheduleError(f'algebra must be None or "real", not {algebra!r}')
+        self._algebra = algebra
         self.seed(seed)
         self._state = State(with_reference(_program(mod)))
 

@@ -18,7 +18,9 @@ LOOK_UPS = (
     *("get_producers", "get_consumers", "enter_postproc"),
     *("sample_perfect_tile", "sample_categorical", "sample_compute_location"),
 )
+ALGEBRA = ("online", "hoist", "skip", "rewrite", "round")
 REWRITES = (
+    *ALGEBRA,
     *("split", "fuse", "reorder", "merge", "loop_partition", "add_unit_loop"),
     *("parallel", "vectorize", "unroll", "bind", "annotate", "unannotate"),
     *("compute_at", "reverse_compute_at", "compute_inline", "reverse_compute_inline"),
@@ -113,6 +115,10 @@ class Step:
 def step(name: str, *args: Any, **options: tuple[Any, Any]) -> Step:
     """Each option is a value and its default."""
     return Step(name, args, {key: new for key, (new, default) in options.items() if new != default})
+
+
+def algebra_of(steps: tuple[Step, ...]) -> str | None:
+    return "real" if any(step.name in ALGEBRA for step in steps) else None
 
 
 def variable_names(steps: tuple[Step, ...]) -> dict[int, str]:

@@ -13,7 +13,7 @@ from tirsched.schedule import trace_json
 from tirsched.schedule.base import ScheduleBase
 from tirsched.schedule.replay import replay
 from tirsched.schedule.saving import write_whole
-from tirsched.schedule.steps import Step, variable_names
+from tirsched.schedule.steps import Step, algebra_of, variable_names
 
 # What TVM's trace has and ours lacks.
 INSTEAD_OF_TVM = {
@@ -31,6 +31,11 @@ class Trace:
     """Traces are equal when they would take the same steps."""
 
     steps: tuple[Step, ...] = ()
+
+    @property
+    def algebra(self) -> str | None:
+        """What `Schedule(program, algebra=...)` must be for these steps."""
+        return algebra_of(self.steps)
 
     def __iter__(self) -> Iterator[Step]:
         return iter(self.steps)

@@ -18,7 +18,14 @@ from tirsched.primitives import index_maps
 from tirsched.primitives.index_maps import IndexMap
 from tirsched.schedule import arguments, tvm_json
 from tirsched.schedule.handles import BlockHandle, LoopHandle, Sample, Variable
-from tirsched.schedule.steps import INSTEAD_OF_TVM, LOOK_UPS, REWRITES, Step, variable_names
+from tirsched.schedule.steps import (
+    INSTEAD_OF_TVM,
+    LOOK_UPS,
+    REWRITES,
+    Step,
+    algebra_of,
+    variable_names,
+)
 
 FORMAT = "tirsched.trace"
 VERSION = 1
@@ -54,7 +61,8 @@ def encode(steps: tuple[Step, ...]) -> str:
         return "\n  " + json.dumps({key: field for key, field in fields.items() if field})
 
     lines = ",".join(map(line, steps))
-    return f'{{"format": "{FORMAT}", "version": {VERSION}, "steps": [{lines}\n]}}\n'
+    mode = f'"algebra": "{algebra}", ' if (algebra := algebra_of(steps)) else ""
+    return f'{{"format": "{FORMAT}", "version": {VERSION}, {mode}"steps": [{lines}\n]}}\n'
 
 
 def _tree(expr: ir.Expr) -> Any:

@@ -207,7 +207,7 @@ WORDS: dict[str, Callable[..., Any]] = {
     },
 }
 # Words that stand in annotations and decorators, or that lead to other words.
-OTHER_WORDS = ("handle", "let", "axis", "prim_func", "ir_module")
+OTHER_WORDS = ("handle", "let", "axis", "prim_func", "ir_module", "log2e")
 # The modules through which scripts reach the words, as in `tvm.script.tirx.grid`.
 NAMESPACES = ("script", "tir", "tirx", "s_tir", "ir")
 
@@ -218,6 +218,8 @@ def attribute(word: Word, name: str) -> Any:
         return word
     if word.path == "math" and name in ("pi", "e", "inf", "nan"):
         return getattr(math, name)
+    if not word.path and name == "log2e":  # no literal is equal to it over the reals
+        return binary("/", 1, call("log", Const(2.0, "float32")))
     found = Word(f"{word.path}.{name}" if word.path else name)
     if found.path in WORDS or found.path in OTHER_WORDS:
         return found

@@ -202,6 +202,6 @@ def _result(function: Callable[..., Schedule], ranked: Sequence[Outcome]) -> Tun
         warnings.warn(f"the times come from unlike machines: {machines}", stacklevel=3)
     schedule, timed = proved_once(function)(**best.trial.parameters), Trace.from_json(best.trace)
     if Trace.from_json(schedule.trace.to_json()) != timed:  # it draws samples without a seed
-        schedule = Schedule(unscheduled(schedule))
+        schedule = Schedule(unscheduled(schedule), algebra=timed.algebra)
         timed.apply_to_schedule(schedule)
     return Tuning(schedule, trials)

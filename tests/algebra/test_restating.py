@@ -1,0 +1,122 @@
+"""`hoist`, `rewrite` and `round`."""
+
+import numpy as np
+import pytest
+from support import textbook
+from support.textbook import run
+
+from tirsched import IllegalSchedule, Schedule, ScheduleError, Undecided
+
+SIZES = {"i": 3, "j": 5, "k": 8}
+
+
+def real(*args, **options):
+    return Schedule(textbook.program(SIZES, *args, **options), algebra="real")
+
+
+def normal(*shapes):
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape, "f4") for shape in shapes]
+
+
+def test_a_norm_moves_through_a_product():
+    sch = real(
+        "X:ik W:jk Y:ij",
+        "Squares:i/k + X[i,k] * X[i,k]",
+        "R:i = T.rsqrt(Squares[i] / 8 + 1e-5)",
+        "N:ik = X[i,k] * R[i]",
+        "Y:ij/k + N[i,k] * W[j,k]",
+    )
+    sch.hoist("Y", "R")
+    assert "N[vi, vk] = X[vi, vk]\n" in sch.program.script()
+    x, w = normal((3, 8), (5, 8))
+    expected = x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-5) @ w.T
+    np.testing.assert_allclose(run(sch.program, x, w), expected, atol=1e-5)
+
+
+def test_a_zero_point_needs_one_more_sum():
+    sch = real("X:ik W:jk Z:j S:j Y:ij", "Y:ij/k + X[i,k] * ((W[j,k] - Z[j]) * S[j])")
+    sch.hoist("Y", "S")
+    sch.hoist("Y", "Z")
+    assert "X[vi, vk] * W[vj, vk]\n" in sch.program.script()
+    x, w, z, s = normal((3, 8), (5, 8), 5, 5)
+    expected = x @ ((w - z[:, None]) * s[:, None]).T
+    np.testing.assert_allclose(run(sch.program, x, w, z, s), expected, atol=1e-5)
+
+
+def test_a_scalar_moves_out():
+    sch = real("X:ik Y:i", "Y:i/k + X[i,k] / s", scalars="s: T.float32")
+    sch.hoist("Y", "s")
+    (x,), y = normal((3, 8)), np.zeros(3, "f4")
+    run(sch.program, x, y, 4.0)
+    np.testing.assert_allclose(y, x.sum(1) / 4, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("term", "kind", "message"),
+    [
+        ("T.if_then_else(k < i, X[i,k] / C[i], 0.0)", Undecided, "0 / 0"),
+        ("T.tanh(X[i,k] * C[i])", ScheduleError, "no repair"),
+        ("T.exp(X[i,k] - C[i])", ScheduleError, "might overflow"),
+        ("f32(f16(X[i,k] * C[i]))", ScheduleError, "might overflow"),
+        ("X[i,k] * C[k % 3]", ScheduleError, "one cell"),
+    ],
+)
+def test_what_cannot_move_out(term, kind, message):
+    with pytest.raises(kind, match=message):
+        real("X:ik C:i Y:i", f"Y:i/k + {term}").hoist("Y", "C")
+
+
+def rewritten(old, new, **options):
+    sch = real("A:i B:i Y:i", f"Y:i = {old}", **options)
+    sch.rewrite("Y", new.replace("[i]", "[vi]"))
+    return sch
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("T.exp(A[i])", "T.exp2(A[i] * T.log2e)"),
+        ("A[i] * B[i] / B[i]", "A[i]"),
+        ("A[i] * T.sigmoid(A[i])", "A[i] / (1 + T.exp(-A[i]))"),
+        ("0.5 * (1 + T.tanh(A[i]))", "T.sigmoid(2 * A[i])"),
+        ("T.max(A[i], 0)", "T.if_then_else(A[i] > 0, A[i], 0.0)"),
+        ("A[i] / T.sqrt(B[i])", "A[i] * T.rsqrt(B[i])"),
+    ],
+)
+def test_a_true_identity(old, new):
+    sch, (a, b) = rewritten(old, new), normal(3, 3)
+    original = textbook.program(SIZES, "A:i B:i Y:i", f"Y:i = {old}")
+    np.testing.assert_allclose(run(sch.program, a, abs(b)), run(original, a, abs(b)), rtol=1e-5)
+    assert sch.program != original and " = " in sch.numerics[1]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "numbers"),
+    [
+        ("T.exp(A[i])", "T.exp2(A[i] * 1.442695)", "original gives"),
+        ("A[i]", "A[i] * B[i] / B[i]", "B = 0.*\n.*undefined"),
+        ("T.sqrt(A[i] * A[i])", "A[i]", "A = -"),
+        ("A[i] + B[i]", "A[i] + B[0]", "original gives"),
+        ("T.log(A[i] * B[i])", "T.log(A[i]) + T.log(B[i])", "undefined"),
+    ],
+)
+def test_a_false_identity_is_refused_with_numbers(old, new, numbers):
+    with pytest.raises(IllegalSchedule, match=numbers):
+        rewritten(old, new)
+
+
+def test_a_mask_may_be_infinite():
+    rewritten("B[i]", "B[i] + A[i] - A[i]")
+    with pytest.raises(IllegalSchedule, match="A = -Infinity"):
+        rewritten("B[i]", "B[i] + A[i] - A[i]", attributes={"masks": ["A"]})
+
+
+def test_only_round_adds_a_rounding():
+    with pytest.raises(ScheduleError, match="only round"):
+        rewritten("A[i]", 'T.Cast("float32", T.Cast("float16", A[i]))')
+    sch = real("A:i Y:i", "B:i = A[i] * 3", "Y:i = B[i] + 1")
+    sch.round("B", "float16")
+    (a,) = normal(3)
+    np.testing.assert_array_equal(run(sch.program, a), (a * 3).astype("f2").astype("f4") + 1)
+    assert sch.numerics == ("B is rounded to float16",)

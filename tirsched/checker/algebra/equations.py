@@ -1,0 +1,204 @@
+"""The rule `restate`: a program may compute its claims by any formulas that refine the equations.
+
+    for each instance s that claims name n:  value(s) refines definition(n)
+
+The proof is that of `dataflow.py`, which turns to the normal form where two formulas differ.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import Model, Pieces, model_of
+from tirsched.checker.algebra.ideal import ANYTHING, Range, refines
+from tirsched.checker.algebra.lifting import UNDEFINED, Leaf, Lifted, Lifter
+from tirsched.checker.algebra.ranges import BufferRanges
+from tirsched.checker.dataflow import dataflow_fault, mismatches
+from tirsched.checker.matching import Matcher
+from tirsched.checker.naming import with_reference
+from tirsched.checker.reference import (
+    Plain,
+    Reduction,
+    Reference,
+    Total,
+    factor,
+    record_descent,
+    within,
+)
+from tirsched.checker.values import Initial, Mismatch, Named, Partial, Side, Value, applied
+from tirsched.errors import ScheduleError, Undecided
+from tirsched.polyhedra import Dim, Region
+
+
+class Unequal(Undecided):
+    """`new` is not shown to refine `old`. Sampling may find where it does not."""
+
+    def __init__(self, new: ir.Expr, old: ir.Expr, lifter: Lifter) -> None:
+        super().__init__("two formulas are not shown to be equal over the reals")
+        self.new, self.old, self.lifter = new, old, lifter
+
+
+def renamed(program: ir.Program, parent: ir.Program, numerics: Sequence[str] = ()) -> ir.Program:
+    """`program` as its own reference, once a rule has shown that it refines `parent`."""
+    known = tuple(dict.fromkeys((*parent.numerics, *numerics)))
+    body = ir.map_stmts(
+        program.body, lambda s: ir.updated(s, claim=None) if isinstance(s, ir.Store) else s
+    )
+    program = with_reference(replace(parent, body=body, reference=None, numerics=known))
+    record_descent(program.reference, parent.reference)
+    return program
+
+
+def require_proved(program: ir.Program) -> None:
+    if dataflow_fault(model_of(program), program.reference):
+        raise ScheduleError("the program so far is not proved to compute the original's results")
+
+
+@dataclass(frozen=True)
+class _RealSide(Side):
+    """The original's stores keep the names that they had before any rule."""
+
+    current: Reference
+
+    def resolve(self, region: Region, value: Value) -> Iterator[tuple[Region, Value]]:
+        """A total that has been carried is a formula in the totals of its groups."""
+        for part, head in super().resolve(region, value):
+            term = head.term
+            if isinstance(term, Total) and _is_plain(self.current, term.definition):
+                head = head._replace(term=Named(term.definition, term.key))
+            yield part, head
+
+
+def _is_plain(reference: Reference, number: int) -> bool:
+    return isinstance(reference.definitions[number], Plain)
+
+
+class Equations:
+    """A program's own equations, as the rules rewrite them. `program` holds the claims to them."""
+
+    def __init__(self, program: ir.Program) -> None:
+        require_proved(program)
+        self.program = renamed(program, program)
+        self.reference: Reference = self.program.reference
+        self.buffers = BufferRanges(self.program)
+        self.leaves: dict[int, Leaf] = {}  # what is known of each definition's values
+        self.origins: dict[int, int] = {}  # the reduction that each one sums a part of
+        for statement in self.reference.model.statements:
+            if statement.write and (number := statement.definition) is not None:
+                buffer = statement.write.buffer
+                self.leaves[number] = Leaf(
+                    number, (), buffer.name, buffer.dtype, self.buffers[buffer]
+                )
+                self.origins[number] = number
+
+    @property
+    def side(self) -> Side:
+        return _RealSide(self.reference.model, self.program.reference, True, self.reference)
+
+    def reduction(self, number: int) -> Reduction:
+        definition = self.reference.definitions.get(number)
+        if not isinstance(definition, Reduction):
+            raise ScheduleError("only a reduction can be carried")
+        return definition
+
+    def define(self, definitions: Mapping[int, Plain | Reduction]) -> None:
+        merged = MappingProxyType({**self.reference.definitions, **definitions})
+        size = max(self.reference.size, max(definitions) + 1)
+        self.reference = Reference(self.reference.model, merged, size)
+
+    def describe(self, number: int, like: int, held: Range) -> None:
+        self.leaves[number] = self.leaves[like]._replace(family=number, range=held)
+        self.origins[number] = self.origins[like]
+
+    def factor(self, number: int, part: Dim, assignment: Pieces) -> tuple[int, int]:
+        """As in `reference.py`. A part starts from the identity, which may be infinite."""
+        whole = self.reduction(number)
+        self.reference, partial, final = factor(
+            self.reference, number, (part,), [poly.EVERYWHERE], assignment
+        )
+        identity = ir.reduction_identity(whole.op, whole.dtype).value
+        specials = self.leaves[number].range.specials | ({identity} & ANYTHING.specials)
+        self.describe(partial, number, Range(specials))
+        return partial, final
+
+    def restated(self, body: ir.Body, numerics: Sequence[str]) -> ir.Program:
+        """The program with this body, if its claims hold. Raises `Unequal`, or `Undecided`."""
+        program = replace(self.program, body=body)
+        model = model_of(program)
+        matcher = _RealMatcher(model, self)
+        for statement, _ in mismatches(model, self.reference, matcher):
+            where = f'block "{statement.scope.block}"' if statement.scope.block else "a result"
+            raise matcher.failure or Undecided(f"{where} would not take each of its terms once")
+        return renamed(program, self.program, numerics)
+
+
+@dataclass(kw_only=True)
+class EquationLifter(Lifter):
+    equations: Equations
+    matcher: Matcher | None = None  # of the new program, whose partial results must be complete
+    kept: Collection[Hashable] | None = ()  # the definitions not to unfold. None is all of them
+
+    def named(self, side: Side, region: Region, value: Value, path: Collection[int]) -> Lifted:
+        equations, head = self.equations, value.term
+        if isinstance(head, Initial):
+            if head.position is None:
+                yield region, UNDEFINED
+                return
+            param = equations.program.params[head.position]
+            cell, held = value.frame.point(head.indices), equations.buffers.inputs[param]
+            leaf = Leaf(("input", head.position), cell, param.name, param.dtype, held)
+            yield region, self.variable(region, leaf)
+            return
+        assert isinstance(head, Named | Total | Partial)
+        number, definition = head.definition, equations.reference.definitions[head.definition]
+        point = value.frame.point(head.name if isinstance(head, Named) else head.key)
+        if isinstance(definition, Plain):
+            known = within(region, definition.dims, point, definition.domain)
+        else:
+            known = within(region, definition.key_dims, point, definition.keys)
+            number = definition.total
+        is_partial = isinstance(head, Partial) and not self._is_complete(region, value)
+        if is_partial or poly.subtract([region], known):  # nothing is known of such a value
+            yield region, UNDEFINED
+        elif (
+            isinstance(definition, Plain)
+            and self.kept is not None
+            and number not in (*self.kept, *path)
+        ):
+            body = applied(definition.body, definition.dims, point)
+            yield from self.lift(equations.side, region, body, (*path, number))
+        else:
+            yield region, self.variable(region, equations.leaves[number]._replace(point=point))
+
+    def _is_complete(self, region: Region, value: Value) -> bool:
+        assert self.matcher and isinstance(value.term, Partial)
+        return not next(self.matcher.chains(value.term.definition).missing(region, value), None)
+
+
+class _RealMatcher(Matcher):
+    def __init__(self, model: Model, equations: Equations) -> None:
+        super().__init__(model, equations.reference)
+        self.old, self.equations, self.strict = equations.side, equations, False
+        self.failure: Unequal | None = None
+
+    def differences(self, region: Region, new: Value, old: Value) -> list[Mismatch]:
+        found = super().differences(region, new, old)
+        if not found or not self._unequal(region, new, old, None):
+            return []
+        failure = self._unequal(region, new, old, ())
+        self.failure = self.failure or failure
+        return found if failure else []
+
+    def _unequal(
+        self, region: Region, new: Value, old: Value, kept: tuple[()] | None
+    ) -> Unequal | None:
+        lifter = EquationLifter(equations=self.equations, matcher=self, kept=kept)
+        for outer, expected in lifter.lift(self.old, region, old):
+            for _, found in lifter.lift(self.new, outer, new):
+                if not refines(lifter.ranges, found, expected):
+                    return Unequal(found, expected, lifter)
+        return None

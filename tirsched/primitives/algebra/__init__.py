@@ -1,0 +1,1 @@
+"""Rewrites that are exact over the reals. The rules of `checker/algebra` decide each one."""

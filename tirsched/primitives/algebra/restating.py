@@ -1,0 +1,62 @@
+"""Gives a block another formula for the same values."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tirsched import ir
+from tirsched.checker.algebra.equations import Equations
+from tirsched.diagnostics.identities import explaining
+from tirsched.errors import ScheduleError
+from tirsched.ir.printer import print_expr
+from tirsched.primitives import edit
+from tirsched.primitives.algebra import formulas, overflow, stages
+from tirsched.primitives.edit import Proposal, Proposals
+from tirsched.script.formula import parse_expression
+
+
+def rewrite(program: ir.Program, block: ir.Block, text: str) -> Proposals:
+    equations = Equations(program)
+    program, block = equations.program, stages.current(equations.program, block)
+    store, path = edit.lone_store(block, "to be rewritten"), edit.path_to(program, block)
+    visible = [*program.params, *program.sizes, *ir.touched_buffers(*program.body)]
+    visible += [loop.var for loop in edit.only(ir.For, path)] + [axis.var for axis in block.axes]
+    value = parse_expression(text, {thing.name: thing for thing in visible}, store.buffer.dtype)
+    plain = {b: s for b, s in stages.elementwise(program).items() if b is not store.buffer}
+    casts = overflow.moved_casts(
+        stages.inlined(value, plain), stages.inlined(store.value, plain), {}
+    )
+    new = replace(edit.undeclared(block), body=(replace(store, value=value),))
+    body = ir.decide_integers(ir.replace_stmt(program.body, block, new))
+    identity = f"{print_expr(store.value)} = {print_expr(value)}"
+    with explaining(identity):
+        notes = (*stages.assumptions(program), identity, *casts)
+        yield Proposal(equations.restated(body, notes))
+
+
+def round_to(program: ir.Program, block: ir.Block, dtype: str) -> Proposals:
+    equations = Equations(program)
+    program, block = equations.program, stages.current(equations.program, block)
+    old = edit.lone_store(block, "to be rounded").buffer
+    if old not in stages.elementwise(program):
+        raise ScheduleError(f"{old.name} is not scratch that one block defines cell by cell")
+    if not (ir.dtypes.is_float(old.dtype) and dtype in ir.dtypes.ALL and ir.dtypes.is_float(dtype)):
+        raise ScheduleError(f"only a float can be rounded to a float: not {old.dtype} to {dtype!r}")
+    new = replace(old, dtype=dtype)
+
+    def widened(expr: ir.Expr) -> ir.Expr:
+        is_read = isinstance(expr, ir.Load) and expr.buffer is old
+        return formulas.cast(ir.Load(new, ir.operands(expr)), old.dtype) if is_read else expr
+
+    def narrowed(stmt: ir.Stmt) -> ir.Stmt:
+        if isinstance(stmt, ir.Allocate) and stmt.buffer is old:
+            return replace(stmt, buffer=new)
+        if isinstance(stmt, ir.Store) and stmt.buffer is old:
+            return replace(stmt, buffer=new, value=formulas.cast(stmt.value, dtype), claim=None)
+        return edit.undeclared(stmt) if old in ir.written_buffers(stmt) or stmt is block else stmt
+
+    body = ir.map_stmts(
+        edit.rewritten(edit.replaced(program, block, edit.undeclared(block)).body, widened),
+        narrowed,
+    )
+    yield Proposal(equations.restated(body, [f"{old.name} is rounded to {dtype}"]))

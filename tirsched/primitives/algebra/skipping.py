@@ -1,0 +1,90 @@
+"""Leaves out the iterations of a loop in which a mask covers everything."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import reduce
+
+from tirsched import ir
+from tirsched import polyhedra as poly
+from tirsched.analysis import Model, Scope, Site, model_of
+from tirsched.checker.algebra.idle import skipping
+from tirsched.diagnostics.identities import explaining
+from tirsched.errors import ScheduleError
+from tirsched.polyhedra import INFINITY, NotAffine, Region
+from tirsched.primitives import edit
+from tirsched.primitives.algebra import formulas, stages
+from tirsched.primitives.edit import Proposal, Proposals
+
+
+def skip(program: ir.Program, loop: ir.For) -> Proposals:
+    model = model_of(program, may_merge=False)
+    site, name = model.site(loop), loop.var.name
+    scope = site.inside
+    needed = poly.simplified_union(list(_unmasked(model, site)), scope.domain)
+    if not needed or not poly.subtract(list(scope.domain), needed):
+        raise ScheduleError(
+            f"no iteration of loop {name} is wholly masked, or else every one is; a mask is a "
+            "select, on indices alone, of which one side is a constant"
+        )
+    notes = (*stages.assumptions(program), f"the wholly masked iterations of {name} are skipped")
+    with explaining(f"the masked iterations of {name} leave every result as it was"):
+        program = skipping(program, loop, scope.condition(needed), notes)
+    guarded = edit.same_loop(program.body, loop)
+    (branch,) = edit.only(ir.If, guarded.body)
+    if len(needed) == 1 and (shorter := _within(scope, guarded, needed[0])):
+        known = edit.simplifier(program, edit.path_to(program, guarded)[:-1])
+        start, extent = map(known.index, shorter)
+        tight = replace(guarded, start=start, extent=extent, body=branch.body)
+        yield Proposal(edit.replaced(program, guarded, tight))
+    yield Proposal(program)
+
+
+def _unmasked(model: Model, site: Site) -> Iterator[Region]:
+    """The iterations in which some select takes a side that is not a constant.
+
+    The threads of a block skip together, since they may share barriers.
+    """
+    outer = {x.dim for x in site.inside.loops if model.thread_of(x) not in ir.THREAD_AXES}
+    outer.add(site.inside.dims[-1])
+    for statement in Model.under(site):
+        value = getattr(statement.node, "value", ir.TRUE)
+        if (live := _live(statement.scope, value)) is not None:
+            inner = [dim for dim in statement.dims if dim not in outer]
+            for region in poly.intersect(statement.domain, live):
+                yield from poly.project(poly.EVERYWHERE, region, inner)
+
+
+def _live(scope: Scope, expr: ir.Expr) -> list[Region] | None:
+    """Where the masks in an expression all let it through. None if it has none."""
+    found = [live for x in ir.operands(expr) if (live := _live(scope, x)) is not None]
+    if isinstance(expr, ir.Select):
+        sides = [formulas.is_constant(x) for x in (expr.then, expr.otherwise)]
+        masked = [x for x, is_constant in zip((expr.then, expr.otherwise), sides) if is_constant]
+        if len(masked) == 2:  # as in an additive mask, which is 0 or −∞, or a factor of 1 or 0
+            sizes = [abs(getattr(x, "value", 0)) if isinstance(x, ir.Const) else 0 for x in masked]
+            sides = [size == (max(sizes) if max(sizes) > 1 else 0) for size in sizes]
+        for test in ir.conjuncts(expr.condition) if sides == [False, True] else [expr.condition]:
+            try:
+                found += [scope.truth(test)[sides[0]]] if sides[0] != sides[1] else []
+            except NotAffine:
+                continue
+    return reduce(poly.intersect, found) if found else None
+
+
+def _within(scope: Scope, loop: ir.For, region: Region) -> tuple[ir.Expr, ir.Expr] | None:
+    """The start and the extent of the iterations in a region, if they are consecutive."""
+    step, start, stop = scope.dims[-1], loop.start, ir.index_op("+", loop.start, loop.extent)
+    for form, low, high in region:
+        moving, rest = form.separate([step])
+        slope = next(iter(moving.terms.values()), 0)
+        if not slope or moving != step.value * slope:
+            return None
+        if slope < 0:
+            slope, rest, low, high = -slope, -rest, -high, -low
+        if low > -INFINITY:
+            start = ir.index_op("max", start, scope.expression((-rest + low + slope - 1) // slope))
+        if high < INFINITY:
+            stop = ir.index_op("min", stop, scope.expression((-rest + high) // slope + 1))
+    return start, ir.index_op("-", stop, start)

@@ -1,0 +1,72 @@
+"""The steps that are exact over the reals, but not in floats. A schedule must opt in to them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from tirsched.errors import ParseError, ScheduleError
+from tirsched.primitives.algebra import hoisting, online, restating, skipping
+from tirsched.primitives.edit import Proposals
+from tirsched.schedule.arguments import flag, listed, string
+from tirsched.schedule.base import ScheduleBase
+from tirsched.schedule.handles import Block, LoopHandle
+from tirsched.schedule.steps import Step, step
+
+
+class AlgebraSteps(ScheduleBase):
+    _algebra: str | None = None
+
+    @property
+    def numerics(self) -> tuple[str, ...]:
+        """Each identity used, cast moved and fact assumed. Empty unless algebra was used."""
+        return self._state.program.numerics
+
+    def online(
+        self, blocks: Sequence[Block], loop: LoopHandle, *, base: int | str = 2, fused: bool = True
+    ) -> None:
+        """Takes reductions that read each other's totals, such as softmax's, in one pass of `loop`.
+
+        `loop` steps through their terms in tiles. An exp about a running maximum becomes an exp2,
+        unless `base` is "e". `fused=False` subtracts before it scales, which huge scores need.
+        """
+        blocks, fused = listed(blocks, "the reductions"), flag(fused, "fused")
+        if base not in (2, "e") or not blocks:
+            raise ScheduleError('online takes a list of reductions, and a base of 2 or "e"')
+        nodes = list(dict.fromkeys(map(self._block, blocks)))
+        taken = step("online", blocks, loop, base=(base, 2), fused=(fused, True))
+        self._by_algebra(taken, online.online, nodes, self._loop(loop), base == 2, fused)
+
+    def hoist(self, block: Block, name: str) -> None:
+        """Moves a buffer's cell, or a scalar, that all of a sum's terms share out of the sum."""
+        name = string(name, "the name of a buffer or a scalar")
+        self._by_algebra(step("hoist", block, name), hoisting.hoist, self._block(block), name)
+
+    def skip(self, loop: LoopHandle) -> None:
+        """Leaves out the iterations in which a mask covers every term."""
+        self._by_algebra(step("skip", loop), skipping.skip, self._loop(loop))
+
+    def rewrite(self, block: Block, expression: str) -> None:
+        """Gives a block's store another right-hand side, which must be equal over the reals."""
+        text = string(expression, "the expression")
+        try:
+            self._by_algebra(
+                step("rewrite", block, text), restating.rewrite, self._block(block), text
+            )
+        except ParseError as error:
+            raise ScheduleError(f"rewrite: {error.message}") from None
+
+    def round(self, block: Block, dtype: str) -> None:
+        """Stores what a block computes in another float type, as tensor cores may need."""
+        dtype = string(dtype, "dtype")
+        self._by_algebra(step("round", block, dtype), restating.round_to, self._block(block), dtype)
+
+    def _by_algebra(self, taken: Step, rewrite: Callable[..., Proposals], *args: Any) -> None:
+        if self._algebra is None:
+            raise ScheduleError(
+                f"{taken} is exact over the reals, but changes how floats round; "
+                'make the schedule with Schedule(program, algebra="real")'
+            )
+        # The rule starts a new reference, so no proof may be left owing to the old one.
+        self._rewrite(taken, partial(rewrite, self.program, *args))
