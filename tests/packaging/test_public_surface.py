@@ -62,7 +62,7 @@ def test_the_members_of_a_schedule():
 @pytest.mark.parametrize(
     ("subject", "thing", "internal"),
     [
-        ("`Program`", tirsched.Program, "body attributes reference requirements"),
+        ("`Program`", tirsched.Program, "body attributes reference requirements premises"),
         ("`LoopHandle`", tirsched.LoopHandle, ""),
         ("`BlockHandle`", tirsched.BlockHandle, ""),
         ("`Trace`", tirsched.Trace, ""),
