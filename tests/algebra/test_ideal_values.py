@@ -8,7 +8,7 @@ import mpmath
 import pytest
 from support import textbook
 
-from tirsched import Schedule, ScheduleError, Undecided, ir
+from tirsched import Schedule, Undecided, ir
 from tirsched.checker.algebra import ideal
 from tirsched.primitives.algebra import online, repairs, skipping
 
@@ -167,5 +167,5 @@ def test_skipping_the_diagonal_is_refused(monkeypatch):
     sch, t = attention()
     sch.online(["M", "L", "A"], t)
     monkeypatch.setattr(skipping, "_unmasked", below)
-    with pytest.raises(ScheduleError, match="over the reals that the masked iterations"):
+    with pytest.raises(Undecided, match="a masked iteration may change M"):
         sch.skip(t)

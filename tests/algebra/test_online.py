@@ -202,3 +202,14 @@ def test_algebra_is_by_choice_and_on_the_record():
     assert (again.program, again.numerics) == (sch.program, sch.numerics)
     sch.undo()
     assert sch.numerics == ()
+
+
+@pytest.mark.parametrize("printed", [False, True])
+def test_a_tile_s_terms_can_still_be_reordered(printed):
+    sch, _ = tiled(textbook.attention(4, 8))
+    sch = Schedule(tirsched.parse(sch.program.script())) if printed else sch
+    for block in "MLA":
+        sch.reorder(*reversed(sch.split(sch.get_loops(block)[-1], [2, 2])))
+    q, k, v = inputs(4, 8)
+    expected = softmax(q.astype("f8") @ k.T.astype("f8") / 4) @ v
+    np.testing.assert_allclose(run(sch.program, q, k, v), expected, atol=3e-3)

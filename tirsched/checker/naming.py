@@ -29,8 +29,11 @@ class _Naming(NamedTuple):
     rest: tuple[ir.Expr, ...]
 
 
-def with_reference(program: ir.Program) -> ir.Program:
-    """The program with a reference, and with claims on its stores."""
+def with_reference(program: ir.Program, like: Reference | None = None) -> ir.Program:
+    """The program with a reference, and with claims on its stores.
+
+    If its stores have claims to another reference already, names `like` those are tried first.
+    """
     if program.reference is not None:
         return program
     paths = [path for path in ir.walk_paths(program.body) if isinstance(path[-1], ir.Store)]
@@ -38,6 +41,8 @@ def with_reference(program: ir.Program) -> ir.Program:
     innermost = [[n.var for n in path if isinstance(n, ir.For)][-1:] for path in paths]
     scopes = [loops[var[0]].inside if var else model_of(program).root for var in innermost]
     options = [_namings(path, scope) for path, scope in zip(paths, scopes)]
+    for path, namings in zip(paths, options) if like else ():
+        namings[:] = dict.fromkeys((*_as_before(path, like), *namings))
     while True:
         body = _with_claims(program.body, [namings[0] for namings in options])
         model = model_of(replace(program, body=body))
@@ -56,6 +61,22 @@ def with_reference(program: ir.Program) -> ir.Program:
                 assert isinstance(store, ir.Store)
                 raise Undecided(f"the values stored in {store.buffer.name} could not be followed")
             del options[number][0]
+
+
+def _as_before(path: ir.Body, like: Reference | None) -> list[_Naming]:
+    """A store with no claim is new, and may differ in loops that its iterators ignore."""
+    store = path[-1]
+    assert like and isinstance(store, ir.Store)
+    if claim := store.claim:
+        definition = like.definitions.get(claim.definition)
+        size = len(definition.key_dims) if isinstance(definition, Reduction) else None
+        key = None if size is None else claim.name[:size]
+        return [_Naming(key, claim.name[size or 0 :])] if definition else []
+    axes = [axis for node in path if isinstance(node, ir.Block) for axis in node.axes]
+    bound = ir.variables(*(axis.binding for axis in axes))
+    others = [node.var for node in path if isinstance(node, ir.For) and node.var not in bound]
+    is_plain = all(axis.kind != "reduce" for axis in axes)
+    return [_Naming(None, (*(axis.var for axis in axes), *others))] if is_plain else []
 
 
 def _namings(path: ir.Body, scope: Scope) -> list[_Naming]:
@@ -90,6 +111,18 @@ def _namings(path: ir.Body, scope: Scope) -> list[_Naming]:
         reduction((*outer, *store.indices), short),
         reduction((*outer, *store.indices), loops),
     ]
+    # A loop over tiles of terms, in which other statements use the running value.
+    tiles = [
+        node.var
+        for node, inner in zip(path[: blocks[-1]], path[1:])
+        if isinstance(node, ir.For) and node.var in bound
+        if store.buffer in ir.touched_buffers(*(s for s in node.body if s is not inner))
+    ]
+    if tiles:
+        around = [n.var for n in path if isinstance(n, ir.For) and n.var in bound]
+        steps = around[: around.index(tiles[-1]) + 1]
+        reductions.insert(1, reduction((*store.indices, *steps), short))
+        reductions.append(reduction((*outer, *store.indices, *steps), loops))
     return list(dict.fromkeys(reductions + plain))
 
 

@@ -29,7 +29,16 @@ from tirsched.checker.reference import (
     record_descent,
     within,
 )
-from tirsched.checker.values import Initial, Mismatch, Named, Partial, Side, Value, applied
+from tirsched.checker.values import (
+    Initial,
+    Mismatch,
+    Named,
+    Partial,
+    Side,
+    Value,
+    applied,
+    as_update,
+)
 from tirsched.errors import ScheduleError, Undecided
 from tirsched.polyhedra import Dim, Region
 
@@ -42,15 +51,23 @@ class Unequal(Undecided):
         self.new, self.old, self.lifter = new, old, lifter
 
 
-def renamed(program: ir.Program, parent: ir.Program, numerics: Sequence[str] = ()) -> ir.Program:
+def renamed(
+    program: ir.Program, parent: ir.Program, like: Reference, numerics: Sequence[str] = ()
+) -> ir.Program:
     """`program` as its own reference, once a rule has shown that it refines `parent`."""
     known = tuple(dict.fromkeys((*parent.numerics, *numerics)))
-    body = ir.map_stmts(
-        program.body, lambda s: ir.updated(s, claim=None) if isinstance(s, ir.Store) else s
-    )
-    program = with_reference(replace(parent, body=body, reference=None, numerics=known))
+    fresh = replace(parent, body=program.body, reference=None, numerics=known)
+    program = with_reference(fresh, like)
     record_descent(program.reference, parent.reference)
     return program
+
+
+def _has_own_reductions(program: ir.Program) -> bool:
+    """Whether each reduction is one of the reference's stores: none is factored, and none new."""
+    own = {s.definition for s in program.reference.model.statements}
+    updates = (s for s in model_of(program).statements if as_update(s))
+    definitions = program.reference.definitions
+    return own.issuperset(definitions) and all(s.definition in definitions for s in updates)
 
 
 def require_proved(program: ir.Program) -> None:
@@ -82,9 +99,12 @@ class Equations:
 
     def __init__(self, program: ir.Program) -> None:
         require_proved(program)
-        self.program = renamed(program, program)
+        if not _has_own_reductions(program):
+            program = renamed(program, program, program.reference)
+        self.program = program
         self.reference: Reference = self.program.reference
-        self.buffers = BufferRanges(self.program)
+        original = self.reference.model
+        self.buffers = BufferRanges(replace(program, params=original.params, body=original.body))
         self.leaves: dict[int, Leaf] = {}  # what is known of each definition's values
         self.origins: dict[int, int] = {}  # the reduction that each one sums a part of
         for statement in self.reference.model.statements:
@@ -133,7 +153,7 @@ class Equations:
         for statement, _ in mismatches(model, self.reference, matcher):
             where = f'block "{statement.scope.block}"' if statement.scope.block else "a result"
             raise matcher.failure or Undecided(f"{where} would not take each of its terms once")
-        return renamed(program, self.program, numerics)
+        return renamed(program, self.program, self.reference, numerics)
 
 
 @dataclass(kw_only=True)
@@ -148,7 +168,7 @@ class EquationLifter(Lifter):
             if head.position is None:
                 yield region, UNDEFINED
                 return
-            param = equations.program.params[head.position]
+            param = equations.reference.model.params[head.position]
             cell, held = value.frame.point(head.indices), equations.buffers.inputs[param]
             leaf = Leaf(("input", head.position), cell, param.name, param.dtype, held)
             yield region, self.variable(region, leaf)

@@ -36,7 +36,7 @@ def skipping(
             iteration.require_silent(statement, statement.write)
     guarded = replace(loop, body=(ir.If(needed, loop.body),))
     body = ir.replace_stmt(program.body, loop, guarded)
-    return renamed(replace(program, body=body), program, numerics)
+    return renamed(replace(program, body=body), program, program.reference, numerics)
 
 
 class _Read(NamedTuple):

@@ -54,6 +54,8 @@ def accumulators(
 def _accumulator(equations: Equations, stage: Stage, cut: Cut) -> Accumulator:
     number, buffer = stage.claim.definition, stage.buffer
     whole = equations.reduction(number)
+    if stage.terms[0].var not in stage.claim.name:
+        raise ScheduleError(f'take this step before changing the iterators of "{stage.name}"')
     keys, term = len(whole.key_dims), whole.dims[stage.claim.name.index(stage.terms[0].var)].value
     if not cut.parts:
         groups = carry.Groups(term // cut.size, cut.tiles - 1)
