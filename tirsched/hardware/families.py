@@ -18,11 +18,13 @@ def family(
     store_scope: str = "global",
     store_dtype: str | None = None,
     arch: str | None = None,
+    a_in_registers: bool = False,
 ) -> Family:
     """The intrinsics for `C[i, j] += A[i, k] * B[k, j]` on "wmma", "mma", "wgmma" or "mfma".
 
     The transposed operands are `A[k, i]` and `B[j, k]`. By default floats accumulate in float32
     and integers in int32, and the store keeps that type. `arch` chooses among mfma instructions.
+    With `a_in_registers`, wgmma takes A from a fragment, as the others always do.
     """
     from tirsched.hardware.builtin import mfma, mma, wgmma, wmma  # these load NumPy
 
@@ -49,7 +51,12 @@ def family(
     store_dtype = store_dtype or variant.accumulator
     _choose(using, "store_dtype", store_dtype, modules[using].store_types(variant))
     arrangement = Arrangement(
-        bool(transpose_a), bool(transpose_b), load_scope, store_scope, store_dtype
+        bool(transpose_a),
+        bool(transpose_b),
+        load_scope,
+        store_scope,
+        store_dtype,
+        bool(a_in_registers),
     )
     return modules[using].names(variant, arrangement)
 

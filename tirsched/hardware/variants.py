@@ -10,7 +10,7 @@ class Family:
     """Names for `tensorize`, and the scopes in which they keep their fragments."""
 
     fill: str  # zeroes the accumulator
-    load_a: str  # empty if the operands stay in shared memory
+    load_a: str  # empty if the operand stays in shared memory
     load_b: str
     compute: str
     store: str
@@ -41,3 +41,4 @@ class Arrangement:
     load_scope: str
     store_scope: str
     store_dtype: str
+    a_in_registers: bool = False

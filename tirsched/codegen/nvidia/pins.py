@@ -1,4 +1,4 @@
-"""wgmma writes its registers behind the compiler's back, so its fences and waits pin them."""
+"""wgmma uses its registers behind the compiler's back, so its fences and waits pin them."""
 
 from __future__ import annotations
 

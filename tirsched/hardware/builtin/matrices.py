@@ -72,6 +72,15 @@ def multiply(A: {a.declaration}, B: {b.declaration}, C: {c.declaration}):
 """
 
 
+def placeholders(first: int, count: int) -> str:
+    """A vector of registers in inline assembly."""
+    return "{" + ", ".join(f"%{first + n}" for n in range(count)) + "}"
+
+
+def constraints(constraint: str, array: str, first: int, count: int) -> str:
+    return ", ".join(f'"{constraint}"({array}[{first + n}])' for n in range(count))
+
+
 def _read(name: str, operand: Matrix, loops: str, dtype: str) -> str:
     load = f"{name}[{operand.cell.format(*loops)}]"
     return load if dtype == operand.dtype else f'T.Cast("{dtype}", {load})'

@@ -10,10 +10,18 @@ import itertools
 from collections.abc import Iterator
 from functools import partial
 
-from tirsched.hardware.builtin import lanewise, matrices
-from tirsched.hardware.builtin.matrices import ORDERS, SHORT, Layout, Maker, matrix, oriented
+from tirsched.hardware.builtin import lanewise, matrices, matrix_moves
+from tirsched.hardware.builtin.matrices import (
+    ORDERS,
+    SHORT,
+    Layout,
+    Maker,
+    constraints,
+    matrix,
+    oriented,
+    placeholders,
+)
 from tirsched.hardware.builtin.naming import Naming
-from tirsched.hardware.operands import Operand
 from tirsched.hardware.record import Intrinsic
 from tirsched.hardware.variants import Arrangement, Family, Variant
 
@@ -22,7 +30,7 @@ VARIANTS = [
     for dtype in ("float16", "bfloat16")
     for shape in ((16, 16, 16), (16, 8, 16))
 ]
-LOAD_SCOPES = ("shared", "shared.dyn")
+LOAD_SCOPES = matrix_moves.SCOPES
 _NAMING = Naming("mma", "mma_sync")
 
 
@@ -61,38 +69,7 @@ def makers() -> Iterator[Maker]:
 
 def _load(variant: Variant, role: str, transposed: bool, name: str) -> Intrinsic:
     x, layout = matrix(variant, role, transposed), oriented(_LAYOUTS[role], transposed)
-    quarters = x.shape[0] * x.shape[1] // 64
-
-    def row_start(lane: int) -> tuple[int, int]:
-        """Each eight lanes name the rows of the quarter that fills one register."""
-        top, left = layout(0, lane // 8 % quarters * 2)
-        return top + lane % 8, left
-
-    pairs_in_columns = layout(0, 1)[0] == 1
-    instruction = f"ldmatrix.sync.aligned.m8n8.x{quarters}{'.trans' * pairs_in_columns}.shared.b16"
-    source = f"""__device__ __forceinline__ void {name}(const void* row, void* registers) {{
-  unsigned* y = static_cast<unsigned*>(registers);
-  asm volatile("{instruction} {_group(0, quarters)}, [%{quarters}];"
-      : {_bind("=r", "y", 0, quarters)}
-      : "r"(static_cast<unsigned>(__cvta_generic_to_shared(row)))
-      : "memory");
-}}
-"""
-    memory = Operand(
-        scope=LOAD_SCOPES,
-        alignment=16,
-        stride_alignment=16,
-        lane_address=row_start,
-        within_chunk=True,
-    )
-    return Intrinsic(
-        name,
-        matrices.copy(x, x, x.shape),
-        lanes=32,
-        targets=variant.targets,
-        operands={"X": memory, "Y": lanewise.fragment(layout)},
-        implementation={"cuda": source},
-    )
+    return matrix_moves.load(x, layout, 32, variant.targets, name)
 
 
 def _compute(variant: Variant, transpose_a: bool, transpose_b: bool, name: str) -> Intrinsic:
@@ -101,9 +78,9 @@ def _compute(variant: Variant, transpose_a: bool, transpose_b: bool, name: str) 
     short = SHORT[variant.dtype]
     instructions = "".join(
         f"""  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.{short}.{short}.f32 "
-      "{_group(0, 4)}, {_group(4, 4)}, {_group(8, 2)}, {_group(0, 4)};"
-      : {_bind("+f", "c", 4 * half, 4)}
-      : {_bind("r", "a", 0, 4)}, {_bind("r", "b", 2 * half, 2)});
+      "{placeholders(0, 4)}, {placeholders(4, 4)}, {placeholders(8, 2)}, {placeholders(0, 4)};"
+      : {constraints("+f", "c", 4 * half, 4)}
+      : {constraints("r", "a", 0, 4)}, {constraints("r", "b", 2 * half, 2)});
 """
         for half in range(variant.shape[1] // 8)
     )
@@ -123,11 +100,3 @@ def _compute(variant: Variant, transpose_a: bool, transpose_b: bool, name: str) 
         },
         implementation={"cuda": source},
     )
-
-
-def _group(first: int, count: int) -> str:
-    return "{" + ", ".join(f"%{first + n}" for n in range(count)) + "}"
-
-
-def _bind(constraint: str, array: str, first: int, count: int) -> str:
-    return ", ".join(f'"{constraint}"({array}[{first + n}])' for n in range(count))

@@ -1,16 +1,26 @@
-"""Hopper's wgmma.mma_async: a warpgroup multiplies two swizzled tiles in shared memory.
+"""Hopper's wgmma.mma_async: a warpgroup multiplies by a swizzled tile in shared memory.
 
-The accumulator's layout is that of the PTX ISA's "Register Fragment for wgmma.mma_async.m64nNk16".
+The layouts are those of the PTX ISA's "Matrix Fragments for wgmma.mma_async.m64nNk16". A, if it is
+in registers, lies as sixteen columns of an accumulator do.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
-from tirsched.hardware.builtin import lanewise, matrices
-from tirsched.hardware.builtin.matrices import ORDERS, SHORT, Maker, matrix
+from tirsched.hardware.builtin import lanewise, matrices, matrix_moves
+from tirsched.hardware.builtin.matrices import (
+    ORDERS,
+    SHORT,
+    Maker,
+    constraints,
+    matrix,
+    oriented,
+    placeholders,
+)
 from tirsched.hardware.builtin.naming import Naming
 from tirsched.hardware.layouts import LaneTable, tabulate_layout
 from tirsched.hardware.operands import Operand
@@ -22,7 +32,7 @@ VARIANTS = [
     for dtype in ("float16", "bfloat16")
     for n in (64, *range(8, 64, 8), *range(72, 257, 8))
 ]
-LOAD_SCOPES = ("shared", "shared.dyn")
+LOAD_SCOPES = matrix_moves.SCOPES
 _NAMING = Naming("wgmma", "wgmma_async")
 _LANES = 128
 
@@ -43,16 +53,37 @@ def store_types(variant: Variant) -> list[str]:
     return lanewise.store_types(variant.accumulator)
 
 
+@dataclass(frozen=True)
+class _Product:
+    """One form of the instruction."""
+
+    variant: Variant
+    transpose_a: bool
+    transpose_b: bool
+    a_in_registers: bool
+
+    @property
+    def name(self) -> str:
+        usual = _NAMING.compute(self.variant, self.transpose_a, self.transpose_b)
+        return usual + "_a_in_registers" * self.a_in_registers
+
+
 def names(variant: Variant, arrangement: Arrangement) -> Family:
     usual, scope = _NAMING.family(variant, arrangement, _LANES), arrangement.load_scope
-    return replace(usual, load_a="", load_b="", scope_a=scope, scope_b=scope)
+    order = arrangement.transpose_a, arrangement.transpose_b
+    compute = _Product(variant, *order, arrangement.a_in_registers).name
+    usual = replace(usual, compute=compute, load_b="", scope_b=scope)
+    return usual if arrangement.a_in_registers else replace(usual, load_a="", scope_a=scope)
 
 
 def makers() -> Iterator[Maker]:
     for variant in VARIANTS:
         yield _NAMING.fill(variant), partial(_fill, variant)
-        for order in ORDERS:
-            yield _NAMING.compute(variant, *order), partial(_compute, variant, *order)
+        for transposed in (False, True):
+            yield _NAMING.load(variant, "a", transposed), partial(_load, variant, transposed)
+        for order, a_in_registers in itertools.product(ORDERS, (False, True)):
+            product = _Product(variant, *order, a_in_registers)
+            yield product.name, partial(_compute, product)
         for dtype in store_types(variant):
             yield _NAMING.store(variant, dtype), partial(_store, variant, dtype)
 
@@ -67,33 +98,53 @@ def _store(variant: Variant, dtype: str, name: str) -> Intrinsic:
     return lanewise.store(matrix(variant, "c"), dtype, layout, _LANES, variant.targets, name)
 
 
-def _compute(variant: Variant, transpose_a: bool, transpose_b: bool, name: str) -> Intrinsic:
-    roles = {"a": transpose_a, "b": transpose_b, "c": False}
-    a, b, c = (matrix(variant, *role) for role in roles.items())
-    # To the hardware, an operand is transposed unless k runs along its rows.
-    flips = {"A": transpose_a, "B": not transpose_b}
-    n, short = variant.shape[1], SHORT[variant.dtype]
-    held = range(n // 2)
-    source = f"""__device__ __forceinline__ void {name}(
-    unsigned long long a, unsigned long long b, float* c) {{
-  asm volatile("wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{short}.{short} "
-      "{{{", ".join(f"%{e}" for e in held)}}}, "
-      "%{len(held)}, %{len(held) + 1}, 1, 1, 1, {flips["A"]:d}, {flips["B"]:d};"
-      : {", ".join(f'"+f"(c[{e}])' for e in held)}
-      : "l"(a), "l"(b)
-      : "memory");
-}}
-"""
+def _load(variant: Variant, transposed: bool, name: str) -> Intrinsic:
+    x, layout = matrix(variant, "a", transposed), oriented(_accumulator, transposed)
+    return matrix_moves.load(x, layout, _LANES, variant.targets, name)
+
+
+def _compute(product: _Product, name: str) -> Intrinsic:
+    variant, order = product.variant, (product.transpose_a, product.transpose_b)
+    a, b, c = (matrix(variant, *role) for role in zip("abc", (*order, False)))
+
+    def in_memory(is_k_major: bool) -> Operand:
+        return Operand(scope=LOAD_SCOPES, descriptor="k-major" if is_k_major else "mn-major")
+
+    held = lanewise.fragment(oriented(_accumulator, product.transpose_a))
     operands = {
-        label: Operand(scope=LOAD_SCOPES, descriptor="mn-major" if flipped else "k-major")
-        for label, flipped in flips.items()
+        "A": held if product.a_in_registers else in_memory(not product.transpose_a),
+        "B": in_memory(product.transpose_b),
+        "C": lanewise.fragment(_table(variant.shape[1])),
     }
     return Intrinsic(
         name,
-        matrices.multiply(variant, a, b, c, transpose_a, transpose_b),
+        matrices.multiply(variant, a, b, c, *order),
         lanes=_LANES,
         targets=variant.targets,
-        operands=operands | {"C": lanewise.fragment(_table(n))},
-        implementation={"cuda": source},
+        operands=operands,
+        implementation={"cuda": _source(product, name)},
         asynchronous=True,
     )
+
+
+def _source(product: _Product, name: str) -> str:
+    n, short = product.variant.shape[1], SHORT[product.variant.dtype]
+    held = n // 2
+    # To the hardware, an operand in memory is transposed unless k runs along its rows.
+    flips = f"{not product.transpose_b:d}"
+    if product.a_in_registers:
+        parameter, a = "const void* a", placeholders(held + 1, 4)
+        inputs = constraints("r", "static_cast<const unsigned*>(a)", 0, 4)
+    else:
+        parameter, a, inputs = "unsigned long long a", f"%{held + 1}", '"l"(a)'
+        flips = f"{product.transpose_a:d}, {flips}"
+    return f"""__device__ __forceinline__ void {name}(
+    {parameter}, unsigned long long b, float* c) {{
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{short}.{short} "
+      "{placeholders(0, held)}, "
+      "{a}, %{held}, 1, 1, 1, {flips};"
+      : {constraints("+f", "c", 0, held)}
+      : "l"(b), {inputs}
+      : "memory");
+}}
+"""

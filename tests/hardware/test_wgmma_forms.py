@@ -1,0 +1,141 @@
+"""The forms of wgmma beyond an accumulating product of two tiles in shared memory."""
+
+import re
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+from support.hopper import (
+    Index,
+    buffer,
+    call,
+    compiled,
+    launch,
+    load,
+    loop,
+    random_arrays,
+    store,
+    tile,
+    when,
+)
+
+import tirsched
+from tirsched import ir
+from tirsched.analysis import model_of
+from tirsched.checker.hazards import race_faults
+from tirsched.intrinsics import family
+from tirsched.simulator import execute
+
+
+def product(n, k, *, transpose_a=False, transpose_b=False, a_in_registers=True, depth=64):
+    """C = A @ B by one warpgroup, from `depth` terms at a time in shared memory."""
+    flip_a, flip_b = (-1 if flip else 1 for flip in (transpose_a, transpose_b))
+    a, b = ", ".join(("vi", "vk")[::flip_a]), ", ".join(("vk", "vj")[::flip_b])
+    sch = tirsched.Schedule(
+        tirsched.parse(f"""
+@T.prim_func
+def f(
+    A: T.Buffer({(64, k)[::flip_a]}, "float16"),
+    B: T.Buffer({(k, n)[::flip_b]}, "float16"),
+    C: T.Buffer((64, {n}), "float32"),
+):
+    for i, j, k in T.grid(64, {n}, {k}):
+        with T.block("C"):
+            vi, vj, vk = T.axis.remap("SSR", [i, j, k])
+            with T.init():
+                C[vi, vj] = 0
+            C[vi, vj] += T.Cast("float32", A[{a}]) * T.Cast("float32", B[{b}])
+""")
+    )
+    order = {"transpose_a": transpose_a, "transpose_b": transpose_b}
+    cores = family("wgmma", shape=(64, n, 16), a_in_registers=a_in_registers, **order)
+    i, j, k = sch.get_loops("C")
+    (block, i), (outer, step, k) = sch.split(i, [1, 64]), sch.split(k, [None, depth // 16, 16])
+    sch.reorder(block, outer, step, i, j, k)
+    sch.bind(block, "blockIdx.x")
+    result = sch.cache_write("C", 0, "warp")
+    sch.reverse_compute_at(result, block)
+    for name in "AB":
+        copy = sch.cache_read("C", name, "shared")
+        sch.compute_at(copy, outer)
+        sch.swizzle(copy, 0, 128)
+        sch.async_copy(copy, "tma")
+    if a_in_registers:
+        copy = sch.cache_read("C", "A_shared", cores.scope_a)
+        sch.compute_at(copy, outer)
+        rows, columns = sch.get_loops(copy)[-2:]
+        outside, inside = sch.split(rows if transpose_a else columns, [None, 16])
+        if not transpose_a:
+            sch.reorder(outside, rows)
+        sch.tensorize(inside if transpose_a else rows, cores.load_a)
+    sch.tensorize(sch.get_loops(sch.decompose_reduction("C", outer))[-2], cores.fill)
+    sch.tensorize(i, cores.compute)
+    return sch.program
+
+
+def assert_multiplies(run, program, transpose_a=False, transpose_b=False):
+    a, b, c = random_arrays(program.params)
+    run(a, b, c)
+    a, b = a.astype("float32"), b.astype("float32")
+    np.testing.assert_array_equal(c, (a.T if transpose_a else a) @ (b.T if transpose_b else b))
+
+
+def test_a_product_takes_a_from_registers():
+    placed = tirsched.lower(product(8, 128, transpose_b=True), "cuda", arch="sm_90a")
+    assert_multiplies(partial(execute, placed), placed, transpose_b=True)
+
+
+@pytest.mark.parametrize("missing", [None, "wait", "fence"])
+def test_the_registers_of_a_are_read_asynchronously(missing):
+    """A is loaded again between two products. Their accumulator needs neither wait nor fence."""
+    cores, lane = family("wgmma", shape=(64, 8, 16), a_in_registers=True), Index("lane")
+    x, inner = buffer("X", (64, 64), "float16"), buffer("S", (64, 64), "float16", "shared")
+    inner = replace(inner, swizzle=128)
+    held, total = buffer("A", (64, 16), "float16", "warp"), buffer("C", (64, 8), "float32", "warp")
+
+    def step(column, lacks):
+        return [
+            [] if lacks == "wait" else ir.Wait("mma", 0),
+            call(cores.load_a, tile(inner, 0, column), tile(held, 0, 0)),
+            [] if lacks == "fence" else ir.Fence("mma"),
+            call(cores.compute, tile(held, 0, 0), tile(inner, 0, 0), tile(total, 0, 0)),
+            ir.Commit("mma"),
+        ]
+
+    kernel = launch(
+        {"threadIdx.x": (lane, 128)},
+        (inner, held, total),
+        when(lane < 64, loop(64, lambda i: store(inner, (i, lane), load(x, i, lane)))),
+        ir.Fence("shared"),
+        ir.Barrier(),
+        call(cores.fill, tile(total, 0, 0)),
+        step(0, None),
+        step(16, missing),
+        ir.Wait("mma", 0),
+    )
+    program = ir.Program("f", (x,), (kernel,))
+    faults = [(f.kind, f.severity, f.witness.buffer) for f in race_faults(model_of(program))]
+    assert faults == ([("race", "error", "A")] if missing else [])
+    raises = pytest.raises(tirsched.SimulationError, match=rf"race on A\[.* {missing}")
+    with raises if missing else nullcontext():
+        execute(program, *random_arrays([x]))
+
+
+def test_a_from_registers_is_not_serialized(tmp_path):
+    result = compiled(tirsched.lower(product(128, 256), "cuda", arch="sm_90a"), tmp_path)
+    assert re.search(r"m64n128k16\S* {[^}]*}, {(%r\d+(, )?){4}}, %rd\d+, 1, 1, 1, 1;", result.ptx)
+    assert "serialized" not in result.report
+    assert " 0 bytes stack frame" in result.report
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("n", "transpose_a", "transpose_b"),
+    [(64, False, False), (128, False, False), (256, False, False), (72, True, True)],
+)
+def test_the_hardware_takes_a_from_registers(n, transpose_a, transpose_b):
+    program = product(n, 192, transpose_a=transpose_a, transpose_b=transpose_b)
+    kernel = tirsched.build(program, "cuda", arch="sm_90a")
+    assert_multiplies(kernel, program, transpose_a, transpose_b)
