@@ -70,13 +70,17 @@ def _as_before(path: ir.Body, like: Reference | None) -> list[_Naming]:
     if claim := store.claim:
         definition = like.definitions.get(claim.definition)
         size = len(definition.key_dims) if isinstance(definition, Reduction) else None
-        key = None if size is None else claim.name[:size]
+        key = None if size is None else _varying(claim.name[:size])
         return [_Naming(key, claim.name[size or 0 :])] if definition else []
     axes = [axis for node in path if isinstance(node, ir.Block) for axis in node.axes]
     bound = ir.variables(*(axis.binding for axis in axes))
     others = [node.var for node in path if isinstance(node, ir.For) and node.var not in bound]
     is_plain = all(axis.kind != "reduce" for axis in axes)
     return [_Naming(None, (*(axis.var for axis in axes), *others))] if is_plain else []
+
+
+def _varying(key: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
+    return tuple(dict.fromkeys(e for e in key if not isinstance(e, ir.Const)))
 
 
 def _namings(path: ir.Body, scope: Scope) -> list[_Naming]:
@@ -97,7 +101,7 @@ def _namings(path: ir.Body, scope: Scope) -> list[_Naming]:
         return list(dict.fromkeys(plain))
 
     def reduction(key: Sequence[ir.Expr], name: Sequence[ir.Expr]) -> _Naming:
-        key = tuple(dict.fromkeys(e for e in key if not isinstance(e, ir.Const)))
+        key = _varying(key)
         return _Naming(key, tuple(e for e in name if e not in key))
 
     spatial = [axis.var for axis in axes if axis.kind != "reduce"]
