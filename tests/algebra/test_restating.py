@@ -120,3 +120,32 @@ def test_only_round_adds_a_rounding():
     (a,) = normal(3)
     np.testing.assert_array_equal(run(sch.program, a), (a * 3).astype("f2").astype("f4") + 1)
     assert sch.numerics == ("B is rounded to float16",)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("A[i]", "T.Select(vi < 0, B[I[vi]], A[vi])"),
+        ("A[i]", "T.Select(vi < 0, B[vi * vi * 9], A[vi])"),
+        ("T.if_then_else(i < 2, B[I[i]], 0.0)", "T.Select(vi < 2, B[I[vi]], 0.0)"),
+        ("A[i]", "T.if_then_else(A[vi] > 0, A[vi] + 0 * B[vi + 100], A[vi])"),
+        (
+            "T.if_then_else(A[i] > 0, B[i + 1], 0.0)",
+            "T.if_then_else(A[vi] >= 0, T.Select(A[vi] > 0, B[vi + 1], 0.0), 0.0)",
+        ),
+    ],
+)
+def test_a_rewrite_adds_no_read_that_could_stray(old, new):
+    with pytest.raises(Undecided, match="a read of B in bounds"):
+        real("A:i B:i I:i:int32 Y:i", f"Y:i = {old}").rewrite("Y", new)
+
+
+@pytest.mark.parametrize(
+    "read", ["B[I[i]]", "S[I[i]]", "T.if_then_else(I[i] > 0, S[i + 1], S[0])", "B[i * i % 3]"]
+)
+def test_a_rewrite_keeps_the_reads_that_data_decides(read):
+    sch = real("B:i X:ik I:i:int32 Y:i", "S:i/k + X[i,k]", f"G:i = {read}", "Y:i = G[i] * 2")
+    inputs = *normal(3, (3, 8)), np.array([2, 1, 0], "int32")
+    expected = run(sch.program, *inputs)
+    sch.rewrite("Y", "G[vi] + G[vi]")
+    np.testing.assert_array_equal(run(sch.program, *inputs), expected)

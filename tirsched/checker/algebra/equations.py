@@ -17,9 +17,11 @@ from tirsched.analysis import Model, Pieces, model_of
 from tirsched.checker.algebra.ideal import ANYTHING, Range, refines
 from tirsched.checker.algebra.lifting import UNDEFINED, Leaf, Lifted, Lifter
 from tirsched.checker.algebra.ranges import BufferRanges
+from tirsched.checker.bounds import is_assumed, rests_on_products
 from tirsched.checker.dataflow import dataflow_fault, mismatches
 from tirsched.checker.matching import Matcher
 from tirsched.checker.naming import with_reference
+from tirsched.checker.reads import instances, new_reads
 from tirsched.checker.reference import (
     Plain,
     Reduction,
@@ -153,7 +155,18 @@ class Equations:
         for statement, _ in mismatches(model, self.reference, matcher):
             where = f'block "{statement.scope.block}"' if statement.scope.block else "a result"
             raise matcher.failure or Undecided(f"{where} would not take each of its terms once")
+        self._require_old_reads(model)
         return renamed(program, self.program, self.reference, numerics)
+
+    def _require_old_reads(self, model: Model) -> None:
+        """Equal values may come from other reads, which the next reference would vouch for."""
+        reads = (read for statement in model.statements for read in statement.reads)
+        for read in (read for read in reads if is_assumed(read) and not rests_on_products(read)):
+            if new_reads(model, self.program.reference, read, instances(read)):
+                raise Undecided(
+                    f"data must keep a read of {read.buffer.name} in bounds, "
+                    "and the original is not known to make it"
+                )
 
 
 @dataclass(kw_only=True)
