@@ -149,3 +149,16 @@ def test_a_rewrite_keeps_the_reads_that_data_decides(read):
     expected = run(sch.program, *inputs)
     sch.rewrite("Y", "G[vi] + G[vi]")
     np.testing.assert_array_equal(run(sch.program, *inputs), expected)
+
+
+def test_a_float_that_gives_an_index_keeps_its_rounding():
+    clamp, cell = "P:i = T.min(T.max(A[i], 0.0), 4095.0)", "R:i = T.floor(P[i])"
+    stages = clamp, cell, "G:i = B[T.Cast('int32', R[i])]", "Y:i = G[i] * 2"
+    sch = Schedule(textbook.program({"i": 3, "n": 4096}, "A:i B:n Y:i", *stages), algebra="real")
+    with pytest.raises(Undecided, match="R keeps an access in bounds"):
+        sch.round("P", "float16")  # 4095 would become 4096
+    with pytest.raises(Undecided, match="P keeps an access in bounds"):
+        sch.rewrite("P", "T.min(T.max(A[vi], 0.0), 4095.0) + 1e8 - 1e8")
+    sch.rewrite("Y", "G[vi] + G[vi]")
+    a, b = np.array([-1, 7.5, 5000], "f4"), np.arange(4096, dtype="f4")
+    assert run(sch.program, a, b).tolist() == [0, 14, 8190]

@@ -86,6 +86,22 @@ def reads_behind(model: Model, *terms: Term | None) -> Iterator[Access]:
                 pending += [case for _, case in part.cases]
 
 
+def computed_for_bounds(model: Model) -> set[ir.Buffer]:
+    """The written buffers that flow into the index or a guard of an access that is assumed."""
+    pending: list[ir.Buffer | None] = []
+    for access in (a for s in model.statements for a in s.accesses if is_assumed(a)):
+        terms = *(index for _, index in access.unknowns), *conditions(access)
+        pending += [read.buffer for read in reads_behind(model, *terms)]
+        if access.is_write and isinstance(store := access.statement.node, ir.Store):
+            pending += map(access.statement.scope.temporaries.get, ir.variables(*store.indices))
+    found = set()
+    while pending:
+        if (buffer := pending.pop()) and buffer not in found and model.writers[buffer]:
+            found.add(buffer)
+            pending += [read.buffer for writer in model.writers[buffer] for read in writer.reads]
+    return found
+
+
 def may_stray(model: Model, statement: Statement) -> bool:
     """Whether a wrong value could take an access of a statement, or its bindings, out of bounds."""
     if any(map(is_assumed, (*statement.accesses, *reads_behind(model, *statement.reads)))):

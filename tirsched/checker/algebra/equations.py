@@ -17,7 +17,7 @@ from tirsched.analysis import Model, Pieces, model_of
 from tirsched.checker.algebra.ideal import ANYTHING, Range, refines
 from tirsched.checker.algebra.lifting import UNDEFINED, Leaf, Lifted, Lifter
 from tirsched.checker.algebra.ranges import BufferRanges
-from tirsched.checker.bounds import is_assumed, rests_on_products
+from tirsched.checker.bounds import computed_for_bounds, is_assumed, rests_on_products
 from tirsched.checker.dataflow import dataflow_fault, mismatches
 from tirsched.checker.matching import Matcher
 from tirsched.checker.naming import with_reference
@@ -156,6 +156,7 @@ class Equations:
             where = f'block "{statement.scope.block}"' if statement.scope.block else "a result"
             raise matcher.failure or Undecided(f"{where} would not take each of its terms once")
         self._require_old_reads(model)
+        self._require_exact_indices(model)
         return renamed(program, self.program, self.reference, numerics)
 
     def _require_old_reads(self, model: Model) -> None:
@@ -167,6 +168,13 @@ class Equations:
                     f"data must keep a read of {read.buffer.name} in bounds, "
                     "and the original is not known to make it"
                 )
+
+    def _require_exact_indices(self, model: Model) -> None:
+        """A float that rounds otherwise could take an index, or its guard, out of bounds."""
+        deciding = computed_for_bounds(model)
+        for statement, _ in mismatches(model, self.program.reference) if deciding else ():
+            if statement.write and (buffer := statement.write.buffer) in deciding:
+                raise Undecided(f"{buffer.name} keeps an access in bounds, so it must not change")
 
 
 @dataclass(kw_only=True)
