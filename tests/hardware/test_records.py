@@ -134,6 +134,7 @@ def test_tvms_names_exist():
     ("options", "words"),
     [
         ({"using": "amx"}, "'wmma', 'mma', 'mfma'"),
+        ({"using": "mma", "swapped": True}, "no swapped True"),
         ({"using": "mma", "dtype": "int8"}, "'float16', 'bfloat16'"),
         ({"using": "wmma", "dtype": "bfloat16", "accumulator": "float16"}, "'float32'"),
         ({"using": "wmma", "store_dtype": "float16"}, "store_dtype"),
@@ -182,3 +183,13 @@ def test_mfma_layouts_are_amds(name, a, c):
     for label, operand in lookup(f"mfma_{name}").operands.items():
         for holder in itertools.product(range(64), range(operand.layout.elements)):
             assert holders[label](*operand.layout(*holder)) == holder
+
+
+@pytest.mark.parametrize("shape", [(16, 16, 16), (32, 32, 8)])
+def test_a_swapped_mfma_leaves_its_result_as_the_next_one_needs_a(shape):
+    operands = lookup(family("mfma", shape=shape, swapped=True).compute).operands
+    a, c = operands["A"].layout, operands["C"].layout
+    for lane, element in itertools.product(range(64), range(c.elements)):
+        part, within = divmod(element, a.elements)
+        row, column = a(lane, within)
+        assert c(lane, element) == (row, part * shape[2] + column)

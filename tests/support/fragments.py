@@ -121,6 +121,9 @@ class Multiplication:
         def call(name, *tiles):
             return ir.IntrinsicCall(name, tiles)
 
+        def multiply(**tiles):
+            return call(cores.compute, *map(tiles.get, lookup(cores.compute).operands))
+
         load_scope, size = options.get("load_scope", "shared"), ir.dtypes.itemsize(a.dtype)
         # The rows are padded as oddly as the contract allows.
         sa, sb = (
@@ -145,7 +148,7 @@ class Multiplication:
                 (depth, columns),
                 lambda r, j: call(cores.load_b, memory(sb, (r, j), (k, n), flip_b), fb(r, j)),
             ),
-            loops(TILES, lambda i, j, r: call(cores.compute, fa(i, r), fb(r, j), fc(i, j))),
+            loops(TILES, lambda i, j, r: multiply(A=fa(i, r), B=fb(r, j), C=fc(i, j))),
             loops(
                 (rows, columns),
                 lambda i, j: call(cores.store, fc(i, j), memory(sc, (row(i), j), (m, n))),

@@ -19,12 +19,14 @@ def family(
     store_dtype: str | None = None,
     arch: str | None = None,
     a_in_registers: bool = False,
+    swapped: bool = False,
 ) -> Family:
     """The intrinsics for `C[i, j] += A[i, k] * B[k, j]` on "wmma", "mma", "wgmma" or "mfma".
 
     The transposed operands are `A[k, i]` and `B[j, k]`. By default floats accumulate in float32
     and integers in int32, and the store keeps that type. `arch` chooses among mfma instructions.
-    With `a_in_registers`, wgmma takes A from a fragment, as the others always do.
+    With `a_in_registers`, wgmma takes A from a fragment, as the others always do. With
+    `swapped`, mfma computes Cᵀ += Bᵀ Aᵀ, so that C lies in the lanes as the next product's A must.
     """
     from tirsched.hardware.builtin import mfma, mma, wgmma, wmma  # these load NumPy
 
@@ -50,6 +52,7 @@ def family(
     _choose(using, "store_scope", store_scope, ["global", "shared", "shared.dyn"])
     store_dtype = store_dtype or variant.accumulator
     _choose(using, "store_dtype", store_dtype, modules[using].store_types(variant))
+    _choose(using, "swapped", bool(swapped), [False, using == "mfma"])
     arrangement = Arrangement(
         bool(transpose_a),
         bool(transpose_b),
@@ -57,6 +60,7 @@ def family(
         store_scope,
         store_dtype,
         bool(a_in_registers),
+        bool(swapped),
     )
     return modules[using].names(variant, arrangement)
 

@@ -41,4 +41,5 @@ class Arrangement:
     load_scope: str
     store_scope: str
     store_dtype: str
-    a_in_registers: bool = False
+    a_in_registers: bool
+    swapped: bool

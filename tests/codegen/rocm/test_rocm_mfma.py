@@ -120,7 +120,11 @@ def test_every_instruction_with_other_orders_and_scopes(gpu, arch):
     for n, variant in enumerate(variants, start=2 * ARCHS.index(arch)):
         stored = mfma.store_types(variant)
         options = {"using": "mfma", "dtype": variant.dtype, "shape": variant.shape, "arch": arch}
-        options |= {"store_dtype": stored[n % len(stored)], **arrangements[n % 4]}
+        options |= {
+            "store_dtype": stored[n % len(stored)],
+            "swapped": n % 3 == 1,
+            **arrangements[n % 4],
+        }
         cases.append(Multiplication(options, packed=bool(n % 2)))
     program = placed_program(cases)
     kernel = gpu.compile(program, arch)

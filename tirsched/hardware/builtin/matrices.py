@@ -59,14 +59,26 @@ def copy(X: {source.declaration}, Y: {target.declaration}):
 
 
 def multiply(
-    variant: Variant, a: Matrix, b: Matrix, c: Matrix, transpose_a: bool, transpose_b: bool
+    variant: Variant,
+    a: Matrix,
+    b: Matrix,
+    c: Matrix,
+    transpose_a: bool,
+    transpose_b: bool,
+    *,
+    b_first: bool = False,
+    from_zero: bool = False,
 ) -> str:
     left = _read("A", a, "ki" if transpose_a else "ik", c.dtype)
     right = _read("B", b, "jk" if transpose_b else "kj", c.dtype)
     total = _read("C", c, "ij", c.dtype)
+    factors = [f"A: {a.declaration}", f"B: {b.declaration}"][:: -1 if b_first else 1]
+    zeroing = f"""
+    for i, j in T.grid{variant.shape[:2]}:
+        {total} = T.{c.dtype}(0)"""
     return f"""
 @T.prim_func
-def multiply(A: {a.declaration}, B: {b.declaration}, C: {c.declaration}):
+def multiply({", ".join(factors)}, C: {c.declaration}):{zeroing * from_zero}
     for i, j, k in T.grid{variant.shape}:
         {total} = {total} + {left} * {right}
 """

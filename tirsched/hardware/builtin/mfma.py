@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from tirsched.errors import ScheduleError
@@ -50,6 +51,9 @@ VARIANTS = list(_BUILT_IN)
 LOAD_SCOPES = MEMORY_SCOPES
 _NAMING = Naming("mfma", "mfma", accumulator_dims=2)
 _LANES = 64
+# With its operands exchanged, an instruction computes Cᵀ += Bᵀ Aᵀ. B lies in the lanes as the A of
+# that product must, and A as its B, so only the accumulator's layout changes.
+_SWAPPED = "_swapped"
 
 
 def _layout(variant: Variant, role: str, transposed: bool = False) -> Layout:
@@ -62,7 +66,7 @@ def _layout(variant: Variant, role: str, transposed: bool = False) -> Layout:
     def accumulator(lane: int, element: int) -> tuple[int, int]:
         return (element // 4 * groups + lane // m) * 4 + element % 4, lane % m
 
-    return accumulator if role == "c" else oriented(operand, transposed != (role == "b"))
+    return oriented(accumulator if role == "c" else operand, transposed != (role == "b"))
 
 
 def store_types(variant: Variant) -> list[str]:
@@ -70,27 +74,39 @@ def store_types(variant: Variant) -> list[str]:
 
 
 def names(variant: Variant, arrangement: Arrangement) -> Family:
-    return _NAMING.family(variant, arrangement, _LANES)
+    usual, suffix = _NAMING.family(variant, arrangement, _LANES), _SWAPPED * arrangement.swapped
+    return replace(
+        usual, fill=usual.fill + suffix, compute=usual.compute + suffix, store=usual.store + suffix
+    )
+
+
+def _accumulator_makers(variant: Variant, swapped: bool) -> Iterator[Maker]:
+    c, lanes = matrix(variant, "c"), (_layout(variant, "c", swapped), _LANES, _BOTH)
+    suffix = _SWAPPED * swapped
+    yield _NAMING.fill(variant) + suffix, partial(lanewise.fill, c, *lanes)
+    for dtype in store_types(variant):
+        yield _NAMING.store(variant, dtype) + suffix, partial(lanewise.store, c, dtype, *lanes)
+    for order in ORDERS:
+        yield _NAMING.compute(variant, *order) + suffix, partial(_compute, variant, *order, swapped)
 
 
 def makers() -> Iterator[Maker]:
     for variant in VARIANTS:
-        c, lanes = matrix(variant, "c"), (_layout(variant, "c"), _LANES, _BOTH)
-        yield _NAMING.fill(variant), partial(lanewise.fill, c, *lanes)
-        for dtype in store_types(variant):
-            yield _NAMING.store(variant, dtype), partial(lanewise.store, c, dtype, *lanes)
-        for order in ORDERS:
-            yield _NAMING.compute(variant, *order), partial(_compute, variant, *order)
+        for swapped in (False, True):
+            yield from _accumulator_makers(variant, swapped)
         for source in itertools.product("ab", (False, True)):
             x, layout = matrix(variant, *source), _layout(variant, *source)
             yield _NAMING.load(variant, *source), partial(lanewise.load, x, layout, _LANES, _BOTH)
     yield from _tvm_makers()
 
 
-def _compute(variant: Variant, transpose_a: bool, transpose_b: bool, name: str) -> Intrinsic:
+def _compute(
+    variant: Variant, transpose_a: bool, transpose_b: bool, swapped: bool, name: str
+) -> Intrinsic:
     roles = {"A": ("a", transpose_a), "B": ("b", transpose_b), "C": ("c", False)}
     a, b, c = (matrix(variant, *role) for role in roles.values())
-    meaning = matrices.multiply(variant, a, b, c, transpose_a, transpose_b)
+    meaning = matrices.multiply(variant, a, b, c, transpose_a, transpose_b, b_first=swapped)
+    roles["C"] = "c", swapped
     layouts = {operand: _layout(variant, *role) for operand, role in roles.items()}
     return _instruction(variant, meaning, layouts, name)
 
