@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 from support.hopper import (
+    HOPPER,
     Index,
     buffer,
     call,
@@ -24,13 +25,25 @@ from support.hopper import (
 import tirsched
 from tirsched import ir
 from tirsched.analysis import model_of
+from tirsched.checker import with_reference
 from tirsched.checker.hazards import race_faults
+from tirsched.checker.placed import placed_faults
 from tirsched.intrinsics import family
 from tirsched.simulator import execute
 
 
-def product(n, k, *, transpose_a=False, transpose_b=False, a_in_registers=True, depth=64):
-    """C = A @ B by one warpgroup, from `depth` terms at a time in shared memory."""
+def product(
+    n,
+    k,
+    *,
+    transpose_a=False,
+    transpose_b=False,
+    a_in_registers=True,
+    tiles=1,
+    unrolled=False,
+    plain_fill=False,
+):
+    """C = A @ B by one warpgroup, from 64 terms at a time in shared memory."""
     flip_a, flip_b = (-1 if flip else 1 for flip in (transpose_a, transpose_b))
     a, b = ", ".join(("vi", "vk")[::flip_a]), ", ".join(("vk", "vj")[::flip_b])
     sch = tirsched.Schedule(
@@ -50,10 +63,13 @@ def f(
 """)
     )
     order = {"transpose_a": transpose_a, "transpose_b": transpose_b}
-    cores = family("wgmma", shape=(64, n, 16), a_in_registers=a_in_registers, **order)
+    cores = family("wgmma", shape=(64, n // tiles, 16), a_in_registers=a_in_registers, **order)
     i, j, k = sch.get_loops("C")
-    (block, i), (outer, step, k) = sch.split(i, [1, 64]), sch.split(k, [None, depth // 16, 16])
-    sch.reorder(block, outer, step, i, j, k)
+    (block, i), (outer, step, k) = sch.split(i, [1, 64]), sch.split(k, [None, 4, 16])
+    across, j = sch.split(j, [tiles, None])
+    sch.reorder(block, outer, step, across, i, j, k)
+    if unrolled:
+        sch.unroll(step)
     sch.bind(block, "blockIdx.x")
     result = sch.cache_write("C", 0, "warp")
     sch.reverse_compute_at(result, block)
@@ -70,7 +86,9 @@ def f(
         if not transpose_a:
             sch.reorder(outside, rows)
         sch.tensorize(inside if transpose_a else rows, cores.load_a)
-    sch.tensorize(sch.get_loops(sch.decompose_reduction("C", outer))[-2], cores.fill)
+    start = sch.decompose_reduction("C", outer)
+    if not plain_fill:
+        sch.tensorize(sch.get_loops(start)[-2], cores.fill)
     sch.tensorize(i, cores.compute)
     return sch.program
 
@@ -123,9 +141,47 @@ def test_the_registers_of_a_are_read_asynchronously(missing):
         execute(program, *random_arrays([x]))
 
 
+def overwriting_calls(placed):
+    calls = (stmt for stmt in ir.walk(*placed.body) if isinstance(stmt, ir.IntrinsicCall))
+    return [call for call in calls if call.intrinsic.endswith("_overwriting")]
+
+
+@pytest.mark.parametrize(
+    ("k", "options", "count"),
+    [
+        (64, {"unrolled": True, "a_in_registers": False}, 1),
+        (64, {"unrolled": True, "tiles": 2, "plain_fill": True}, 1),
+        (64, {}, 0),
+        (128, {"unrolled": True}, 0),
+    ],
+)
+def test_the_first_product_of_an_unrolled_run_overwrites(k, options, count):
+    placed = tirsched.lower(product(16, k, transpose_b=True, **options), "cuda", arch="sm_90a")
+    assert len(overwriting_calls(placed)) == count
+    assert ("T.float32(0.0)" in str(placed)) == (count == 0)
+    if count:
+        assert_multiplies(partial(execute, placed), placed, transpose_b=True)
+
+
+def test_the_last_proof_refuses_a_later_product_that_overwrites():
+    program = product(8, 64, transpose_b=True, a_in_registers=False, unrolled=True)
+    placed = tirsched.lower(program, "cuda", arch="sm_90a")
+    (first,) = overwriting_calls(placed)
+
+    def always(stmt):
+        return first if isinstance(stmt, ir.If) and first in stmt.body else stmt
+
+    broken = replace(placed, body=ir.map_stmts(placed.body, always))
+    fault = next(placed_faults(with_reference(program), broken, HOPPER))
+    assert (fault.kind, fault.unproved is not None) == ("value", True)
+
+
 def test_a_from_registers_is_not_serialized(tmp_path):
-    result = compiled(tirsched.lower(product(128, 256), "cuda", arch="sm_90a"), tmp_path)
-    assert re.search(r"m64n128k16\S* {[^}]*}, {(%r\d+(, )?){4}}, %rd\d+, 1, 1, 1, 1;", result.ptx)
+    result = compiled(
+        tirsched.lower(product(128, 64, unrolled=True), "cuda", arch="sm_90a"), tmp_path
+    )
+    form = r"m64n128k16\S* {[^}]*}, {(?:%r\d+,? ?){4}}, %rd\d+, (\d), 1, 1, 1;"
+    assert re.findall(form, result.ptx) == list("0111")
     assert "serialized" not in result.report
     assert " 0 bytes stack frame" in result.report
 
@@ -139,3 +195,10 @@ def test_the_hardware_takes_a_from_registers(n, transpose_a, transpose_b):
     program = product(n, 192, transpose_a=transpose_a, transpose_b=transpose_b)
     kernel = tirsched.build(program, "cuda", arch="sm_90a")
     assert_multiplies(kernel, program, transpose_a, transpose_b)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("a_in_registers", [False, True])
+def test_the_hardware_overwrites_an_accumulator(a_in_registers):
+    program = product(256, 64, a_in_registers=a_in_registers, tiles=2, unrolled=True)
+    assert_multiplies(tirsched.build(program, "cuda", arch="sm_90a"), program)

@@ -27,6 +27,7 @@ from tirsched.lowering.copies import with_asynchronous_copies
 from tirsched.lowering.fragments import with_layouts
 from tirsched.lowering.meanings import with_meanings
 from tirsched.lowering.narrow import narrowed
+from tirsched.lowering.overwriting import with_overwriting_products
 from tirsched.lowering.privatise import privatised, serial_where_reused
 from tirsched.lowering.register_shares import with_register_shares
 from tirsched.lowering.registers import with_register_reads
@@ -151,7 +152,7 @@ def lower(program: ir.Program, target: Target | None, *, optimise: bool = True) 
         body, private = kernels.with_kernels(
             program, target.warp_size if target else 64 if lanes == 64 else 32
         )
-        program = with_warp_reductions(then(body))
+        program = with_warp_reductions(then(with_overwriting_products(body)))
     wide = program
     program = then(narrowed(program, private))
     if any(axes and buffer.scope == "global" for buffer, axes in private.items()):

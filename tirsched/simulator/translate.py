@@ -339,15 +339,18 @@ class Translator(TransferTranslator):
             for tile in call.tiles
         )
         places = {new.buffer: (old.buffer, o) for new, old, o in zip(tiles, call.tiles, origins)}
-        accumulation = find_accumulation(expand(replace(call, tiles=tiles)))
-        if accumulation:
-            target, *others = (places[operand.buffer][0] for operand in accumulation.operands)
-            if target not in others:
-                self._accumulate(accumulation, places)
-                return
         variables, meaning = self._meaning(call)
         self.values |= zip(variables, map(PythonValue, itertools.chain(*origins)))
-        self._body(meaning)
+        if not all(isinstance(stmt, For) for stmt in meaning):
+            self._body(meaning)
+            return
+        for nest, on_stand_ins in zip(meaning, expand(replace(call, tiles=tiles)), strict=True):
+            if accumulation := find_accumulation((on_stand_ins,)):
+                target, *others = (places[operand.buffer][0] for operand in accumulation.operands)
+                if target not in others:
+                    self._accumulate(accumulation, places)
+                    continue
+            self._body((nest,))
 
     def _accumulate(
         self, accumulation: Accumulation, places: Mapping[Buffer, tuple[Buffer, list[str]]]

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
+from tirsched.hardware import registry
 from tirsched.hardware.builtin import lanewise, matrices, matrix_moves
 from tirsched.hardware.builtin.matrices import (
-    ORDERS,
     SHORT,
     Maker,
     constraints,
@@ -35,6 +35,7 @@ VARIANTS = [
 LOAD_SCOPES = matrix_moves.SCOPES
 _NAMING = Naming("wgmma", "wgmma_async")
 _LANES = 128
+_OVERWRITING = "_overwriting"
 
 
 def _accumulator(lane: int, element: int) -> tuple[int, int]:
@@ -61,11 +62,12 @@ class _Product:
     transpose_a: bool
     transpose_b: bool
     a_in_registers: bool
+    overwrites: bool = False  # rather than add to the accumulator
 
     @property
     def name(self) -> str:
         usual = _NAMING.compute(self.variant, self.transpose_a, self.transpose_b)
-        return usual + "_a_in_registers" * self.a_in_registers
+        return usual + "_a_in_registers" * self.a_in_registers + _OVERWRITING * self.overwrites
 
 
 def names(variant: Variant, arrangement: Arrangement) -> Family:
@@ -76,13 +78,18 @@ def names(variant: Variant, arrangement: Arrangement) -> Family:
     return usual if arrangement.a_in_registers else replace(usual, load_a="", scope_a=scope)
 
 
+def overwriting(name: str) -> Intrinsic | None:
+    """The record that zeroes the accumulator and then does what the named one does."""
+    return registry.lookup(other) if (other := name + _OVERWRITING) in registry.builtins() else None
+
+
 def makers() -> Iterator[Maker]:
     for variant in VARIANTS:
         yield _NAMING.fill(variant), partial(_fill, variant)
         for transposed in (False, True):
             yield _NAMING.load(variant, "a", transposed), partial(_load, variant, transposed)
-        for order, a_in_registers in itertools.product(ORDERS, (False, True)):
-            product = _Product(variant, *order, a_in_registers)
+        for options in itertools.product((False, True), repeat=4):
+            product = _Product(variant, *options)
             yield product.name, partial(_compute, product)
         for dtype in store_types(variant):
             yield _NAMING.store(variant, dtype), partial(_store, variant, dtype)
@@ -118,7 +125,7 @@ def _compute(product: _Product, name: str) -> Intrinsic:
     }
     return Intrinsic(
         name,
-        matrices.multiply(variant, a, b, c, *order),
+        matrices.multiply(variant, a, b, c, *order, from_zero=product.overwrites),
         lanes=_LANES,
         targets=variant.targets,
         operands=operands,
@@ -142,8 +149,8 @@ def _source(product: _Product, name: str) -> str:
     {parameter}, unsigned long long b, float* c) {{
   asm volatile("wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{short}.{short} "
       "{placeholders(0, held)}, "
-      "{a}, %{held}, 1, 1, 1, {flips};"
-      : {constraints("+f", "c", 0, held)}
+      "{a}, %{held}, {not product.overwrites:d}, 1, 1, {flips};"
+      : {constraints("=f" if product.overwrites else "+f", "c", 0, held)}
       : "l"(b), {inputs}
       : "memory");
 }}
