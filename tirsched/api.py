@@ -102,7 +102,13 @@ def build(
     """Places a program, proves the result, and compiles it for "cpu", "cuda" or "rocm"."""
     machine = Target.resolve(target, arch)
     placed = _placed(_require_program(program), machine)
-    fast_math = fast_math and not rests_on_rounding(model_of(placed))
+    approximates = bool(placed.numerics) and machine.is_gpu
+    if (fast_math or approximates) and rests_on_rounding(model_of(placed)):
+        fast_math = approximates = False
+    if approximates and not (fast_math and machine.kind == "cuda"):  # nvcc's go further
+        from tirsched.codegen.approximations import with_approximations  # it loads TVM
+
+        placed = with_approximations(placed)
     return compile_placed(placed, machine, fast_math=fast_math, verified=not program.unchecked)
 
 

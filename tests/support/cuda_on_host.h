@@ -194,3 +194,7 @@ int cuLaunchKernel(void *function, unsigned gx, unsigned gy, unsigned gz, unsign
   return fault ? FAULT : 0;
 }
 }
+
+inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
+inline float tirsched_approximate_exp2(float x) { return flushed(exp2f(x)); }
+inline float tirsched_approximate_rcp(float x) { return flushed(1 / flushed(x)); }

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 
 import tvm
 from tvm import tirx
 
 from tirsched import ir
 from tirsched.codegen import instructions, nodes
+from tirsched.codegen.approximations import approximation_of
 from tirsched.codegen.emitter import Emitter
+from tirsched.codegen.host import HostEmitter
 from tirsched.codegen.integers import from_bool
 from tirsched.codegen.nodes import Node
-from tirsched.codegen.values import MachineValue, constant
+from tirsched.codegen.values import MachineValue, constant, unknown
 from tirsched.hardware import shared_memory
 from tirsched.hardware.thread_axes import butterfly, thread_index
 from tirsched.ir import dtypes, layout
@@ -37,9 +39,10 @@ class Parameter:
 class DeviceEmitter(Emitter):
     """What the kernel uses of the host's variables and buffers becomes its parameters."""
 
-    def __init__(self, host: Emitter, launch: ir.Launch) -> None:
+    def __init__(self, host: HostEmitter, launch: ir.Launch) -> None:
         super().__init__(host.target, host.helpers)
         self.host, self.launch = host, launch
+        self.floats.helpers = self.helpers
         self.axes = launch.axes  # those that are launched
         self.parameters: list[Parameter] = []
         self._prologue: list[Node] = []
@@ -96,6 +99,14 @@ class DeviceEmitter(Emitter):
             node = tirx.Var("unknown", "int32")
         domain = tvm.ir.Range.from_min_extent(nodes.integer(0), node)
         return tirx.IterVar(domain, var, tirx.IterVar.ThreadIndex, axis.thread), node
+
+    def combine(self, expr: ir.Expr, args: list[MachineValue]) -> MachineValue:
+        numerics = self.host.program.numerics
+        if not numerics or not (found := approximation_of(expr)) or found.note not in numerics:
+            return super().combine(expr, args)
+        floats, x = self.floats, args[-1]
+        node = floats.each_lane(partial(found.emit, floats), x.lanes, floats.widen(x))
+        return unknown(floats.narrow(node, x.dtype, x.lanes), x.dtype, x.lanes)
 
     def variable(self, var: ir.Var) -> MachineValue:
         if var not in self.variables:

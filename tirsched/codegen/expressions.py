@@ -85,7 +85,7 @@ class Translator:
             value = self.read(expr, offsets)
         else:
             operands = [self._evaluate(operand) for operand in ir.operands(expr)]
-            value = self._combine(expr, [arg for arg, _ in operands])
+            value = self.combine(expr, [arg for arg, _ in operands])
             depth = max([0, *(depth for _, depth in operands)])
         return (value, depth + 1) if depth < _DEEPEST else (self.named("t", value), 0)
 
@@ -146,7 +146,7 @@ class Translator:
         lanes = self.integers.lanes(*values)
         return [spread(value, lanes) for value in values]
 
-    def _combine(self, expr: ir.Expr, args: list[MachineValue]) -> MachineValue:
+    def combine(self, expr: ir.Expr, args: list[MachineValue]) -> MachineValue:
         match expr:
             case ir.Var():
                 value = self.variable(expr)

@@ -6,6 +6,8 @@ float32 has enough bits that this is the correctly rounded result.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import ml_dtypes
 import numpy as np
 from tvm import tirx
@@ -47,6 +49,8 @@ class Floats:
     The operands of one operation have the same number of lanes.
     """
 
+    helpers: dict[str, None]  # a GPU kernel's source texts
+
     def __init__(self, code: Code, target: Target) -> None:
         self.code, self.target = code, target
 
@@ -73,6 +77,10 @@ class Floats:
                 vector = nodes.vector_type(dtype, lanes)
                 return nodes.llvm_intrinsic("fmuladd", vector, product.a, product.b, rest)
         return tirx.Add(a, b)
+
+    def approximate(self, instruction: str, x: Node) -> Node:
+        """A GPU's "exp2" or "rcp", on one float32."""
+        raise NotImplementedError
 
     def literal(self, value: float, dtype: str, lanes: int = 1) -> Node:
         """Of float32 or float64."""
@@ -107,6 +115,13 @@ class Floats:
         if self.storage(dtype) == "uint16":
             return _bfloat16_bits(self.code.keep(node), lanes)
         return tirx.Cast(nodes.vector_type(dtype, lanes), node)
+
+    def each_lane(self, function: Callable[..., Node], lanes: int, *args: Node) -> Node:
+        if lanes == 1:
+            return function(*args)
+        vectors = [self.code.keep(arg) for arg in args]
+        results = [function(*(tirx.Shuffle([v], [lane]) for v in vectors)) for lane in range(lanes)]
+        return tirx.Shuffle(results, list(range(lanes)))
 
     def apply(self, name: str, *args: MachineValue) -> MachineValue:
         """An operator or a function whose result is a float."""

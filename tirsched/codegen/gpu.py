@@ -19,7 +19,6 @@ from tirsched import ir
 from tirsched.codegen import nodes
 from tirsched.codegen.arguments import Arguments, Tensor
 from tirsched.codegen.device import DeviceEmitter, Parameter
-from tirsched.codegen.emitter import Emitter
 from tirsched.codegen.host import HostEmitter
 from tirsched.codegen.names import identifier
 from tirsched.codegen.nodes import Node
@@ -29,7 +28,7 @@ from tirsched.ir import dtypes
 from tirsched.runtime import toolchain
 
 _LAUNCH_AXES = (*ir.BLOCK_AXES, *ir.THREAD_AXES)
-MakeDevice = Callable[[Emitter, ir.Launch], DeviceEmitter]
+MakeDevice = Callable[[HostEmitter, ir.Launch], DeviceEmitter]
 
 
 class GpuHostEmitter(HostEmitter):

@@ -68,7 +68,7 @@ class Kernel:
 
     @property
     def numerics(self) -> tuple[str, ...]:
-        """Each identity used, cast moved and fact assumed, if the schedule used algebra."""
+        """With algebra: each identity used, cast moved, fact assumed and function approximated."""
         return self._program.numerics
 
     @cached_property

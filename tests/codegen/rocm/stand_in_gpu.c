@@ -3,6 +3,7 @@
 // Each one runs until it must wait, and each wavefront as far ahead of the next as it can. So a
 // barrier that is missing, between wavefronts or within one, shows as a wrong result.
 #undef _FORTIFY_SOURCE  // it forbids jumps between stacks
+#include <math.h>
 #include <setjmp.h>
 #include <stdint.h>
 #include <string.h>
@@ -64,6 +65,10 @@ unsigned amdgcn_workgroup_id_y(void) { return group_id[1]; }
 unsigned amdgcn_workgroup_id_z(void) { return group_id[2]; }
 void amdgcn_s_barrier(void) { wait_in(AT_BARRIER); }
 void amdgcn_wave_barrier(void) { wait_in(AT_WAVE_BARRIER); }
+
+static float flushed(float x) { return fpclassify(x) == FP_SUBNORMAL ? copysignf(0, x) : x; }
+float amdgcn_exp2_f32(float x) { return flushed(exp2f(x)); }
+float amdgcn_rcp_f32(float x) { return flushed(1 / flushed(x)); }
 
 unsigned amdgcn_ds_bpermute(unsigned byte_address, unsigned word) {
   me->source = byte_address / 4 % LANES;

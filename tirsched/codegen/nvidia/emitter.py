@@ -10,7 +10,7 @@ from tvm import tirx
 from tirsched import ir
 from tirsched.codegen import nodes
 from tirsched.codegen.device import DeviceEmitter
-from tirsched.codegen.emitter import Emitter
+from tirsched.codegen.host import HostEmitter
 from tirsched.codegen.nodes import Node
 from tirsched.codegen.nvidia import pins, ptx, roles, vectors
 from tirsched.codegen.nvidia.copy_engine import CopyEngine
@@ -27,7 +27,7 @@ class CudaEmitter(DeviceEmitter):
     code_type, integers_type, floats_type = CudaCode, CudaIntegers, CudaFloats
     floats: CudaFloats
 
-    def __init__(self, host: Emitter, launch: ir.Launch, fast_math: bool) -> None:
+    def __init__(self, host: HostEmitter, launch: ir.Launch, fast_math: bool) -> None:
         super().__init__(host, launch)
         self.floats.fuses_float16 = fast_math
         self.rings = {ring: RingBarriers(self, ring) for ring, _ in launch.rings}

@@ -20,6 +20,13 @@ def _rounded_product(a: Node, b: Node) -> Node:
 
 
 _NATIVE = {"+": tirx.Add, "-": tirx.Sub, "*": _rounded_product}
+_APPROXIMATE = """\
+__device__ __forceinline__ float {name}(float x) {{
+  float y;
+  asm("{ptx}.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}}
+"""
 
 
 class CudaCode(Code):
@@ -72,6 +79,11 @@ class CudaFloats(Floats):
 
     def add(self, dtype: str, lanes: int, a: Node, b: Node) -> Node:
         return tirx.Add(a, b)  # nvcc fuses
+
+    def approximate(self, instruction: str, x: Node) -> Node:
+        name, ptx = f"tirsched_approximate_{instruction}", instruction.replace("exp2", "ex2")
+        self.helpers[_APPROXIMATE.format(name=name, ptx=ptx)] = None
+        return tirx.call_pure_extern("float32", name, x)
 
     def literal(self, value: float, dtype: str, lanes: int = 1) -> Node:
         # TVM prints a float64 to fifteen decimal places, which turns 1e-20 into 0.

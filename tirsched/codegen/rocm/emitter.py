@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
 from tvm import tirx
@@ -10,8 +9,8 @@ from tvm import tirx
 from tirsched import ir
 from tirsched.codegen import nodes
 from tirsched.codegen.device import DeviceEmitter
-from tirsched.codegen.emitter import Emitter
 from tirsched.codegen.floats import Floats
+from tirsched.codegen.host import HostEmitter
 from tirsched.codegen.nodes import Node
 from tirsched.codegen.rocm import maths, mfma
 from tirsched.codegen.values import MachineValue, NotVectorizable, first_lane
@@ -29,25 +28,19 @@ def _unfused(product: Node) -> Node:
 
 
 class RocmFloats(Floats):
-    helpers: dict[str, None]
-
     def narrow(self, node: Node, dtype: str, lanes: int = 1) -> Node:
         if dtype == "float16" and isinstance(node, tirx.Mul):
-            node = self._each_lane(_unfused, lanes, node)
+            node = self.each_lane(_unfused, lanes, node)
         return super().narrow(node, dtype, lanes)
 
-    def _each_lane(self, function: Callable[..., Node], lanes: int, *args: Node) -> Node:
-        if lanes == 1:
-            return function(*args)
-        vectors = [self.code.keep(arg) for arg in args]
-        results = [function(*(tirx.Shuffle([v], [lane]) for v in vectors)) for lane in range(lanes)]
-        return tirx.Shuffle(results, list(range(lanes)))
+    def approximate(self, instruction: str, x: Node) -> Node:
+        return nodes.llvm_intrinsic(f"amdgcn.{instruction}", "float32", x)
 
     def library_call(self, name: str, dtype: str, lanes: int, *args: Node) -> Node:
         if name not in maths.FUNCTIONS or dtype == "float32" and name in _NATIVE_IN_FLOAT32:
             return super().library_call(name, dtype, lanes, *args)
         if lanes > 1:
-            return self._each_lane(partial(self.library_call, name, dtype, 1), lanes, *args)
+            return self.each_lane(partial(self.library_call, name, dtype, 1), lanes, *args)
         self.helpers[maths.definition(name)] = None
         if dtype == "float64":
             return tirx.call_pure_extern(dtype, maths.symbol(name), *args)
@@ -64,9 +57,8 @@ class RocmEmitter(DeviceEmitter):
     floats_type = RocmFloats
     floats: RocmFloats
 
-    def __init__(self, host: Emitter, launch: ir.Launch) -> None:
+    def __init__(self, host: HostEmitter, launch: ir.Launch) -> None:
         super().__init__(host, launch)
-        self.floats.helpers = self.helpers
         self._pool_starts: dict[ir.Buffer, int] = {}
         self._local_bytes = 0
 
