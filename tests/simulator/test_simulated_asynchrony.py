@@ -222,15 +222,15 @@ def test_a_ring(slots, stages, specialized):
         ("acquire copy publish | use receive release", "race", "starts a bulk copy that writes"),
         ("acquire copy publish | receive use release", "race", "no proxy fence"),
         ("acquire copy publish | receive fence use release", "race", "no proxy fence"),
-        ("acquire copy publish | receive use", "deadlock", "every thread to release item 0"),
+        ("acquire copy publish | receive use", "deadlock", "every thread to release it"),
         ("acquire copy | receive use release", "deadlock", "which is not published"),
         ("acquire publish copy | receive use release", "handoff", "between the acquire and"),
         ("copy acquire publish | receive use release", "handoff", "between the acquire and"),
         ("acquire copy+1 publish | receive use release", "handoff", "between the acquire and"),
         ("publish acquire | receive release", "handoff", "acquire an item, and then publish"),
         ("acquire copy publish | release receive", "handoff", "receive an item, and then release"),
-        ("acquire copy publish | receive+1 use release", "handoff", "next item to receive is 0"),
-        ("acquire copy publish | receive release release", "handoff", "item to release is 1"),
+        ("acquire copy publish | receive use release+1", "handoff", "would release slot 1"),
+        ("acquire copy publish | receive release release", "handoff", "would release slot 0"),
         ("acquire copy copy publish | receive use release", "race", "a bulk copy may still"),
     ],
 )
@@ -270,7 +270,7 @@ def test_only_a_specialized_producer_can_outrun_its_ring():
 @EITHER_PRODUCER
 def test_an_item_that_nobody_receives(specialized):
     error = fault(ringed("acquire copy publish |", 6, 6, specialized=specialized))
-    assert "nobody receives item 0 of the ring rows" in str(error)
+    assert "nobody receives slot 0 of the ring rows" in str(error)
 
 
 @pytest.mark.parametrize(

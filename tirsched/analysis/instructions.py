@@ -85,4 +85,4 @@ def _bulk_copy(scope: Scope, copy: ir.BulkCopy) -> Parts:
     for var, extent in reversed(list(zip(offsets, copy.extents))):
         body = (ir.For(var, _FIRST, ir.integer(extent), body),)
     inside = replace(scope, collective=Collective(1, len(scope.loops)), queue=copy.ring or "store")
-    return [(inside, body)]
+    return [(replace(inside, item=copy.number), body)]

@@ -69,6 +69,7 @@ class Scope:
     collective: Collective | None = None
     is_producer: bool = False
     queue: ir.Queue | ir.Ring | None = None  # what must be waited on for accesses to be complete
+    item: ir.Expr = ir.Const(0)  # the number that a copy into a ring has there
 
     @property
     def dims(self) -> tuple[Dim, ...]:

@@ -1,59 +1,53 @@
 """Asynchronous statements are used as their meanings assume.
 
-For a ring: every action takes the items in order, and whatever it waits for comes before it in the
-lockstep execution. Each thread follows that order, so none can wait for ever.
+In the lockstep execution, each slot of a ring must go through the cycle
+
+    acquire -> copies -> publish -> receive -> release
+
+So a wait is for the slot's previous hand-off, whatever the trip counts, and that has come earlier.
+Each thread follows the lockstep order, so none can wait for ever.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Model, Site, Statement, before
 from tirsched.checker.faults import Example, Fault, details, who
 from tirsched.checker.ordering import (
-    Frontier,
+    CYCLE,
+    Slot,
     Syncs,
     Timeline,
+    any_slot,
     frontiers,
     is_fence,
-    is_handoff,
-    number_at,
-    number_of,
+    last_handoff,
+    other_than,
     place_of,
+    slot_of,
     synchronisation,
     timeline,
 )
 from tirsched.errors import Witness
-from tirsched.polyhedra import Affine, NotAffine, Region
+from tirsched.hardware.synchronisation import MOST_SLOTS
 
 _IN_A_PRODUCER = ir.For | ir.If | ir.Handoff | ir.BulkCopy
-_WAITS_FOR = {
-    "acquire": "release",
-    "publish": "acquire",
-    "receive": "publish",
-    "release": "receive",
-}
 
 
 def asynchrony_faults(model: Model, launch: Site) -> Iterator[Fault]:
     inside = set(ir.walk(launch.node))
     written = {s.write.buffer for s in launch.statements if s.write}
-    syncs, rings = synchronisation(model, launch), []
+    syncs, rings = synchronisation(model, launch), defaultdict(list)
     for site in (site for site in model.sites if site.node in inside):
         node = site.node
         if problem := _misuse(site, written):
             yield Fault("asynchrony", problem, location=getattr(node, "location", None))
-        elif isinstance(node, ir.Handoff):
-            rings.append(node.ring)
-            line = timeline(syncs, site.statements[0], place_of(model, site.statements[0]))
-            yield from _handoff_faults(line, node)
-        elif isinstance(node, ir.BulkCopy) and node.ring:
-            line = _at_issue(model, syncs, site)
-            for action, lag in (("acquire", 0), ("publish", 1)):
-                problem = f"a copy into {node.ring.name} stands outside its item"
-                yield from _expect(line, node.ring, action, -lag, -lag, problem)
+        elif isinstance(node, ir.Handoff | ir.BulkCopy) and node.ring:
+            rings[node.ring].append(site)
         elif isinstance(node, ir.IntrinsicCall) and site.inside.queue == "mma":
             line = _at_issue(model, syncs, site)
             if line.last(line.now, is_fence("mma")).absent:
@@ -66,18 +60,13 @@ def asynchrony_faults(model: Model, launch: Site) -> Iterator[Fault]:
         if _outlasts(model, store, line):
             summary = "the kernel may end while a TMA store is still in flight"
             yield Fault("asynchrony", summary, location=store.location)
-    for ring in dict.fromkeys(rings):
-        begun = _numbers(line, ring, "acquire") + _numbers(line, ring, "publish")
-        received = _numbers(line, ring, "receive")
-        if any(
-            poly.differing(a & b, [x], [y])
-            for a, x in begun
-            for b, y in received
-            if not poly.is_empty(a & b)
-        ):
-            yield Fault(
-                "asynchrony", f"the kernel may end while a copy into {ring.name} is in flight"
-            )
+    for ring, steps in rings.items():
+        # If each iteration of a loop has only whole cycles, no search need leave that iteration.
+        loops = (s for s in model.sites if isinstance(s.node, ir.For) and s.node in inside)
+        around = [s for s in loops if all(step.statements[0] in model.under(s) for step in steps)]
+        periods = *reversed(around), launch
+        if all(any(_cycle_faults(model, syncs, ring, steps, period)) for period in periods):
+            yield from _cycle_faults(model, syncs, ring, steps, launch)
 
 
 def _at_issue(model: Model, syncs: Syncs, site: Site) -> Timeline:
@@ -99,11 +88,12 @@ def _misuse(site: Site, written: set[ir.Buffer]) -> str | None:
     is_plain = isinstance(node, _IN_A_PRODUCER) and not ir.loads(*ir.expressions(node))
     if scope.is_producer and not scope.collective and not is_plain:
         return "a producer can only make TMA copies, at places that depend on no data"
-    if isinstance(node, ir.Handoff | ir.BulkCopy):
-        try:
-            (_,) = scope.cases(node.number)
-        except (NotAffine, ValueError):
-            return "the items of a ring cannot be counted: too many loops have symbolic extents"
+    if isinstance(node, ir.Handoff):
+        dims = {dim for piece in slot_of(site.statements[0]) for x in piece for dim in x.dims}
+        if any(loop.dim in dims for loop in scope.threads):
+            return "all threads must take the same slot of a ring"
+    if isinstance(node, ir.Handoff) and node.ring.slots > MOST_SLOTS:
+        return f"a ring has at most {MOST_SLOTS} slots"
     if isinstance(node, ir.Handoff) and scope.is_producer != (
         node.action in ("acquire", "publish")
     ):
@@ -119,41 +109,41 @@ def _misuse(site: Site, written: set[ir.Buffer]) -> str | None:
     return None
 
 
-def _handoff_faults(line: Timeline, node: ir.Handoff) -> Iterator[Fault]:
-    ring, action, other = node.ring, node.action, _WAITS_FOR[node.action]
-    problem = f"the loops around the copies into {ring.name} skip iterations, so lose count"
-    yield from _expect(line, ring, action, -1, -1, problem)
-    problem = f"to {action} an item of {ring.name} would wait for ever for a later {other}"
-    if action == "acquire":
-        problem = f"{ring.name} has too few stages: a copy would wait for ever for a free one"
-    yield from _expect(
-        line, ring, other, -ring.slots * (action == "acquire"), poly.INFINITY, problem
-    )
-
-
-def _numbers(line: Timeline, ring: ir.Ring, action: str) -> list[tuple[Region, Affine]]:
-    """The last item that an action has taken so far, which at first is -1."""
-    last: Frontier = line.last(line.now, is_handoff(ring, action))
-    none = [(region, poly.constant(-1)) for region in last.absent]
-    return none + [(moment.region, number_at(moment)) for moment in last.moments]
-
-
-def _expect(
-    line: Timeline, ring: ir.Ring, action: str, low: int, high: poly.Bound, problem: str
+def _cycle_faults(
+    model: Model, syncs: Syncs, ring: ir.Ring, steps: Sequence[Site], period: Site
 ) -> Iterator[Fault]:
-    """That item, less the statement's own, lies between two limits."""
-    statement, number = line.statement, number_of(line.statement)
-    for region, last in _numbers(line, ring, action):
-        if wrong := poly.subtract([region], [region.where(last - number, low, high)]):
-            example = Example(wrong, statement)
-            event = example.event(statement, statement.point, writes=True)
-            mine, theirs = example.at([number, last])
-            witness = Witness("ring", ring.name, (mine % ring.slots,), (event,), example.sizes)
-            past = (
-                f"its last {action} was of item {theirs}"
-                if theirs >= 0
-                else f"there is no {action} yet"
-            )
-            said = f"{who(event, witness)} is at item {mine}, and {past}"
+    """In each iteration of `period`, a loop or the kernel, each slot starts and ends free."""
+    scope = period.inside
+
+    def expect(line: Timeline, slot: Slot, problem: str, *actions: str | None) -> Iterator[Fault]:
+        last = last_handoff(line, ring, slot, CYCLE, len(scope.loops))
+        for region, action in other_than(last, *actions):
+            example = Example([region], line.statement)
+            event = example.event(line.statement, line.statement.point, writes=True)
+            cell = example.at(value for where, value in slot if where.contains(example.values))
+            witness = Witness("ring", ring.name, cell, (event,), example.sizes)
+            past = f"whose last hand-off was to {action} it" if action else "which is still unused"
+            said = f"{who(event, witness)} is at slot {witness.cell[0]}, {past}"
             yield Fault("asynchrony", problem, details(witness, said), witness)
-            return
+
+    for step in steps:
+        first = step.statements[0]
+        if not isinstance(step.node, ir.Handoff):
+            problem = f"a copy into {ring.name} stands outside its item"
+            yield from expect(_at_issue(model, syncs, step), slot_of(first), problem, "acquire")
+            continue
+        line, action = timeline(syncs, first, place_of(model, first)), step.node.action
+        if action == "acquire":
+            problem = f"{ring.name} has too few stages: a copy would wait for ever for a free one"
+            yield from expect(line, slot_of(first), problem, "release", None)
+        else:
+            due = CYCLE[CYCLE.index(action) - 1]
+            problem = f"to {action} a slot of {ring.name}, its last hand-off must be to {due} it"
+            yield from expect(line, slot_of(first), problem, due)
+    end = Statement(None, scope, scope.loops, scope.domain)
+    problem = f"the kernel may end while a copy into {ring.name} is in flight"
+    done = "receive" if isinstance(period.node, ir.Launch) else "release"
+    line = Timeline(end, tuple(syncs), len(syncs))
+    yield from expect(
+        line, ((poly.EVERYWHERE, any_slot(ring).value),), problem, None, "release", done
+    )

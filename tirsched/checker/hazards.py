@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, product
 from typing import Literal
 
 from tirsched import ir
@@ -12,6 +12,7 @@ from tirsched import polyhedra as poly
 from tirsched.analysis import (
     Access,
     Model,
+    Point,
     Site,
     Statement,
     before,
@@ -20,13 +21,20 @@ from tirsched.analysis import (
 from tirsched.checker.conflicts import Pair, by_buffer, conflicting_pairs, unequal
 from tirsched.checker.faults import Fault, cell_text, details, doubt, who
 from tirsched.checker.ordering import (
+    CYCLE,
     Frontier,
     Reach,
+    Slot,
     Syncs,
     Timeline,
+    any_slot,
     frontiers,
+    last_handoff,
     needed_fence,
+    other_than,
     place_of,
+    slot_in,
+    slot_of,
     synchronisation,
     timeline,
 )
@@ -182,14 +190,87 @@ def _unordered(
         for reach in (reach for reach in reaches if reach != "thread" or not is_simultaneous):
             regions = [order]
             if not is_simultaneous:
-                for frontier in frontiers(line, queue, fence, reach):
-                    regions = _not_before(pair, regions, frontier, line.syncs[:above])
+                regions = _not_over(pair, regions, above, line, fence, reach)
             regions = poly.intersect(regions, _same_cell(pair)) if regions else []
             if regions and (found := _apart(pair, regions, reach, is_simultaneous)):
                 is_hopeless = is_simultaneous or reach == "thread"
                 hazards.append(Hazard(pair, tuple(found), reach, None if is_hopeless else level))
                 break
     return tuple(hazards)
+
+
+def _not_over(
+    pair: Pair,
+    regions: list[Region],
+    above: int,
+    line: Timeline,
+    fence: ir.FenceKind | None,
+    reach: Reach,
+) -> list[Region]:
+    """Where the first access, which precedes the second, may not be over by then."""
+    first, second, queue = pair.first.statement, pair.second.statement, _queue(pair.first)
+    ring = second.scope.queue
+    if isinstance(queue, ir.Ring):  # a later wait for its slot shows that a copy is complete
+        slot = slot_in(pair.second, queue)
+        if pair.first.buffer is not pair.second.buffer:
+            slot = ((poly.EVERYWHERE, any_slot(queue).value),)
+            regions = _in_one_slot(pair, regions, slot_of(first), slot)
+        wait = "acquire" if second.scope.is_producer else "receive"
+        late = _not_before(
+            pair, regions, last_handoff(line, queue, slot, (wait,)), line.syncs[:above]
+        )
+        return late + _in_two_slots(pair, regions, slot_of(first), slot)
+    if isinstance(ring, ir.Ring):
+        own = Timeline(first, line.syncs, above)
+        late = poly.intersect(regions, _unreleased(pair.first, own, ring, fence))
+        return late + _in_two_slots(pair, regions, slot_in(pair.first, ring), slot_of(second))
+    for frontier in frontiers(line, queue, fence, reach):
+        regions = _not_before(pair, regions, frontier, line.syncs[:above])
+    return regions
+
+
+@CACHES.memo()
+def _unreleased(
+    access: Access, line: Timeline, ring: ir.Ring, fence: ir.FenceKind | None
+) -> tuple[Region, ...]:
+    """Where an access may not be over by the next acquire of its slot. It is over if
+
+    the slot's last hand-off is a receive, so that a release comes before that acquire
+    it is over by each later release of the slot
+    """
+    statement, slot, above = access.statement, slot_in(access, ring), line.syncs[: line.position]
+    found = [region for region, _ in other_than(last_handoff(line, ring, slot, CYCLE), "receive")]
+    for position, sync in enumerate(line.syncs):
+        node = sync.node
+        if isinstance(node, ir.Handoff) and (node.ring, node.action) == (ring, "release"):
+            release = replace(access, statement=sync, indices=(), unknowns=())
+            pair = Pair(access, release, statement.scope.launch_depth)
+            a, b = pair.points
+            both = poly.intersect(statement.domain, [*map(pair.their_region, sync.domain)])
+            same = _in_one_slot(pair, both, slot, slot_of(sync))
+            late = [x for r in same for x in before(r, statement, a, sync, b, sync not in above)]
+            late = _not_over(
+                pair, late, line.position, Timeline(sync, line.syncs, position), fence, "thread"
+            )
+            # The primes are wanted for the copy.
+            renamed = {dim.primed: dim.primed.primed.value for dim in sync.dims}
+            found += [region.substitute(renamed) for region in late]
+    return tuple(found)
+
+
+def _slots(
+    pair: Pair, regions: list[Region], first: Slot, second: Slot
+) -> Iterator[tuple[Region, Point, Point]]:
+    for region, (here, a), (there, b) in product(regions, first, second):
+        yield region & here & pair.their_region(there), (a,), pair.theirs([b])
+
+
+def _in_one_slot(pair: Pair, regions: list[Region], first: Slot, second: Slot) -> list[Region]:
+    return [region.equating(a, b) for region, a, b in _slots(pair, regions, first, second)]
+
+
+def _in_two_slots(pair: Pair, regions: list[Region], first: Slot, second: Slot) -> list[Region]:
+    return [x for r, a, b in _slots(pair, regions, first, second) for x in unequal([r], a, b)]
 
 
 def _not_before(

@@ -5,11 +5,12 @@ An access `a` happens before an access `b` if there is a chain
     a  ->  [commit -> wait]  ->  [fence]  ->  [barrier, or release -> acquire]  ->  b
 
 in which each arrow is program order, but for the one from a release to its acquire. The commit and
-the wait are needed if `a` is asynchronous; for a copy into a ring they are its publish and receive.
+the wait are needed if `a` is asynchronous; for a copy into a ring, a receive of its slot.
 The fence is needed where `needed_fence` says so. The last link is needed between different threads.
 
 The chain is followed backwards from `b`, by exact dataflow on the points of synchronisation, to a
-*frontier*: `a` happens before `b` if it precedes that.
+*frontier*: `a` happens before `b` if it precedes that. A producer's copy is the exception. Its
+acquire's release may lie any number of short loops back, so `hazards.py` goes forwards from `a`.
 
 The fences are those that the PTX ISA asks for, under "Async proxy" and "wgmma.fence". It has none
 in the other direction, since an operation's completion implies one.
@@ -26,12 +27,15 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from tirsched import ir
 from tirsched.analysis import Access, Candidate, Model, Point, Site, Statement, latest
+from tirsched.errors import Undecided
 from tirsched.hardware.synchronisation import QUEUES
-from tirsched.polyhedra import Affine, Region
+from tirsched.polyhedra import EVERYWHERE, ZERO, Affine, Dim, NotAffine, Region, intersect, is_empty
 from tirsched.polyhedra.caches import CACHES
 
 # The smallest group that holds both threads.
 Reach = Literal["thread", "warp", "block", "grid"]
+Slot: TypeAlias = tuple[tuple[Region, Affine], ...]  # of a ring, for each instance, in pieces
+CYCLE = "acquire", "publish", "receive", "release"  # of each slot of a ring
 
 
 class Moment(NamedTuple):
@@ -68,19 +72,27 @@ def is_fence(kind: ir.FenceKind) -> Callable[[ir.Stmt | None], bool]:
     return lambda node: isinstance(node, ir.Fence) and node.kind in kinds
 
 
-def number_of(statement: Statement) -> Affine:
-    """The item of a ring that a hand-off is about."""
-    assert isinstance(statement.node, ir.Handoff | ir.BulkCopy)
-    ((_, number),) = statement.scope.cases(statement.node.number)
-    return number
+def slot_of(statement: Statement) -> Slot:
+    """The one that a hand-off, or a store of a copy into a ring, is about."""
+    node, scope = statement.node, statement.scope
+    ring = node.ring if isinstance(node, ir.Handoff) else scope.queue
+    assert isinstance(ring, ir.Ring)
+    try:
+        numbers = scope.cases(node.number if isinstance(node, ir.Handoff) else scope.item)
+    except NotAffine:
+        raise Undecided(f"the slots of {ring.name} are not affine in the loops") from None
+    return tuple((region, number % ring.slots) for region, number in numbers)
 
 
-def number_at(moment: Moment) -> Affine:
-    return number_of(moment.statement).substitute(dict(zip(moment.statement.dims, moment.point)))
+def slot_in(access: Access, ring: ir.Ring) -> Slot:
+    """The one that holds an access's cell, if stages come first. No proof relies on that."""
+    return tuple((r, at[0] % ring.slots if at else ZERO) for r, at in access.indices)
 
 
-def is_handoff(ring: ir.Ring, action: str) -> Callable[[ir.Stmt | None], bool]:
-    return lambda node: isinstance(node, ir.Handoff) and (node.ring, node.action) == (ring, action)
+@CACHES.interned
+def any_slot(ring: ir.Ring) -> Dim:
+    """For a question about all the slots at once."""
+    return Dim("slot", 0, ring.slots - 1)
 
 
 # Where a statement is written. A proposed one has a place between those of the model.
@@ -118,20 +130,25 @@ class Timeline:
         self,
         frontier: Frontier,
         test: Callable[[ir.Stmt | None], bool],
-        number: Callable[[Moment], Affine] | None = None,
+        slot: Affine | None = None,
+        depth: int = 0,
     ) -> Frontier:
-        """The last point of some kind before each moment, in the same thread block."""
+        """The last point of some kind before each moment, in the same thread block.
+
+        It must also be about `slot`, and be in the same iteration of the first `depth` loops.
+        """
         moments, absent = [], list(frontier.absent)
-        depth = self.statement.scope.launch_depth
+        depth = max(depth, self.statement.scope.launch_depth)
         for moment in frontier.moments:
             reader = moment.statement
             above = self.syncs.index(reader) if reader in self.syncs else self.position
-            read_index = moment.point[:depth] + ((number(moment),) if number else ())
+            read_index = *moment.point[:depth], ZERO if slot is None else slot
             candidates = [
-                Candidate(sync, region, write_index, read_index, n < above)
+                Candidate(sync, region & where, write_index, read_index, n < above)
                 for n, sync in enumerate(self.syncs)
                 if test(sync.node)
-                for write_index in [sync.point[:depth] + ((number_of(sync),) if number else ())]
+                for where, own in ([(EVERYWHERE, ZERO)] if slot is None else slot_of(sync))
+                for write_index in [(*sync.point[:depth], own)]
                 for region in sync.domain
             ]
             answers, unanswered = latest(reader, moment.point, [moment.region], candidates)
@@ -140,24 +157,13 @@ class Timeline:
         return Frontier(moments, absent)
 
     def passed_by_threads(self, reach: Reach) -> Iterator[Frontier]:
-        if self.statement.scope.is_producer:
-            rings = (s.node.ring for s in self.syncs if isinstance(s.node, ir.Handoff))
-            yield from map(self._released, dict.fromkeys(rings))
-        elif reach == "thread":
+        if reach == "thread":
             yield self.now
         else:
             scopes = ("block", reach)
             yield self.last(self.now, lambda s: isinstance(s, ir.Barrier) and s.scope in scopes)
 
-    def _released(self, ring: ir.Ring) -> Frontier:
-        acquired = self.last(self.now, is_handoff(ring, "acquire"))
-        return self.last(acquired, is_handoff(ring, "release"), lambda m: number_at(m) - ring.slots)
-
-    def completed(self, passed: Frontier, queue: str | ir.Ring) -> Iterator[Frontier]:
-        if isinstance(queue, ir.Ring):
-            received = self.last(passed, is_handoff(queue, "receive"))
-            yield self.last(received, is_handoff(queue, "publish"), number_at)
-            return
+    def completed(self, passed: Frontier, queue: str) -> Iterator[Frontier]:
         for wait in (s.node for s in self.syncs if isinstance(s.node, ir.Wait)):
             if wait.queue == queue:
                 frontier = self.last(passed, partial(operator.is_, wait))
@@ -170,13 +176,35 @@ class Timeline:
 
 @CACHES.memo()
 def frontiers(
-    timeline: Timeline, queue: str | ir.Ring | None, fence: ir.FenceKind | None, reach: Reach
+    timeline: Timeline, queue: str | None, fence: ir.FenceKind | None, reach: Reach
 ) -> tuple[Frontier, ...]:
     """An access in this queue, by a thread within reach, is over if it precedes any of these."""
-    # Whoever receives an item knows that its copies are complete, without a barrier.
-    passed = timeline.passed_by_threads("thread" if isinstance(queue, ir.Ring) else reach)
+    passed = timeline.passed_by_threads(reach)
     if fence:
         passed = (timeline.last(frontier, is_fence(fence)) for frontier in passed)
     if queue is None:
         return tuple(passed)
     return tuple(done for frontier in passed for done in timeline.completed(frontier, queue))
+
+
+@CACHES.memo()
+def last_handoff(
+    timeline: Timeline, ring: ir.Ring, slot: Slot, actions: tuple[str, ...], depth: int = 0
+) -> Frontier:
+    def test(node: ir.Stmt | None) -> bool:
+        return isinstance(node, ir.Handoff) and node.ring is ring and node.action in actions
+
+    statement, moments, absent = timeline.statement, list[Moment](), list[Region]()
+    for where, value in slot:
+        now = [Moment(r, statement, statement.point) for r in intersect(statement.domain, [where])]
+        last = timeline.last(Frontier(now, []), test, value, depth)
+        moments += last.moments
+        absent += last.absent
+    return Frontier(moments, absent)
+
+
+def other_than(last: Frontier, *actions: str | None) -> list[tuple[Region, str | None]]:
+    """Where a hand-off is none of those actions, and what it is. None is for an absent one."""
+    found = [(region, getattr(sync.node, "action", None)) for region, sync, _ in last.moments]
+    found += [(region, None) for region in last.absent]
+    return [(r, action) for r, action in found if action not in actions and not is_empty(r)]

@@ -56,6 +56,7 @@ FENCES: dict[ir.FenceKind, Ptx] = {
 
 # A ring is two mbarriers for each slot: one opens when the slot is full, and one when it is empty.
 MBARRIER_BYTES = 8
+MOST_SLOTS = 32  # a thread keeps the phases of a ring's slots in one word
 _MBARRIER = "void* barrier, unsigned value", '"r"(tirsched_shared(barrier)), "r"(value)'
 _AWAIT_PARITY = (
     "{ .reg .pred open; RETRY: mbarrier.try_wait.parity.shared::cta.b64 open, [%0], %1; "

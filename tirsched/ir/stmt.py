@@ -280,11 +280,13 @@ class Ring:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Handoff:
-    """One step with item `number` of a ring. Each action takes the items 0, 1, 2, ... in order.
+    """One step with the item in slot `number % slots` of a ring.
 
-    The producer will "acquire" an item, which waits until all the other threads have released item
-    `number - slots`, and then "publish" it. They all "receive" it, which waits until it is
+    The producer will "acquire" the slot, which waits until all the other threads have released its
+    last item, and then "publish" a new one. They all "receive" that, which waits until it is
     published and its bulk copies are complete, and then "release" it.
+
+    Each role keeps a running count of each slot's items, so numbers may skip or start afresh.
     """
 
     ring: Ring

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from tirsched import ir
-from tirsched.errors import ScheduleError
 from tirsched.hardware.registry import lookup
 from tirsched.ir import layout
 from tirsched.lowering.copies import is_bulk_load
@@ -88,18 +87,13 @@ def prologue(loop: ir.For, count: int, fetch: Callable[[ir.Expr], ir.Body]) -> i
 
 
 def iteration_number(loops: Loops) -> ir.Expr:
-    """How many times the body of the innermost of these loops has run before."""
+    """How many times the body of the innermost of these loops has run before.
+
+    The count starts afresh with each run of a loop whose extent is not a constant.
+    """
     count: ir.Expr = ir.integer(0)
     for loop in loops:
-        if loop is not loops[0] and ir.constant_value(loop.extent) is None:
-            raise ScheduleError(
-                f"TMA copies are counted, so loop {loop.var.name} needs a constant extent: "
-                "only a kernel's outermost loop can do without"
-            )
         step = ir.index_op("-", loop.var, loop.start)
-        count = (
-            ir.index_op("+", ir.index_op("*", count, loop.extent), step)
-            if loop is not loops[0]
-            else step
-        )
+        is_fixed = ir.constant_value(loop.extent) is not None
+        count = ir.index_op("+", ir.index_op("*", count, loop.extent), step) if is_fixed else step
     return count

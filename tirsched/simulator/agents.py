@@ -36,10 +36,10 @@ class Registers(dict[int, object]):
 
 
 class ThreadBlock:
-    def __init__(self, size: int, rings: int, warp_size: int, check_races: bool) -> None:
+    def __init__(self, size: int, slots: int, warp_size: int, check_races: bool) -> None:
         self.size = size  # without the producer
         self.timeline = Timeline(warp_size)
-        self.start = start_clock(size + 1 + rings)
+        self.start = start_clock(size + 1 + slots)
         self.pools: dict[object, Pool] = defaultdict(lambda: Pool(check_races))
         self.bulk_stores: list[tuple[Moment, Visit]] = []
         self._fragments: WeakValueDictionary[Hashable, Registers] = WeakValueDictionary()

@@ -1,7 +1,7 @@
 """Happens-before within a thread block, by vector clocks.
 
-The agents are the threads, then the producer, then the rings. A thread's time goes up whenever it
-tells others what it has done. A ring's time is the number of its items that have arrived.
+The agents are the threads, then the producer, then the rings' slots. A thread's time goes up
+whenever it tells others what it has done. A slot's is the number of its items that have arrived.
 """
 
 from __future__ import annotations

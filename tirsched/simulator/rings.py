@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count
+from typing import NamedTuple, TypeAlias
 
 from tirsched.ir import Ring
 from tirsched.simulator import faults
@@ -23,9 +24,11 @@ class Stall(NamedTuple):
     doing: str
 
 
-class RingState:
-    def __init__(self, ring: Ring, block: ThreadBlock, position: int) -> None:
-        self._ring = ring
+class SlotState:
+    """One slot, whose items each agent counts for itself."""
+
+    def __init__(self, name: str, block: ThreadBlock, position: int) -> None:
+        self._name = name
         self._block = block
         self._agent = block.size + 1 + position
         self._taken: Counter[tuple[Thread, str]] = Counter()  # items, by each action
@@ -34,14 +37,13 @@ class RingState:
         self._releases: Counter[int] = Counter()
         self._unreceived: dict[int, Visit] = {}  # a bulk copy of each such item
 
-    def take(self, thread: Thread, action: str, number: int, visit: Visit) -> Iterator[Stall]:
-        self._require_turn(thread, action, number, visit)
-        doing = f"waits to {action} {self._item(number)}"
-        previous = number - self._ring.slots
-        if action == "acquire" and previous >= 0:
-            doing += f", which needs every thread to release item {previous}"
-            yield from _stall(lambda: self._releases[previous] == self._block.size, visit, doing)
-            thread.learn(self._released.pop(previous))
+    def take(self, thread: Thread, action: str, visit: Visit) -> Iterator[Stall]:
+        self._require_turn(thread, action, visit)
+        number, doing = self._taken[thread, action], f"waits to {action} {self._name}"
+        if action == "acquire" and number:
+            doing += ", which needs every thread to release it"
+            yield from _stall(lambda: self._releases[number - 1] == self._block.size, visit, doing)
+            thread.learn(self._released.pop(number - 1))
         elif action == "publish":
             self._published.append(knowledge([thread]))
             self._published[number][self._agent] = number + 1
@@ -58,32 +60,41 @@ class RingState:
             thread.advance(thread.moment.clock)
         self._taken[thread, action] += 1
 
-    def bulk_load(self, thread: Thread, number: int, visit: Visit) -> Moment:
+    def bulk_load(self, thread: Thread, visit: Visit) -> Moment:
         """Starts a copy that ends when the item arrives."""
-        if not self._taken[thread, "publish"] <= number < self._taken[thread, "acquire"]:
+        number = self._taken[thread, "publish"]
+        if number == self._taken[thread, "acquire"]:
             headline = "a bulk copy stands between the acquire and the publish of its item"
-            raise faults.out_of_turn(headline, visit, f"starts one for {self._item(number)}")
+            raise faults.out_of_turn(headline, visit, f"starts one for {self._name}")
         self._unreceived[number] = visit
-        lacks = f"only receiving {self._item(number)} shows that it is over"
+        lacks = f"only receiving {self._name} shows that it is over"
         flight = Flight("a bulk copy", lacks, 1, (self, number))
         now = thread.moment
         return Moment(now.timeline, now.lanes, now.clock, {self._agent: number + 1}, flight)
 
     def require_all_received(self) -> None:
-        for number, visit in self._unreceived.items():
-            raise faults.outlives_block(visit, f"nobody receives {self._item(number)}")
+        for visit in self._unreceived.values():
+            raise faults.outlives_block(visit, f"nobody receives {self._name}")
 
-    def _require_turn(self, thread: Thread, action: str, number: int, visit: Visit) -> None:
-        doing = f"would {action} {self._item(number)}"
-        if number != (due := self._taken[thread, action]):
-            headline = f"a hand-off is out of order: the next item to {action} is {due}"
-            raise faults.out_of_turn(headline, visit, doing)
-        if (first := _COMES_AFTER.get(action)) and self._taken[thread, first] <= number:
+    def _require_turn(self, thread: Thread, action: str, visit: Visit) -> None:
+        first = _COMES_AFTER.get(action)
+        if first and self._taken[thread, first] <= self._taken[thread, action]:
             headline = f"a hand-off is out of order: {first} an item, and then {action} it"
-            raise faults.out_of_turn(headline, visit, doing)
+            raise faults.out_of_turn(headline, visit, f"would {action} {self._name}")
 
-    def _item(self, number: int) -> str:
-        return f"item {number} of the ring {self._ring.name}"
+
+RingState: TypeAlias = list[SlotState]
+
+
+def ring_states(rings: Iterable[Ring], block: ThreadBlock) -> dict[Ring, RingState]:
+    positions = count()
+    return {
+        ring: [
+            SlotState(f"slot {slot} of the ring {ring.name}", block, next(positions))
+            for slot in range(ring.slots)
+        ]
+        for ring in rings
+    }
 
 
 def _stall(is_over: Callable[[], bool], visit: Visit, doing: str) -> Iterator[Stall]:

@@ -19,7 +19,7 @@ from tirsched.simulator import faults
 from tirsched.simulator.agents import Thread, ThreadBlock, issue, knowledge, together
 from tirsched.simulator.arithmetic import Operation
 from tirsched.simulator.faults import Visit
-from tirsched.simulator.rings import RingState, Stall
+from tirsched.simulator.rings import RingState, Stall, ring_states
 
 
 class Arrival(NamedTuple):
@@ -110,9 +110,10 @@ def run_kernel(
     extent_of = {axis.thread: extent for axis, extent in zip(launch.axes, extents)}
     places = _positions(THREAD_AXES, extent_of)
     used = {s.ring: None for s in walk(launch) if isinstance(s, Handoff | BulkCopy) and s.ring}
+    slots = sum(ring.slots for ring in used)
     for block_place in _positions(BLOCK_AXES, extent_of) if places else ():
-        block = ThreadBlock(len(places), len(used), launch.warp_size, check_races)
-        rings = {ring: RingState(ring, block, position) for position, ring in enumerate(used)}
+        block = ThreadBlock(len(places), slots, launch.warp_size, check_races)
+        rings = ring_states(used, block)
         threads = [Thread(block, n, block_place | place) for n, place in enumerate(places)]
         routines = {thread: start(thread, rings) for thread in threads}
         if producer:
@@ -121,8 +122,8 @@ def run_kernel(
         _run_block(threads, routines)
         for thread in threads:
             block.require_all_steps(thread)
-        for ring in rings.values():
-            ring.require_all_received()
+        for slot in itertools.chain(*rings.values()):
+            slot.require_all_received()
         for moment, visit in block.bulk_stores:
             if moment.flight and not moment.has_ended:
                 raise faults.outlives_block(visit, moment.flight.lacks)

@@ -64,8 +64,8 @@ class TransferTranslator(AccessTranslator):
         if (stmt.action in ("acquire", "publish")) != self.context.in_producer:
             who = "the producer cannot" if self.context.in_producer else "only the producer can"
             raise ValueError(f"{who} {stmt.action} an item of the ring {stmt.ring.name}")
-        args = f"{self.context.thread}, {self.source.refer(stmt.action)}, {self.index(stmt.number)}"
-        self.emit(f"yield from {self._ring(stmt.ring)}.take({args}, {self.visit()})")
+        args = f"{self.context.thread}, {self.source.refer(stmt.action)}, {self.visit()}"
+        self.emit(f"yield from {self._slot(stmt.ring, stmt.number)}.take({args})")
 
     def bulk_copy(self, copy: BulkCopy) -> None:
         source, target = (tile.buffer for tile in copy.tiles)
@@ -76,8 +76,8 @@ class TransferTranslator(AccessTranslator):
         if not is_load == (copy.ring is not None) == self.context.in_producer:
             raise ValueError("just the bulk copies to shared memory have a ring and a producer")
         if copy.ring:
-            args = f"{thread}, {self.index(copy.number)}, {self.visit()}"
-            reads = writes = self.assign(f"{self._ring(copy.ring)}.bulk_load({args})")
+            slot = self._slot(copy.ring, copy.number)
+            reads = writes = self.assign(f"{slot}.bulk_load({thread}, {self.visit()})")
         else:
             both = self.assign(f"{thread}.bulk_store({self.visit()})")
             reads, writes = self.assign(f"{both}[0]"), self.assign(f"{both}[1]")
@@ -94,8 +94,9 @@ class TransferTranslator(AccessTranslator):
                 with self.source.suite("else"):
                     self.write(target, new, zero)
 
-    def _ring(self, ring: Ring) -> str:
-        return f"{self.context.rings}[{self.source.refer(ring)}]"
+    def _slot(self, ring: Ring, number: Expr) -> str:
+        slots = f"{self.context.rings}[{self.source.refer(ring)}]"
+        return f"{slots}[({self.index(number)}) % {ring.slots}]"
 
     @contextmanager
     def _each_step(self, extents: Sequence[str]) -> Iterator[list[str]]:

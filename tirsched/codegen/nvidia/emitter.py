@@ -49,6 +49,7 @@ class CudaEmitter(DeviceEmitter):
         with self.code.scope() as code:
             for ring, barriers in self.rings.items():
                 self.place_in_pool(barriers.buffer, self.spans[ring].start)
+                barriers.start_counting()
             with self.code.scope() as work:
                 if self.launch.specialized:
                     self._both_roles(body)

@@ -1,10 +1,18 @@
-"""A ring is two mbarriers for each slot: one opens when it is full, and one when it is empty."""
+"""A ring is two mbarriers for each slot: one opens when it is full, and one when it is empty.
+
+A thread waits on a barrier by the parity of its phase. It keeps a word for each ring and role, in
+which bit `slot` flips with each of that slot's items.
+"""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from tvm import tirx
+
 from tirsched import ir
+from tirsched.codegen import nodes
+from tirsched.codegen.code import Cell
 from tirsched.codegen.nodes import Node
 from tirsched.codegen.nvidia import ptx
 from tirsched.hardware.synchronisation import EXPECT_BYTES, HANDOFFS, INITIALISE, Ptx
@@ -22,6 +30,15 @@ class RingBarriers:
         self._emitter, self._slots = emitter, ring.slots
         shape = ir.integer(2), ir.integer(ring.slots)
         self.buffer = ir.Buffer(f"{ring.name}_barriers", shape, "uint64", "shared")
+        self._phases: dict[str, Cell] = {}
+
+    def start_counting(self) -> None:
+        """A new barrier counts the phase before its first as complete, so slots start empty."""
+        code = self._emitter.code
+        for action, bits in (("acquire", 2**32 - 1), ("receive", 0)):
+            first = nodes.integer(bits, "uint32")
+            self._phases[action] = Cell(code, first, f"{action}_phases")
+            code.add(self._phases[action].write(first))
 
     def initialise(self) -> None:
         """For one thread. The producer arrives at a full barrier, and each warp at an empty one."""
@@ -39,17 +56,25 @@ class RingBarriers:
         self._run(EXPECT_BYTES, _FULL, number, ir.integer(size))
 
     def hand_off(self, action: str, number: ir.Expr) -> None:
-        emitter, lap = self._emitter, index_op("&", index_op("//", number, self._slots), 1)
-        if action == "acquire":  # a new barrier counts the lap before its first as complete
-            self._run(HANDOFFS[action], _EMPTY, number, index_op("^", lap, 1))
+        emitter = self._emitter
+        if action in self._phases:
+            self._wait(action, number)
         elif action == "publish":
             self._run(HANDOFFS[action], _FULL, number, ir.integer(1))
-        elif action == "receive":
-            self._run(HANDOFFS[action], _FULL, number, lap)
         else:  # each warp gathers, and its first lane arrives for all
             emitter.converge()
             is_first = index_op("==", emitter.lane(32), 0)
             self._run(HANDOFFS[action], _EMPTY, number, is_first)
+
+    def _wait(self, action: str, number: ir.Expr) -> None:
+        emitter, phases, one = self._emitter, self._phases[action], nodes.integer(1, "uint32")
+        slot = emitter.evaluate(index_op("%", number, self._slots)).cast_node("uint32")
+        bits, barrier = (
+            phases.read(),
+            self._address(_FULL if action == "receive" else _EMPTY, number),
+        )
+        ptx.emit(emitter, HANDOFFS[action], barrier, tirx.BitwiseAnd(tirx.RShift(bits, slot), one))
+        emitter.code.add(phases.write(tirx.BitwiseXor(bits, tirx.LShift(one, slot))))
 
     def _address(self, which: ir.Expr, number: ir.Expr) -> Node:
         return self._emitter.address(self.buffer, (which, index_op("%", number, self._slots)))
