@@ -35,7 +35,8 @@ def _thread_reduce(scope: Scope, stmt: ir.ThreadReduce) -> Parts:
         member = member * (dim.high + 1) + dim.value
     segment, peer = stmt.segment or member.bounds[1] + 1, ir.Var("peer")
     inside = scopes.enter_loop(scope, peer, _FIRST, ir.integer(segment))
-    other, coordinates = member // segment * segment + inside.dims[-1].value, {}
+    own = member // stmt.stride % segment
+    other, coordinates = member + (inside.dims[-1].value - own) * stmt.stride, {}
     for dim in reversed(team):
         coordinates[dim], other = other % (dim.high + 1), other // (dim.high + 1)
     owner = tuple(part.substitute(coordinates) for part in scope.storage[stmt.partial].owner)

@@ -179,7 +179,7 @@ class DeviceEmitter(Emitter):
         dtype, first = stmt.result.dtype, nodes.integer(0)
         mine, theirs = ir.Var("mine", dtype), ir.Var("theirs", dtype)
         total = self.from_memory(tirx.BufferLoad(self.buffer(stmt.partial), [first]), dtype)
-        stride = butterfly(self.launch, stmt.threads).stride
+        stride = butterfly(self.launch, stmt.threads).stride * stmt.stride
         for level in range(stmt.segment.bit_length() - 1):
             self.variables[mine] = total = self.named(mine.name, total)
             self.variables[theirs] = self.named(

@@ -62,6 +62,5 @@ def butterfly(launch: ir.Launch, threads: Sequence[str]) -> Butterfly:
 
 def is_shuffle(launch: ir.Launch, stmt: ir.ThreadReduce) -> bool:
     """Whether a reduction is one instruction."""
-    return (stmt.segment or 0) > 0 and butterfly(launch, stmt.threads).width % (
-        stmt.segment or 1
-    ) == 0
+    span = (stmt.segment or 0) * stmt.stride
+    return span > 0 and stmt.stride > 0 and butterfly(launch, stmt.threads).width % span == 0

@@ -237,6 +237,7 @@ class _Printer:
                 result, partial = exprs.name(stmt.result), exprs.name(stmt.partial)
                 how = f"{quoted(stmt.op)}, {partial}[0], threads={attribute_text(stmt.threads)}"
                 how += f", segment={stmt.segment}" if stmt.segment else ""
+                how += f", stride={stmt.stride}" if stmt.stride != 1 else ""
                 self._line(f"{result}[0] = T.thread_reduce({how})")
             case IntrinsicCall():
                 arguments = [quoted(stmt.intrinsic), *map(self._tile, stmt.tiles)]

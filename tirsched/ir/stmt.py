@@ -181,8 +181,9 @@ class ThreadReduce:
     """Gives every thread, in `result[0]`, the combination by `op` of `partial[0]` over the threads
     that differ from it only along `threads`: its *team*, which is numbered along x first.
 
-    With a `segment`, only so many members combine: those whose numbers have the same quotient by
-    it. Only that form is an instruction, and only if each segment lies within a warp.
+    With a `segment`, only so many members combine, `stride` apart: those whose numbers differ in
+    nothing but the digit `number // stride % segment`. Only that form is an instruction, and only
+    if each segment lies within a warp.
 
     The whole thread block must reach it together. It orders no other memory access.
     """
@@ -194,6 +195,7 @@ class ThreadReduce:
     location: Location | None = None
     claim: Claim | None = None  # for the term that the member at `PEER` in the segment gives
     segment: int | None = None
+    stride: int = 1
 
 
 PEER = Var("peer")

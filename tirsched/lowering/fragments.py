@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tirsched import ir
@@ -20,7 +20,9 @@ def with_layouts(body: ir.Body) -> ir.Body:
         inner = stmt.body
         for buffer, layout in layouts.items():
             inner = ir.replace_buffer(inner, buffer, replace(buffer, fragment=layout))
-        return replace(stmt, body=_unrolled(inner))
+        held = (buffer for buffer in ir.touched_buffers(*inner) if buffer.fragment)
+        registers = {buffer: register_count(buffer) or 0 for buffer in held}
+        return replace(stmt, body=unrolled_choices(inner, registers))
 
     return ir.map_stmts(body, visit)
 
@@ -34,7 +36,7 @@ def first_layouts(launch: ir.Launch) -> dict[ir.Buffer, Fragment]:
     return layouts
 
 
-def _unrolled(body: ir.Body) -> ir.Body:
+def unrolled_choices(body: ir.Body, registers: Mapping[ir.Buffer, int]) -> ir.Body:
     """Unrolls the loops that choose among registers, which code cannot index.
 
     A loop that is longer than there are choices, such as one that alternates between two tiles,
@@ -50,13 +52,13 @@ def _unrolled(body: ir.Body) -> ir.Body:
         accesses = list(ir.loads(*ir.expressions(stmt)))
         if isinstance(stmt, ir.Store):
             accesses.append(ir.Load(stmt.buffer, stmt.indices))
-        for access in (access for access in accesses if access.buffer.fragment):
-            note(access.indices, register_count(access.buffer) or 0)
+        for access in (access for access in accesses if access.buffer in registers):
+            note(access.indices, registers[access.buffer])
         if isinstance(stmt, ir.Let):
             note([stmt.value], choices.get(stmt.var, 0))
         for tile in stmt.tiles if isinstance(stmt, ir.IntrinsicCall) else ():
             if layout := tile.buffer.fragment:
-                note(tile.origin, (register_count(tile.buffer) or 0) // layout.elements)
+                note(tile.origin, registers.get(tile.buffer, 0) // layout.elements)
 
     def mark(stmt: ir.Stmt) -> ir.Stmt:
         if not isinstance(stmt, ir.For) or stmt.kind != "serial":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
@@ -12,6 +12,7 @@ from tirsched.hardware.registry import lookup
 from tirsched.lowering import guards
 from tirsched.lowering.copies import is_bulk_load
 from tirsched.lowering.dependence import Dependence
+from tirsched.lowering.lane_nests import is_lane_nest
 from tirsched.polyhedra import INFINITY, Simplifier
 
 # For a buffer that several threads can see: the axes along which each needs a part of its own.
@@ -115,6 +116,7 @@ class _Kernel:
             axis = ir.LaunchAxis(ir.Var("threadIdx_x"), "threadIdx.x", ir.integer(lanes))
             self.axes[axis.thread] = axis
         self.values = {loop.var: self.axes[loop.thread or ""].var for loop in loops}
+        self.has_fragments = any(buffer.is_fragment for buffer in ir.touched_buffers(*body))
         self.dependence = {loop.var: Dependence(loop) for loop in loops}
         reductions = (stmt for stmt in ir.walk(*body) if isinstance(stmt, ir.ThreadReduce))
         self.partials = {buffer for r in reductions for buffer in (r.partial, r.result)}
@@ -150,12 +152,17 @@ class _Kernel:
         return guards.with_uniform_syncs(launch)
 
     def _body(
-        self, body: ir.Body, held: Mapping[str, ir.For], tested: frozenset[ir.Var]
+        self,
+        body: ir.Body,
+        held: Mapping[str, ir.For],
+        tested: frozenset[ir.Var],
+        in_lane_nest: bool = False,
     ) -> ir.Body:
         """`held` is the innermost loop on each axis, and `tested` those known to be in range."""
         result: list[ir.Stmt] = []
         for n, stmt in enumerate(body):
             untested = [x for x in held.values() if x.var not in tested and self._is_short(x)]
+            by_lanes = in_lane_nest or self.has_fragments and is_lane_nest(stmt)
             if isinstance(stmt, ir.Allocate):
                 result += self._allocation(stmt, held)
             elif isinstance(stmt, ir.For) and stmt.thread in self.axes:
@@ -163,15 +170,16 @@ class _Kernel:
                 inner = ir.substitute(stmt.body, outer)  # cooperation: it does not depend on that
                 result += self._body(inner, {**held, stmt.thread: stmt}, tested)
             elif isinstance(stmt, ir.Store | ir.IntrinsicCall | ir.BulkCopy):
-                result += self._leaf(stmt, held, untested)
+                result += self._leaf(stmt, held, untested, by_lanes)
             elif untested and ir.loads(*ir.expressions(stmt)):
                 rest = body[n:] if isinstance(stmt, ir.Let) else (stmt,)
-                inner = self._body(rest, held, tested | {loop.var for loop in untested})
+                inner = self._body(rest, held, tested | {x.var for x in untested}, in_lane_nest)
                 result.append(ir.If(_in_range(untested), inner))
                 if isinstance(stmt, ir.Let):
                     break
             else:
-                result.append(ir.map_children(stmt, lambda b: self._body(b, held, tested)))
+                inside = partial(self._body, held=held, tested=tested, in_lane_nest=by_lanes)
+                result.append(ir.map_children(stmt, inside))
         return tuple(result)
 
     def _is_short(self, loop: ir.For) -> bool:
@@ -190,12 +198,17 @@ class _Kernel:
             self.host.private[buffer] = set(varying).intersection(ir.THREAD_AXES)
         return ()
 
-    def _leaf(self, stmt: ir.Stmt, held: Mapping[str, ir.For], untested: list[ir.For]) -> ir.Body:
-        """Guards a store that is invariant along a thread axis with `axis == 0`."""
+    def _leaf(
+        self, stmt: ir.Stmt, held: Mapping[str, ir.For], untested: list[ir.For], by_lanes: bool
+    ) -> ir.Body:
+        """Guards a store that is invariant along a thread axis with `axis == 0`.
+
+        In a lane nest, a later pass says what each thread along x does.
+        """
         if guards.starts_a_reduction(stmt, self.partials) or is_bulk_load(stmt):
             return (stmt,)
         written, alone = ir.own_writes(stmt), []
-        is_collective = lanes_of(stmt) > 1 or any(b.is_fragment for b in ir.touched_buffers(stmt))
+        is_collective = by_lanes or lanes_of(stmt) > 1
         for axis in self.axes:
             seen = [
                 b for b in written if b.scope == "global" or b.is_shared and axis in ir.THREAD_AXES

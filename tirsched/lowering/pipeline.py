@@ -25,12 +25,13 @@ from tirsched.lowering.bounds_checks import with_bounds_checks
 from tirsched.lowering.clearing import cleared
 from tirsched.lowering.copies import with_asynchronous_copies
 from tirsched.lowering.fragments import with_layouts
+from tirsched.lowering.lane_nests import with_warp_scratch
 from tirsched.lowering.meanings import with_meanings
 from tirsched.lowering.narrow import narrowed
 from tirsched.lowering.overwriting import with_overwriting_products
 from tirsched.lowering.privatise import privatised, serial_where_reused
 from tirsched.lowering.register_shares import with_register_shares
-from tirsched.lowering.registers import with_register_reads
+from tirsched.lowering.registers import with_lanes
 from tirsched.lowering.shared_pool import with_shared_pools
 from tirsched.lowering.stages import pipelined
 from tirsched.lowering.thread_reductions import with_thread_reductions
@@ -149,6 +150,7 @@ def lower(program: ir.Program, target: Target | None, *, optimise: bool = True) 
     private: kernels.Private = {}
     if is_gpu:
         lanes = kernels.lanes_of(*program.body)
+        program = then(with_warp_scratch(program.body)) if lanes > 1 else program
         body, private = kernels.with_kernels(
             program, target.warp_size if target else 64 if lanes == 64 else 32
         )
@@ -157,7 +159,7 @@ def lower(program: ir.Program, target: Target | None, *, optimise: bool = True) 
     program = then(narrowed(program, private))
     if any(axes and buffer.scope == "global" for buffer, axes in private.items()):
         program = then(serial_where_reused(program))
-    program = then(with_register_reads(program))
+    program = with_lanes(program, scheduled) if is_gpu else program
     program = then(pipelined(program.body))
     program = tidy(without_virtual_threads(program.body, interleave=optimise))
     if target:

@@ -71,12 +71,14 @@ class Shuffle(Meeting):
     combine: Operation
     along: tuple[str, ...]
     segment: int | None
+    stride: int
 
     def hold(self, threads: Sequence[Thread], arrivals: Sequence[Arrival]) -> Sequence[Any]:
         rows, members = [], Counter[tuple[int, ...]]()
         for thread in threads:
             team = tuple(n for axis, n in thread.axes.items() if axis not in self.along)
-            rows.append((team, members[team] // (self.segment or len(threads))))
+            above, below = divmod(members[team], self.stride)
+            rows.append((team, above // (self.segment or len(threads)), below))
             members[team] += 1
         partials = defaultdict(list)
         for row, arrival in zip(rows, arrivals):

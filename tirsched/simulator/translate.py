@@ -284,7 +284,7 @@ class Translator(TransferTranslator):
     def _thread_reduce(self, stmt: ThreadReduce) -> None:
         combine = binary_function(stmt.op, stmt.partial.dtype)
         meeting = threads.Shuffle(
-            "a cross-thread reduction", None, combine, stmt.threads, stmt.segment
+            "a cross-thread reduction", None, combine, stmt.threads, stmt.segment, stmt.stride
         )
         total = self.assign(self._meet(meeting, self.read(stmt.partial, ["0"])))
         self.write(stmt.result, ["0"], total)
