@@ -12,7 +12,6 @@ from tirsched.lowering.lane_digits import runs_of
 from tirsched.lowering.lane_inference import Bits, Conflict
 
 
-
 class Wording:
     def __init__(self, scheduled: ir.Program) -> None:
         self._scheduled = scheduled
@@ -26,7 +25,10 @@ class Wording:
         stmt, access, leader, iteration, cell, lanes = conflict
         name, location = access.buffer.name, getattr(stmt, "location", None)
         would = "might" if iteration is None else "would"
-        summary = f"in {self._where(stmt)}, a lane {would} touch a cell of {name} that another holds"
+        what = f"a cell of {name} that another holds"
+        summary = (
+            f"in {self._where(stmt)}, a lane {would} touch {what}"
+        )
         lines = [
             f"{_layout_text(buffer, layouts[buffer])}, because of {self._origin(origins[buffer])}"
             for buffer in dict.fromkeys((leader.buffer, access.buffer))
