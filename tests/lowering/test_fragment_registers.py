@@ -356,13 +356,14 @@ def test_the_simulator_refuses_the_register_of_another_cell(product):
     total = accumulator(product.program)
 
     def shifted(by):
-        def place(stmt):
-            if not isinstance(stmt, ir.Store) or stmt.buffer is not total:
-                return stmt
-            register = fragments.register_of(total, stmt.indices)
-            return replace(stmt, offset=ir.index_op("^", register, by))
+        def place(node):
+            if not isinstance(node, ir.Store | ir.Load) or node.buffer is not total:
+                return node
+            register = fragments.register_of(total, node.indices)
+            return replace(node, offset=ir.index_op("^", register, by))
 
-        return replace(product.program, body=ir.map_stmts(product.program.body, place))
+        body = ir.map_stmts(product.program.body, place)
+        return replace(product.program, body=ir.map_exprs(body, place))
 
     assert multiplied(shifted(0))
     with pytest.raises(SimulationError, match="the register of another cell"):
@@ -374,7 +375,11 @@ def test_a_fragment_without_a_layout_is_refused(product):
     assert_both_refuse(product, body, "contract", "it has none", "only a collective")
 
 
-@pytest.mark.parametrize("action", ["reads", "writes"])
+@pytest.mark.parametrize(
+    ("product", "action"),  # wgmma fills its accumulator itself
+    [("mma", "reads"), ("mma", "writes"), ("wgmma", "reads")],
+    indirect=["product"],
+)
 def test_a_lane_that_does_its_neighbours_work_is_refused(product, action):
     """Every cell still gets its value, so only the owner of the register shows the mistake."""
     program, total = product.program, accumulator(product.program)

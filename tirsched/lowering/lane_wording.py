@@ -26,9 +26,7 @@ class Wording:
         name, location = access.buffer.name, getattr(stmt, "location", None)
         would = "might" if iteration is None else "would"
         what = f"a cell of {name} that another holds"
-        summary = (
-            f"in {self._where(stmt)}, a lane {would} touch {what}"
-        )
+        summary = f"in {self._where(stmt)}, a lane {would} touch {what}"
         lines = [
             f"{_layout_text(buffer, layouts[buffer])}, because of {self._origin(origins[buffer])}"
             for buffer in dict.fromkeys((leader.buffer, access.buffer))
