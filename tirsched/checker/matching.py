@@ -271,7 +271,7 @@ class Matcher:
     def non_identities(self, region: Region, new: Value, of: Reduction) -> Iterator[Mismatch]:
         """Where a term that the reference lacks would change the total."""
         identity = Value(identity_term(of.op, of.dtype))
-        for part, value in self.new.resolve(region, new):
+        for part, value in self.new.with_constants(region, new):
             if of.op != "+" or not self._is_zero(part, value):
                 yield from self.differences(part, value, identity)
 
@@ -287,7 +287,7 @@ class Matcher:
                     return all(self._is_zero(part, Value(arg, value.frame)) for arg in args)
             return False
 
-        return all(holds(*case) for case in self.new.resolve(region, new))
+        return all(holds(*case) for case in self.new.with_constants(region, new))
 
 
 def _is_same_function(a: Operation, b: Operation) -> bool:

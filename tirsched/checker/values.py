@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import (
     Access,
@@ -15,6 +16,7 @@ from tirsched.analysis import (
     Point,
     Source,
     Statement,
+    Symbol,
     Term,
 )
 from tirsched.checker.reference import Formula, Instances, Plain, Reduction, Reference, Total
@@ -165,6 +167,24 @@ class Side:
             yield region, Value(Total(term.definition, frame.point(term.key)), HERE, trail)
         else:
             yield region, value
+
+    def with_constants(self, region: Region, value: Value) -> Iterator[tuple[Region, Value]]:
+        """`resolve`, but a named value is the constant that its store wrote, where it wrote one.
+
+        Padding is known only so, since the reference lacks its names.
+        """
+        for part, named in self.resolve(region, value):
+            last = named.trail[-1] if named.trail and isinstance(named.term, Named) else None
+            answer = last.source.answer if last else None
+            if not last or not answer or not answer.statement.term:
+                yield part, named
+                continue
+            frame = Frame(answer.translate, last.frame) if answer.values else last.frame
+            for case, stored in self.resolve(
+                part, Value(answer.statement.term, frame, named.trail)
+            ):
+                is_constant = isinstance(stored.term, Symbol) and type(stored.term.key) is ir.Const
+                yield case, stored if is_constant else named
 
     def follow(
         self, region: Region, read: Access, frame: Frame, trail: tuple[Step, ...]

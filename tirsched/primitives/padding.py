@@ -128,6 +128,15 @@ def _copy_in(access: ir.Load, padded: ir.Buffer, block: ir.Block) -> ir.Body:
     return _over(cell, padded.shape, padded.name, ir.Store(padded, cell, value, block.location))
 
 
+def bordered_copy(buffer: ir.Buffer, padded: ir.Buffer) -> ir.Body:
+    """Copies all of a buffer into a larger one, with zeros past its ends."""
+    cell = _cell(padded)
+    sides = zip(cell, buffer.shape, padded.shape)
+    inside = ir.all_of(ir.index_op("<", var, old) for var, old, new in sides if new is not old)
+    value = ir.Select(inside, ir.Load(buffer, cell), _zero(padded.dtype))
+    return _over(cell, padded.shape, padded.name, ir.Store(padded, cell, value))
+
+
 def _copy_out(buffer: ir.Buffer, padded: ir.Buffer, block: ir.Block) -> ir.Body:
     cell = _cell(buffer)
     store = ir.Store(buffer, cell, ir.Load(padded, cell), block.location)

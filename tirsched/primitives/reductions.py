@@ -243,3 +243,19 @@ class _Factoring:
             guard=guard,
         )
         return edit.nest([x for x in self.chain if x in kept or x is self.loop], final)
+
+
+def factors_of(store: ir.Store) -> tuple[ir.Load, ir.Load] | None:
+    """The a and b of `c += a * b`, under whatever casts."""
+
+    def uncast(expr: ir.Expr) -> ir.Expr:
+        return uncast(expr.value) if isinstance(expr, ir.Cast) else expr
+
+    value, own = store.value, ir.Load(store.buffer, store.indices)
+    if not (isinstance(value, ir.Binary) and value.op == "+" and own in (value.a, value.b)):
+        return None
+    term = uncast(value.b if value.a == own else value.a)
+    if not (isinstance(term, ir.Binary) and term.op == "*"):
+        return None
+    a, b = uncast(term.a), uncast(term.b)
+    return (a, b) if isinstance(a, ir.Load) and isinstance(b, ir.Load) else None

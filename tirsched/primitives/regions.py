@@ -215,7 +215,7 @@ def detach(model: Model, block: ir.Block, outer: Scope, relaxed: Iterable[Dim] =
     shared = [dim for dim in inside.names if dim in outer.names and dim not in relaxed]
     domain = covered(images, dims, frozenset(shared))
     scope = with_dims(outer, [axis.var for axis in block.axes], dims)
-    data = ir.all_of(test for test in ir.conjuncts(block.guard) if not _is_affine(inside, test))
+    data = ir.all_of(test for test in ir.conjuncts(block.guard) if not is_affine(inside, test))
     body = block.body if data == ir.TRUE else (ir.If(data, block.body),)
     init = block.init if data == ir.TRUE or not block.init else (ir.If(data, block.init),)
     freed = replace(block, guard=ir.TRUE, body=body, init=init)
@@ -233,7 +233,7 @@ def detach(model: Model, block: ir.Block, outer: Scope, relaxed: Iterable[Dim] =
     return Detached(freed, dims, domain, scope)
 
 
-def _is_affine(scope: Scope, condition: ir.Expr) -> bool:
+def is_affine(scope: Scope, condition: ir.Expr) -> bool:
     try:
         scope.truth(condition)
     except NotAffine:

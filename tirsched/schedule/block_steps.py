@@ -11,7 +11,9 @@ from tirsched.errors import ScheduleError
 from tirsched.primitives import annotating, block_layout, blocks, inlining, placement, reductions
 from tirsched.primitives.edit import Proposal, Proposals
 from tirsched.primitives.index_maps import IndexMap
+from tirsched.primitives.overhang import pad_tiles
 from tirsched.primitives.padding import pad_einsum
+from tirsched.primitives.unmasking import unmask
 from tirsched.schedule import advice, arguments
 from tirsched.schedule.arguments import flag, integer, listed, string
 from tirsched.schedule.base import ScheduleBase
@@ -125,6 +127,21 @@ class BlockSteps(ScheduleBase):
         multiples = [integer(multiple, "padding") for multiple in listed(padding, "padding")]
         rewrite = partial(pad_einsum, self._program, self._block(block), multiples)
         self._rewrite(step("pad_einsum", block, multiples), rewrite)
+
+    def pad_tiles(self, loop: LoopHandle) -> None:
+        """Has the blocks in a loop compute whole tiles, where a split left guards on them.
+
+        Scratch grows, other buffers read as zero past their ends, and a reduction's extra terms are
+        its identity. A block that writes a parameter keeps its guard.
+        """
+        self._rewrite(step("pad_tiles", loop), partial(pad_tiles, self._program, self._loop(loop)))
+
+    def unmask(self, block: Block, loop: LoopHandle) -> BlockHandle:
+        """Runs a copy of a block without its guard and its selects on indices, in the iterations
+        of a loop in which they pass for the block's whole tile. Returns the copy.
+        """
+        rewrite = partial(unmask, self._program, self._block(block), self._loop(loop))
+        return self._rewrite(step("unmask", block, loop), rewrite)
 
     def transform_block_layout(self, block: Block, index_map: Callable[..., Any]) -> None:
         """Gives a block the iterators that `index_map` makes of its own, with a loop for each."""

@@ -35,13 +35,14 @@ class State:
     step: Step | None = None
     previous: State | None = None
     obligation: Obligation | None = None  # if the program's proof was put off
+    span: int = 1  # how many steps `undo` takes back with this one: more at the end of a recipe
 
     def prove(self) -> None:
         if self.obligation:
             self.obligation.discharge()
 
     def after_look_up(self, step: Step) -> State:
-        return replace(self, step=step, previous=self)
+        return replace(self, step=step, previous=self, span=1)
 
     def lineage(self) -> list[State]:
         """From the first state to this one."""
@@ -73,18 +74,24 @@ class State:
         )
 
 
+def as_one_step(start: State, end: State) -> State:
+    """`end`, from which one `undo` goes back to `start`."""
+    return replace(end, span=len(end.lineage()) - len(start.lineage()))
+
+
 def undone(state: State) -> State:
-    """The state before the last rewrite."""
-    while state.previous and state.step and not state.step.rewrites:
+    """The state before the last rewrite, or recipe."""
+    while state.previous and state.step and not state.step.rewrites and state.span == 1:
         state = state.previous
     if not state.previous:
         raise ScheduleError("there is no step to undo")
+    before = state.lineage()[-1 - state.span]
     try:
-        state.previous.prove()
+        before.prove()
     except ScheduleError as error:
         error.args = (f"{error.args[0]}\n  undo() would take back a step that made up for this",)
         raise
-    return state.previous
+    return before
 
 
 @deep_recursion

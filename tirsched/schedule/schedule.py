@@ -14,21 +14,15 @@ from tirsched.errors import ScheduleError
 from tirsched.interop.from_tvm import from_tvm
 from tirsched.ir.recursion import deep_recursion
 from tirsched.schedule.algebra_steps import AlgebraSteps
-from tirsched.schedule.block_steps import BlockSteps
-from tirsched.schedule.buffer_steps import BufferSteps
-from tirsched.schedule.gpu_steps import GpuSteps
 from tirsched.schedule.history import State
 from tirsched.schedule.inspection import Inspection
-from tirsched.schedule.loop_steps import LoopSteps
-from tirsched.schedule.queries import Queries
+from tirsched.schedule.recipes import Recipes
 from tirsched.schedule.sampling import Sampling
 from tirsched.schedule.steps import INSTEAD_OF_TVM, step
 from tirsched.schedule.trace import Trace
 
 
-class Schedule(
-    Queries, LoopSteps, BlockSteps, BufferSteps, GpuSteps, AlgebraSteps, Sampling, Inspection
-):
+class Schedule(Recipes, AlgebraSteps, Sampling, Inspection):
     """Rewrites a program step by step. A step is proved to keep the result, or is refused with a
     `ScheduleError` and changes nothing.
 
