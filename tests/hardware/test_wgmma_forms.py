@@ -28,6 +28,7 @@ from tirsched.analysis import model_of
 from tirsched.checker import with_reference
 from tirsched.checker.hazards import race_faults
 from tirsched.checker.placed import placed_faults
+from tirsched.diagnostics import explained
 from tirsched.intrinsics import family
 from tirsched.simulator import execute
 
@@ -164,7 +165,7 @@ def test_the_first_product_of_an_unrolled_run_overwrites(k, options, count):
 
 
 def test_the_last_proof_refuses_a_later_product_that_overwrites():
-    program = product(8, 64, transpose_b=True, a_in_registers=False, unrolled=True)
+    program = with_reference(product(8, 64, transpose_b=True, a_in_registers=False, unrolled=True))
     placed = tirsched.lower(program, "cuda", arch="sm_90a")
     (first,) = overwriting_calls(placed)
 
@@ -172,8 +173,8 @@ def test_the_last_proof_refuses_a_later_product_that_overwrites():
         return first if isinstance(stmt, ir.If) and first in stmt.body else stmt
 
     broken = replace(placed, body=ir.map_stmts(placed.body, always))
-    fault = next(placed_faults(with_reference(program), broken, HOPPER))
-    assert (fault.kind, fault.unproved is not None) == ("value", True)
+    fault = explained(next(placed_faults(program, broken, HOPPER)), broken)
+    assert (fault.kind, fault.severity) == ("reduction", "error")
 
 
 def test_a_from_registers_is_not_serialized(tmp_path):

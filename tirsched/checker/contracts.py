@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from tirsched import ir
@@ -15,6 +16,7 @@ from tirsched.hardware.conditions import Clause
 from tirsched.hardware.registry import lookup
 from tirsched.hardware.target import Target
 from tirsched.ir import layout
+from tirsched.ir.printer import print_expr
 from tirsched.polyhedra import Dim, NotAffine, Region
 
 
@@ -120,14 +122,32 @@ def _violation(
     return fault if example.is_exact else replace(fault, severity="undecided")
 
 
+def _deciding(scope: Scope, expr: ir.Expr) -> Iterator[poly.Cases]:
+    """Integers such that lanes that agree on them agree on `expr`. Raises NotAffine."""
+    if ir.dtypes.is_integer(expr.dtype):
+        with suppress(NotAffine):
+            yield scope.cases(expr)
+            return
+    is_own_cell = isinstance(expr, ir.Load) and not (
+        expr.buffer.is_shared or expr.buffer.scope == "global"
+    )
+    if is_own_cell or isinstance(expr, ir.Var) and expr not in scope.params:
+        raise NotAffine
+    for operand in ir.operands(expr):
+        yield from _deciding(scope, operand)
+
+
 def _operand_faults(site: Site, call: ir.IntrinsicCall, lanes: int) -> Iterator[Fault]:
     pairs, primes = _teammates(site.outside, lanes)
-    for tile in call.tiles:
-        summary = f"the lanes of {call.intrinsic} must all name the same tile of {tile.buffer.name}"
+    arguments = [(t.origin, t.buffer.name, f"tile of {t.buffer.name}") for t in call.tiles]
+    arguments += [((x,), "", f"value of {print_expr(x)}") for x in call.scalars]
+    for exprs, buffer, what in arguments:
+        summary = f"the lanes of {call.intrinsic} must all name the same {what}"
         try:
-            cases = poly.combine(map(site.outside.cases, tile.origin))
+            read = map(site.outside.cases, exprs) if buffer else _deciding(site.outside, *exprs)
+            cases = poly.combine(read)
         except NotAffine:
-            summary += ", but its origin depends on data"
+            summary += f", but {'its origin' if buffer else 'it'} depends on data"
             yield Fault("contract", summary, location=call.location, severity="undecided")
             continue
         apart = [
@@ -138,7 +158,7 @@ def _operand_faults(site: Site, call: ir.IntrinsicCall, lanes: int) -> Iterator[
             for part in poly.differing(region, a, (form.substitute(primes) for form in b))
         ]
         if apart:
-            witness = replace(_two_threads(site, apart, "contract"), buffer=tile.buffer.name)
+            witness = replace(_two_threads(site, apart, "contract"), buffer=buffer)
             one, other = (who(event, witness) for event in witness.events)
             lines = details(witness, f"{one} names one", f"{other} names another")
             yield Fault("contract", f"{summary} (clause: lanes)", lines, witness, call.location)

@@ -66,7 +66,10 @@ def _difference(one: Fragment, other: Fragment) -> str:
 def _access_faults(access: Access) -> Iterator[Fault]:
     buffer, statement = access.buffer, access.statement
     if statement.scope.collective:
-        if access.storage.owner and not buffer.is_fragment:
+        # A named value is one of the call's arguments, on which `contracts` makes the lanes agree.
+        is_named = buffer in statement.scope.temporaries.values()
+        is_named |= statement.is_temporary and access.is_write
+        if access.storage.owner and not buffer.is_fragment and not is_named:
             summary = f"a collective cannot use {buffer.name}, which each thread has its own of"
             yield Fault("contract", summary, location=statement.location)
     elif buffer.fragment and not buffer.fragment.opaque:

@@ -160,7 +160,7 @@ def _overlap_clauses(intrinsic: Intrinsic, call: ir.IntrinsicCall) -> Iterator[C
             yield Clause("overlap", text, apart)
     written = {tiles[operand].buffer for operand in intrinsic.outputs}
     for load in ir.loads(*ir.expressions(call)):
-        text = f"origins that do not read {load.buffer.name}, which it writes"
+        text = f"origins and scalars that do not read {load.buffer.name}, which it writes"
         yield Clause("overlap", text, truth(load.buffer not in written))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
+from tirsched.hardware.record import scalars_of
 from tirsched.hardware.registry import lookup
 
 
@@ -13,10 +14,13 @@ def expand(call: ir.IntrinsicCall) -> ir.Body:
 
 
 def retargeted(call: ir.IntrinsicCall, meaning: ir.Body) -> ir.Body:
-    """Statements of the meaning, on the call's tiles and with its claims."""
+    """Statements of the meaning, on the call's tiles and with its claims, after a `Let` for each
+    scalar.
+    """
     intrinsic = lookup(call.intrinsic)
-    operands = intrinsic.meaning.buffers
+    operands, scalars = intrinsic.meaning.buffers, scalars_of(intrinsic)
     fits = len(operands) == len(call.tiles) and all(map(_fits, call.tiles, operands))
+    fits = fits and [x.dtype for x in scalars] == [x.dtype for x in call.scalars]
     if not fits or any(operands[n] in intrinsic.outputs for n in call.inputs):
         raise ScheduleError(
             f"the operands of this call do not fit the intrinsic {call.intrinsic!r}; "
@@ -37,7 +41,9 @@ def retargeted(call: ir.IntrinsicCall, meaning: ir.Body) -> ir.Body:
         indices = cell(tile, stmt.indices)
         return ir.Store(tile.buffer, indices, stmt.value, call.location, next(claims, None))
 
-    return ir.map_stmts(meaning, retarget)
+    own = {scalar: ir.Var(scalar.name, scalar.dtype) for scalar in scalars}
+    lets = (ir.Let(var, value, call.location) for var, value in zip(own.values(), call.scalars))
+    return *lets, *ir.map_stmts(ir.substitute(meaning, own), retarget)
 
 
 def cell(tile: ir.Tile, indices: tuple[ir.Expr, ...]) -> tuple[ir.Expr, ...]:

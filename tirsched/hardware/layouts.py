@@ -166,7 +166,7 @@ def shared_out(nest: Nest, operands: Mapping[str, Operand], lanes: int) -> Share
     blanked = ir.map_expr(statement.store.value, lambda e: ir.TRUE if isinstance(e, ir.Load) else e)
     layouts = {a: operands[a.buffer.name].layout for a in statement.accesses}
     anchor = next(((a, t) for a, t in layouts.items() if isinstance(t, LaneTable)), None)
-    if anchor is None or ir.variables(blanked):
+    if anchor is None or any(loop.var in ir.variables(blanked) for loop in statement.loops):
         return None
     iterations = nest.iterations(statement)
 

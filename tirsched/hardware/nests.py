@@ -107,6 +107,22 @@ class Nest:
             )
         return moving, fixed
 
+    def is_invariant(self, expr: ir.Expr) -> bool:
+        written = {statement.store.buffer for statement in self.statements}
+        reads = (load.buffer for load in ir.loads(expr))
+        return self._loop_vars.isdisjoint(ir.variables(expr)) and written.isdisjoint(reads)
+
+    def without_idle_loops(self, expr: ir.Expr) -> ir.Expr:
+        """With each index that names the loops, but does not move with them, spelled anew."""
+        if self._loop_vars.isdisjoint(ir.variables(expr)):
+            return expr
+        form = self.form(expr) if ir.dtypes.is_integer(expr.dtype) else None
+        if form is not None:
+            form = form.substitute({dim: ZERO for dim in self.counters if dim.high == 0})
+            if form.dims.isdisjoint(self.counters):
+                return ir.as_type(polyhedra.to_expr(form, self.names), expr.dtype)
+        return ir.with_operands(expr, tuple(map(self.without_idle_loops, ir.operands(expr))))
+
     def iterations(self, statement: Statement) -> Iterations:
         dims = tuple(loop.dim for loop in statement.loops)
         extents = tuple(dim.high + 1 for dim in dims)

@@ -25,7 +25,8 @@ _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 class Intrinsic:
     """An instruction, or a routine, that `Schedule.tensorize` can put in place of a loop nest.
 
-    meaning: a program, or its text, that computes the same. Its parameters are the operands.
+    meaning: a program, or its text, that computes the same. Its buffers are the operands.
+        A scalar parameter stands for any expression that the nest leaves unchanged.
     lanes: how many threads run it together: 1, 32 (a warp), 64 (a wavefront) or 128 (a warpgroup).
     targets: where it exists, by default anywhere: "cpu", "cuda", "rocm", "sm_80" (that one and
         later), "sm_90a" or "gfx942" (that one alone).
@@ -97,8 +98,8 @@ class Intrinsic:
 
     def __repr__(self) -> str:
         operands = ", ".join(
-            f"{buffer.name}: {buffer.dtype}{list(shape_of(buffer))}"
-            for buffer in self.meaning.buffers
+            f"{p.name}: {p.dtype}{list(shape_of(p)) if isinstance(p, ir.Buffer) else ''}"
+            for p in self.meaning.params
         )
         return f"<Intrinsic {self.name}({operands}), run by {_GROUPS[self.lanes]}>"
 
@@ -132,6 +133,10 @@ def nest_of(intrinsic: Intrinsic) -> Nest:
 def lane_share(intrinsic: Intrinsic) -> layouts.Share | None:
     """What each lane does, if the lanes can run the meaning apart."""
     return intrinsic._lane_share
+
+
+def scalars_of(intrinsic: Intrinsic) -> tuple[ir.Var, ...]:
+    return tuple(param for param in intrinsic.meaning.params if isinstance(param, ir.Var))
 
 
 def scopes_of(intrinsic: Intrinsic, operand: ir.Buffer) -> tuple[str, ...]:
@@ -168,12 +173,10 @@ def _check_options(intrinsic: Intrinsic) -> None:
 
 def _check_meaning(intrinsic: Intrinsic) -> None:
     meaning = intrinsic.meaning
-    for param in meaning.params:
-        if not isinstance(param, ir.Buffer):
-            raise ValueError(f"{param.name} is a scalar; make it a buffer of one cell")
+    for param in meaning.buffers:
         if min(shape_of(param), default=1) < 1:
             raise ValueError(f"the shape of {param.name} must be constant and not empty")
-    if len({buffer.name for buffer in meaning.buffers}) < len(meaning.buffers):
+    if len({param.name for param in meaning.params}) < len(meaning.params):
         raise ValueError("two parameters have the same name")
     for stmt in ir.walk(*meaning.body):
         if isinstance(stmt, ir.For) and stmt.kind not in ("serial", "unrolled"):
@@ -184,7 +187,21 @@ def _check_meaning(intrinsic: Intrinsic) -> None:
             raise ValueError("the meaning must not compute with its strides")
     if not nest_of(intrinsic).statements:
         raise ValueError("the meaning stores nothing")
+    _check_scalars(intrinsic)
     _check_accesses(nest_of(intrinsic), meaning.buffers)
+
+
+def _check_scalars(intrinsic: Intrinsic) -> None:
+    statements = nest_of(intrinsic).statements
+    values = ir.variables(*(e for s in statements for e in (s.store.value, *s.conditions)))
+    places = ir.variables(*(e for s in statements for e in (*s.accesses, *s.guards)))
+    for scalar in scalars_of(intrinsic):
+        if scalar in places:
+            raise ValueError(f"the scalar {scalar.name} must not choose cells or iterations")
+        if scalar not in values:
+            raise ValueError(f"the meaning never uses {scalar.name}")
+        if intrinsic.asynchronous or "rocm" in intrinsic.implementation:
+            raise ValueError(f"a wgmma or mfma instruction takes no scalar, such as {scalar.name}")
 
 
 def _check_accesses(nest: Nest, operands: tuple[ir.Buffer, ...]) -> None:

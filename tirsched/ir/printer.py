@@ -241,6 +241,7 @@ class _Printer:
                 self._line(f"{result}[0] = T.thread_reduce({how})")
             case IntrinsicCall():
                 arguments = [quoted(stmt.intrinsic), *map(self._tile, stmt.tiles)]
+                arguments += map(exprs.text, stmt.scalars)
                 self._line(f"T.intrinsic({', '.join(arguments)})")
             case Fence():
                 self._line(f"T.fence({quoted(stmt.kind)})")

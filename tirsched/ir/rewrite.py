@@ -160,9 +160,8 @@ def map_own_exprs(stmt: Stmt, function: ExprMap, on_value: ExprMap | None = None
         case ThreadReduce():
             return updated(stmt, claim=claim(stmt.claim))
         case IntrinsicCall():
-            return updated(
-                stmt, tiles=map_each(tile, stmt.tiles), claims=map_each(claim, stmt.claims)
-            )
+            tiles, scalars = map_each(tile, stmt.tiles), map_each(function, stmt.scalars)
+            return updated(stmt, tiles=tiles, scalars=scalars, claims=map_each(claim, stmt.claims))
         case BulkCopy():
             return updated(stmt, tiles=map_each(tile, stmt.tiles), number=function(stmt.number))
         case Handoff():

@@ -215,9 +215,9 @@ class Tile:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class IntrinsicCall:
-    """Runs the registered intrinsic, with one tile for each parameter of its meaning.
+    """Runs the registered intrinsic, with a tile or a scalar for each parameter of its meaning.
 
-    All the lanes of a collective intrinsic must reach it together, with the same tiles.
+    All the lanes of a collective intrinsic must reach it together, with the same arguments.
     """
 
     intrinsic: str
@@ -226,6 +226,7 @@ class IntrinsicCall:
     # One for each store of the meaning, over the meaning's own loop variables too.
     claims: tuple[Claim | None, ...] = ()
     inputs: tuple[int, ...] = ()  # the positions of tiles that it only reads
+    scalars: tuple[Expr, ...] = ()  # each evaluated once, first, as by a `Let`
 
 
 # An asynchronous operation is issued where it stands, and makes its accesses at any time until it

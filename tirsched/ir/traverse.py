@@ -99,7 +99,7 @@ def expressions(stmt: Stmt) -> tuple[Expr, ...]:
         case Launch():
             return tuple(axis.extent for axis in stmt.axes)
         case IntrinsicCall():
-            return tuple(index for tile in stmt.tiles for index in tile.origin)
+            return *(index for tile in stmt.tiles for index in tile.origin), *stmt.scalars
         case BulkCopy():
             return stmt.number, *(index for tile in stmt.tiles for index in tile.origin)
         case Handoff():

@@ -68,5 +68,5 @@ def _own_share(site: Site, call: ir.IntrinsicCall) -> ir.Body:
         for term, effect in terms:
             value = ir.index_op("+", value, ir.index_op("*", term, effect[n]) if effect[n] else 0)
         values[counted.var] = value
-    (store,) = ir.substitute(retargeted(call, (statement.store,)), values)
-    return edit.nest(loops, store)
+    *lets, store = ir.substitute(retargeted(call, (statement.store,)), values)
+    return *lets, *edit.nest(loops, store)

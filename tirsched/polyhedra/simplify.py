@@ -260,7 +260,8 @@ class Simplifier:
                 stmt = ir.map_own_exprs(stmt, self.index)
             case ir.IntrinsicCall():
                 tiles = (replace(t, origin=tuple(map(self.index, t.origin))) for t in stmt.tiles)
-                return replace(stmt, tiles=tuple(tiles))
+                scalars = tuple(map(self.data, stmt.scalars))
+                return replace(stmt, tiles=tuple(tiles), scalars=scalars)
         self.enter(stmt)
         return ir.map_children(stmt, self.body)
 

@@ -242,7 +242,8 @@ class Widths:
                 self.ranges.enter(stmt)
                 return ir.map_own_exprs(stmt, lambda extent: self._fitted(extent, "int64"))
             case ir.IntrinsicCall():
-                return ir.updated(stmt, tiles=ir.map_each(self._tile, stmt.tiles))
+                scalars = ir.map_each(self.expression, stmt.scalars)
+                return ir.updated(stmt, tiles=ir.map_each(self._tile, stmt.tiles), scalars=scalars)
         own = ir.expressions(stmt)  # not a claim
         return ir.map_own_exprs(
             stmt, lambda e: self.expression(e) if any(e is other for other in own) else e

@@ -89,8 +89,8 @@ class Shuffle(Meeting):
 
 @dataclass(eq=False)
 class Collective(Meeting):
-    """Each lane offers its tiles' origins. The first resumes with the moment at which to do the
-    whole group's work. The others resume with None.
+    """Each lane offers its origins and scalars. The first resumes with the moment at which to do
+    the whole group's work. The others resume with None.
     """
 
     asynchronous: bool
@@ -99,8 +99,8 @@ class Collective(Meeting):
         for other in arrivals:
             if other.offer != arrivals[0].offer:
                 raise faults.divergence(
-                    f"the lanes of {self.name} give it different tiles",
-                    [(a.visit, f"gives the origins {a.offer}") for a in (arrivals[0], other)],
+                    f"the lanes of {self.name} give it different tiles or scalars",
+                    [(a.visit, f"gives {a.offer}") for a in (arrivals[0], other)],
                 )
         moment = issue(threads, "mma") if self.asynchronous else together(threads)
         return [moment, *[None] * (len(threads) - 1)]

@@ -290,20 +290,23 @@ class Translator(TransferTranslator):
         self.write(stmt.result, ["0"], total)
 
     def _meaning(self, call: IntrinsicCall) -> tuple[list[Var], Body]:
-        """Variables for the tiles' origins, and what the call does in terms of them."""
+        """Variables for the origins and the scalars, and what the call does in terms of them."""
         if call not in self._meanings:
             tiles = tuple(
                 replace(tile, origin=tuple(Var("origin", index.dtype) for index in tile.origin))
                 for tile in call.tiles
             )
             origins: list[Any] = [var for tile in tiles for var in tile.origin]
-            self._meanings[call] = origins, expand(replace(call, tiles=tiles))
+            scalars = tuple(Var("scalar", scalar.dtype) for scalar in call.scalars)
+            meaning = expand(replace(call, tiles=tiles, scalars=scalars))
+            self._meanings[call] = [*origins, *scalars], meaning
         return self._meanings[call]
 
     def _intrinsic(self, call: IntrinsicCall) -> None:
         origins = [[self.index(index) for index in tile.origin] for tile in call.tiles]
         for tile, origin in zip(call.tiles, origins):
             self.check_offset(tile.buffer, origin, tile.offset)
+        scalars = [self.assign(self.converted(scalar).text) for scalar in call.scalars]
         intrinsic, thread = lookup(call.intrinsic), self.context.thread
         if intrinsic.lanes == 1 or not thread:
             in_flight = {}
@@ -311,7 +314,7 @@ class Translator(TransferTranslator):
                 moment = self.assign(self.call(agents.issue, f"[{thread}]", "'mma'"))
                 in_flight = self._operands_in_flight(call, moment)
             with self.within(in_intrinsic=True, in_flight=in_flight):
-                self._intrinsic_effect(call, origins)
+                self._intrinsic_effect(call, origins, scalars)
             return
         for buffer in (tile.buffer for tile in call.tiles):
             if self.storage[buffer].kind == "thread's scratch" and not buffer.is_fragment:
@@ -322,17 +325,21 @@ class Translator(TransferTranslator):
         if problem := registers.misfit(call):
             self.refuse(problem)
         meeting = threads.Collective(call.intrinsic, intrinsic.lanes, intrinsic.asynchronous)
-        moment = self.assign(self._meet(meeting, tuple_of(map(tuple_of, origins))))
+        # As text, one NaN equals another.
+        offer = tuple_of([*map(tuple_of, origins), *(self.call(str, x) for x in scalars)])
+        moment = self.assign(self._meet(meeting, offer))
         with self.source.suite(f"if {moment}"):
             in_flight = self._operands_in_flight(call, moment) if intrinsic.asynchronous else {}
             with self.within(in_intrinsic=True, collective_moment=moment, in_flight=in_flight):
-                self._intrinsic_effect(call, origins)
+                self._intrinsic_effect(call, origins, scalars)
 
     def _operands_in_flight(self, call: IntrinsicCall, moment: str) -> dict[Buffer, str]:
         outputs, accumulating = self.written((call,)), self.assign(f"{moment}.accumulating()")
         return {t.buffer: accumulating if t.buffer in outputs else moment for t in call.tiles}
 
-    def _intrinsic_effect(self, call: IntrinsicCall, origins: list[list[str]]) -> None:
+    def _intrinsic_effect(
+        self, call: IntrinsicCall, origins: list[list[str]], scalars: list[str]
+    ) -> None:
         # With a stand-in for each tile's buffer, an access tells which tile it belongs to.
         tiles = tuple(
             Tile(replace(tile.buffer), (Const(0),) * len(tile.origin), tile.dims)
@@ -340,7 +347,8 @@ class Translator(TransferTranslator):
         )
         places = {new.buffer: (old.buffer, o) for new, old, o in zip(tiles, call.tiles, origins)}
         variables, meaning = self._meaning(call)
-        self.values |= zip(variables, map(PythonValue, itertools.chain(*origins)))
+        indices = map(PythonValue, itertools.chain(*origins))
+        self.values |= zip(variables, (*indices, *(PythonValue(x, loaded=True) for x in scalars)))
         if not all(isinstance(stmt, For) for stmt in meaning):
             self._body(meaning)
             return

@@ -8,7 +8,7 @@ from tirsched import ir, polyhedra
 from tirsched.codegen.instructions.fragments import register_array
 from tirsched.hardware.expansion import cell
 from tirsched.hardware.layouts import LaneTable, cell_forms
-from tirsched.hardware.record import Intrinsic, lane_share, nest_of
+from tirsched.hardware.record import Intrinsic, lane_share, nest_of, scalars_of
 from tirsched.ir.fragments import register_of
 
 if TYPE_CHECKING:
@@ -46,4 +46,6 @@ def own_share(emitter: Emitter, intrinsic: Intrinsic, call: ir.IntrinsicCall) ->
         )
         return ir.Store(target.buffer, target.indices, value, call.location)
 
-    return tuple(map(store, range(share.iterations.elements)))
+    own = {scalar: ir.Var(scalar.name, scalar.dtype) for scalar in scalars_of(intrinsic)}
+    stores = ir.substitute(tuple(map(store, range(share.iterations.elements))), own)
+    return *map(ir.Let, own.values(), call.scalars), *stores

@@ -22,12 +22,23 @@ if TYPE_CHECKING:
 
 def call_function(emitter: Emitter, intrinsic: Intrinsic, call: ir.IntrinsicCall) -> Node:
     emitter.helper(intrinsic.implementation[emitter.target.kind])
-    arguments = [
-        argument
-        for operand, tile in zip(intrinsic.meaning.buffers, call.tiles, strict=True)
-        for argument in _arguments(emitter, operand, intrinsic.operands[operand.name], tile)
-    ]
+    tiles, scalars = iter(call.tiles), iter(call.scalars)
+    arguments: list[Node] = []
+    for param in intrinsic.meaning.params:
+        if isinstance(param, ir.Buffer):
+            arguments += _arguments(emitter, param, intrinsic.operands[param.name], next(tiles))
+        else:
+            arguments.append(_scalar(emitter, next(scalars)))
     return emitter.call(intrinsic.name, *arguments)
+
+
+def _scalar(emitter: Emitter, scalar: ir.Expr) -> Node:
+    """Only 32 and 64 bits are passed, which every language lays out alike."""
+    passed = scalar.dtype
+    if ir.dtypes.bits(passed) < 32:
+        passed = "float32" if ir.dtypes.is_float(passed) else "int32"
+    value = emitter.convert(emitter.evaluate(scalar), scalar.dtype)
+    return emitter.to_memory(emitter.convert(value, passed), passed)
 
 
 def _arguments(

@@ -17,11 +17,11 @@ from tirsched import ir, polyhedra
 from tirsched.errors import ScheduleError
 from tirsched.hardware import radix
 from tirsched.hardware.nests import Irregular, Iterations, Nest, Ranges, Statement
-from tirsched.hardware.record import Intrinsic, nest_of, scopes_of
+from tirsched.hardware.record import Intrinsic, nest_of, scalars_of, scopes_of
 from tirsched.ir import layout
 from tirsched.ir.printer import print_expr
 from tirsched.polyhedra import ZERO, Affine, Dim
-from tirsched.primitives.matching.pairing import Pairs, difference, pairings
+from tirsched.primitives.matching.pairing import Pairing, Pairs
 
 _MAX_PAIRINGS = 256
 # How far an attempt got. The one that got furthest is reported.
@@ -45,7 +45,7 @@ def match(intrinsic: Intrinsic, body: ir.Body, ranges: Ranges) -> ir.IntrinsicCa
 def _match(intrinsic: Intrinsic, wanted: Nest, found: Nest) -> ir.IntrinsicCall:
     _compare_stores(wanted.statements, found.statements)
     statements = list(zip(wanted.statements, found.statements))
-    choices = [_pair_values(*pair) for pair in statements]
+    choices = [_pair_values(Pairing(scalars_of(intrinsic)), *pair) for pair in statements]
     iterations = [(wanted.iterations(w), found.iterations(f)) for w, f in statements]
     failures = []
     for pairs in itertools.islice(itertools.product(*choices), _MAX_PAIRINGS):
@@ -73,7 +73,7 @@ def _compare_stores(wanted: list[Statement], found: list[Statement]) -> None:
     raise _Mismatch(_BUFFERS, f"they hold {len(found)} stores, the intrinsic {len(wanted)}")
 
 
-def _pair_values(wanted: Statement, found: Statement) -> list[Pairs]:
+def _pair_values(pairing: Pairing, wanted: Statement, found: Statement) -> list[Pairs]:
     _compare_types(wanted.store.buffer, found.store.buffer)
     if len(wanted.conditions) != len(found.conditions):
         ours, theirs = (ir.all_of(statement.conditions) for statement in (found, wanted))
@@ -82,11 +82,13 @@ def _pair_values(wanted: Statement, found: Statement) -> list[Pairs]:
             f"they store if {print_expr(ours)}, the intrinsic if {print_expr(theirs)}",
         )
     sides = [(s.target, s.store.value, *s.conditions) for s in (wanted, found)]
-    if choices := list(itertools.islice(pairings(*sides), _MAX_PAIRINGS)):
+    if choices := list(itertools.islice(pairing.choices(*sides), _MAX_PAIRINGS)):
         return choices
-    unpaired = next(p for p in zip(*sides) if next(pairings(p[:1], p[1:]), None) is None)
-    theirs, ours = difference(*unpaired)
-    typed = f" of type {ours.dtype}" if isinstance(ours, ir.Load) else ""
+    unpaired = next(p for p in zip(*sides) if not pairing.fits(*p))
+    theirs, ours = pairing.difference(*unpaired)
+    typed = (
+        f" of type {ours.dtype}" if isinstance(ours, ir.Load) or theirs in pairing.scalars else ""
+    )
     raise _Mismatch(
         _BUFFERS,
         f"they have {print_expr(ours)}{typed} where the intrinsic has {print_expr(theirs)}",
@@ -143,6 +145,7 @@ class _Attempt:
         self.operands_placed = len(options)
         if failures:
             raise min(failures, key=lambda failure: failure.stage)
+        scalars = tuple(map(self._scalar, scalars_of(self.intrinsic)))
         for choice in itertools.islice(itertools.product(*options), _MAX_PAIRINGS):
             placements = dict(zip(operands, choice))
             try:
@@ -154,8 +157,21 @@ class _Attempt:
                 location = self.found.statements[-1].store.location
                 operands, outputs = self.intrinsic.meaning.buffers, self.intrinsic.outputs
                 inputs = tuple(n for n, operand in enumerate(operands) if operand not in outputs)
-                return ir.IntrinsicCall(self.intrinsic.name, tiles, location, claims, inputs)
+                name = self.intrinsic.name
+                return ir.IntrinsicCall(name, tiles, location, claims, inputs, scalars)
         raise max(failures, key=lambda failure: failure.stage)
+
+    def _scalar(self, scalar: ir.Var) -> ir.Expr:
+        """The one expression that plays it, which the nest must leave unchanged."""
+        uses = (found for pairs in self.pairs for wanted, found in pairs if wanted is scalar)
+        value, *others = dict.fromkeys(map(self.found.without_idle_loops, uses))
+        text = f"where the intrinsic has the scalar {scalar.name}"
+        if others:
+            both = f"{print_expr(value)} and {print_expr(others[0])}"
+            raise _Mismatch(_BUFFERS, f"they have both {both} {text}")
+        if not self.found.is_invariant(value):
+            raise _Mismatch(_BUFFERS, f"they have {print_expr(value)}, which they change, {text}")
+        return value
 
     def operands_in_scope(self) -> int:
         return sum(
@@ -242,6 +258,8 @@ class _Attempt:
                 if dim is not None:
                     offset = sum(self.found.split(found.indices[dim]), ZERO) - origin[dim]
                     yield sum(self.wanted.split(index), ZERO), offset
+            return
+        if wanted in scalars_of(self.intrinsic):
             return
         value = self.found.form(found)
         if value is None or not value.dims <= self.found.counters:
