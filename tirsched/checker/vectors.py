@@ -84,6 +84,14 @@ def is_in_vectors(scope: Scope, access: ir.Load, lane: ir.Var, width: int) -> bo
 
 def _offset(buffer: ir.Buffer, indices: tuple[Affine, ...]) -> tuple[Affine, list[Affine]]:
     """What the constant strides give of a cell's offset, and the indices that have other ones."""
+    if buffer.fragment:
+        cell = [ir.Var("index") for _ in indices]
+        values = {var: poly.everywhere(index) for var, index in zip(cell, indices)}
+        try:
+            ((_, register),) = poly.to_cases(layout.offset(buffer, cell), values)
+        except NotAffine:
+            return poly.ZERO, list(indices)
+        return register, []
     strides = [ir.constant_value(stride) for stride in layout.strides(buffer)]
     offset = sum((i * s for i, s in zip(indices, strides) if s is not None), poly.ZERO)
     return offset, [i for i, s in zip(indices, strides) if s is None and i != poly.ZERO]

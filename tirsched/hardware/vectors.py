@@ -122,7 +122,7 @@ ROUND_PAIR = Form(
     "tirsched_round_{pair}",
     sizes=(4,),
     sources=("registers",),
-    targets=("registers",),
+    targets=("registers", "fragment"),
     since=80,
     text="""\
 __device__ __forceinline__ void tirsched_round_{pair}(void* to, const float* from) {{

@@ -8,8 +8,10 @@ shared memory. The input has lane loops, as `registers` describes.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from tirsched import ir
 from tirsched import polyhedra as poly
@@ -26,6 +28,7 @@ from tirsched.primitives import edit
 from tirsched.primitives.reductions import split_update
 
 _CELL = (ir.integer(0),)
+_LONG_CHAIN, _MOST_CHAINS = 16, 4
 
 
 def with_lane_reductions(
@@ -155,10 +158,19 @@ class _Reduction:
             dims = [self.across[var].dim for var in self._members(level)]
             grouping = regroup(grouping.reference, grouping.update, dims, self.runs)
             self.claims[level] = grouping.final
-        self.reference, self.own_claim = grouping.reference, grouping.partial
-        self.cell = tuple(ir.index_op("-", _var(x), int(x.dim.low)) for x in self.own_keys)
-        self.shape = tuple(ir.integer(_count(x)) for x in self.own_keys)
-        self.partial = self._buffer("partial", self.shape)
+        self.chains = self._chains()
+        if self.chains:
+            dims = [loop.dim for loop in self.chains]
+            grouping = regroup(grouping.reference, grouping.update, dims, self.runs)
+        self.reference, self.innermost = grouping.reference, grouping
+        self.cell = _cell(self.own_keys + self.chains)
+        self.partial = self._buffer("partial", _shape(self.own_keys + self.chains))
+
+    def _chains(self) -> list[Loop]:
+        """A loop whose iterations accumulate apart, since all that follows waits for an extreme."""
+        own = [loop for loop in self.terms if loop.var not in self.across]
+        is_long = self.op in ("min", "max") and math.prod(map(_count, own)) >= _LONG_CHAIN
+        return own[-1:] if is_long and 1 < _count(own[-1]) <= _MOST_CHAINS else []
 
     def _members(self, level: Run) -> list[ir.Var]:
         return [var for var in self.across if self.lanes[var].step in level.steps]
@@ -184,13 +196,12 @@ class _Reduction:
 
     def _for_each_key(self, *body: ir.Stmt) -> ir.Body:
         """Lanes are left out: their variables hold everywhere."""
-        loops = [
-            ir.For(_var(x), ir.integer(int(x.dim.low)), ir.integer(_count(x)), (), "unrolled")
-            for x in self.own_keys
-        ]
         terms = (x for x in self.terms if x.var not in self.across)
         firsts = {_var(x): ir.as_type(int(x.dim.low), _var(x).dtype) for x in terms}
-        return ir.fresh_copy(edit.nest(loops, *ir.substitute(body, firsts)))
+        return ir.fresh_copy(_unrolled(self.own_keys, *ir.substitute(body, firsts)))
+
+    def _for_each_chain(self, *body: ir.Stmt) -> ir.Body:
+        return ir.fresh_copy(_unrolled(self.chains, *body))
 
     def _once(self, *body: ir.Stmt) -> ir.Body:
         """For the cell itself: every lane has a copy of it, unless it is in memory."""
@@ -200,7 +211,7 @@ class _Reduction:
         return (ir.If(is_first_along(self.thread, self.steps), body),)
 
     def prologue(self) -> ir.Body:
-        start = self._for_each_key(self._start(self.partial, self.cell))
+        start = self._for_each_key(*self._for_each_chain(self._start(self.partial, self.cell)))
         inits = (stmt for path in self.inits for stmt in self._hoisted(path))
         return ir.Allocate(self.partial), *start, *inits
 
@@ -221,13 +232,22 @@ class _Reduction:
         return ir.fresh_copy(self._once(*body))
 
     def own_update(self) -> ir.Store:
-        return replace(self._added(self.partial, self.cell, self.operand), claim=self.own_claim)
+        return replace(
+            self._added(self.partial, self.cell, self.operand), claim=self.innermost.partial
+        )
 
     def epilogue(self) -> ir.Body:
         total = self._buffer("own")
         body: list[ir.Stmt] = [ir.Allocate(total)]
-        body += [self._start(total)] if self.is_guarded else []  # lanes with no term shuffle too
-        body.append(self._set(total, (), ir.Load(self.partial, self.cell or _CELL)))
+        own = ir.Load(self.partial, self.cell or _CELL)
+        if self.chains or self.is_guarded:  # a lane that fails the guard still shuffles
+            body.append(self._start(total))
+        if self.chains:
+            body += self._for_each_chain(
+                replace(self._added(total, (), own), claim=self.innermost.final)
+            )
+        else:
+            body.append(self._set(total, (), own))
         threads = tuple(axis.thread for axis in thread_axes(self.launch))
         done: list[ir.Stmt] = []
         for level in self.levels:
@@ -260,13 +280,13 @@ class _Reduction:
     ) -> tuple[ir.Allocate, ir.Stmt, ir.For]:
         """One lane publishes each total so far, and every lane folds those of its level."""
         alike = [step for step in self.steps if step < level.step]
-        slot: Callable[[ir.Expr], ir.Expr] = lambda thread: without_digits(thread, alike)  # noqa: E731
+        cell, slot = _cell(self.own_keys), partial(without_digits, steps=alike)
         slots = ir.index_op("//", thread_count(self.launch), 1 << len(alike))
-        scratch = self._buffer("warps", (*self.shape, slots), "shared")
-        store = self._set(scratch, (*self.cell, slot(self.thread)), ir.Load(total, _CELL))
+        scratch = self._buffer("warps", (*_shape(self.own_keys), slots), "shared")
+        store = self._set(scratch, (*cell, slot(self.thread)), ir.Load(total, _CELL))
         warp = ir.Var("warp")
         gap = ir.index_op("*", ir.index_op("-", warp, level.of(self.thread)), level.step)
-        theirs = ir.Load(scratch, (*self.cell, slot(ir.index_op("+", self.thread, gap))))
+        theirs = ir.Load(scratch, (*cell, slot(ir.index_op("+", self.thread, gap))))
         update = replace(self._added(result, (), theirs), claim=self._claim(level, warp))
         fold = replace(edit.serial(warp, level.radix, (update,)), kind="unrolled")
         return ir.Allocate(scratch), ir.If(is_first_along(self.thread, alike), (store,)), fold
@@ -283,3 +303,17 @@ def _count(loop: Loop) -> int:
 
 def _needs(body: ir.Body, var: ir.Var) -> bool:
     return var in edit.used_variables(*body)
+
+
+def _shape(loops: Sequence[Loop]) -> tuple[ir.Expr, ...]:
+    return tuple(ir.integer(_count(loop)) for loop in loops)
+
+
+def _cell(loops: Sequence[Loop]) -> tuple[ir.Expr, ...]:
+    return tuple(ir.index_op("-", _var(loop), int(loop.dim.low)) for loop in loops)
+
+
+def _unrolled(loops: Sequence[Loop], *body: ir.Stmt) -> ir.Body:
+    for loop, extent in reversed(list(zip(loops, _shape(loops)))):
+        body = (ir.For(_var(loop), ir.integer(int(loop.dim.low)), extent, body, "unrolled"),)
+    return body

@@ -61,7 +61,7 @@ class Wording:
         return f'block "{name}"' if (name := self._block(stmt)) else "a loop nest"
 
     def _block(self, stmt: ir.Stmt) -> str | None:
-        """Lowering has dropped the blocks, so this goes by what a statement writes, and its line."""
+        """Lowering has dropped the blocks, so this goes by buffers and source lines."""
         written = {buffer.name for buffer in ir.written_buffers(stmt)}
         intrinsic, location = getattr(stmt, "intrinsic", None), getattr(stmt, "location", None)
         blocks = [s for s in ir.walk(*self._scheduled.body) if isinstance(s, ir.Block)]

@@ -169,25 +169,14 @@ class _Kernel:
             if count % low or not isinstance(loop.extent, ir.Const):
                 tests.append(ir.index_op("<", value, loop.extent))
         body = ir.substitute(self._split(chain[-1].body, steps), values)
-        if neighbours and self._is_vector(chain[-1].body):
-            elements.remove(neighbours[-1])
-            elements.append(replace(neighbours[-1], kind="vectorized"))
+        if neighbours and (store := _lone_store(body)) and _gains_from_vectors(store):
+            for loop in lanes + elements:
+                self.known.enter(loop)
+            in_cell = ir.variables(*map(self.known.index, store.indices))
+            if all(loop.var in in_cell for loop in lanes + elements):
+                elements.remove(neighbours[-1])
+                elements.append(replace(neighbours[-1], kind="vectorized"))
         return edit.nest(lanes + elements, *_under(ir.all_of(tests), body))
-
-    def _is_vector(self, body: ir.Body) -> bool:
-        """Whether it is one store that gains from moving, or converting, neighbours together."""
-        *around, store = ir.walk(*body)
-        if not isinstance(store, ir.Store) or not all(isinstance(s, ir.If) for s in around):
-            return False
-        *reads, target = accesses = accesses_of(store)
-        if target in reads and not self._is_elementwise(store):
-            return False
-        in_memory = any(x.buffer.scope not in ("warp", "local") for x in accesses)
-        return in_memory or ir.dtypes.bits(store.buffer.dtype) == 16
-
-    def _is_elementwise(self, store: ir.Store) -> bool:
-        spread = self.inferred.loops.keys() & ir.variables(*ir.expressions(store))
-        return spread <= set(ir.variables(*store.indices))
 
     def _by_lane(self, body: ir.Body) -> ir.Body:
         def dropped(stmt: ir.Stmt) -> ir.Stmt | ir.Body:
@@ -197,13 +186,19 @@ class _Kernel:
         return ir.substitute(ir.map_stmts(body, dropped), digits)
 
     def _with_shares(self, body: ir.Body) -> ir.Body:
+        for stmt in ir.walk(*body):
+            self.known.enter(stmt)
+
+        def reindexed(bits: Bits, indices: tuple[ir.Expr, ...]) -> tuple[ir.Expr, ...]:
+            return tuple(map(self.known.index, _in_share(bits, indices)))
+
         cells = {}
         for buffer in self.scratch:
             bits = self.inferred.buffers[buffer]
             last = _in_share(bits, tuple(ir.index_op("-", n, 1) for n in buffer.shape), top=True)
             shape = tuple(ir.index_op("+", index, 1) for index in last)
             share = replace(buffer, shape=shape, strides=None, scope="local")
-            body = ir.replace_buffer(body, buffer, share, partial(_in_share, bits))
+            body = ir.replace_buffer(body, buffer, share, partial(reindexed, bits))
             if bits:
                 cells[share] = layout.constant_cells(share) or 0
         return unrolled_choices(body, cells)
@@ -218,3 +213,15 @@ def _in_share(bits: Bits, indices: tuple[ir.Expr, ...], top: bool = False) -> tu
 
 def _under(condition: ir.Expr, body: ir.Body) -> ir.Body:
     return body if condition == ir.TRUE else (ir.If(condition, body),)
+
+
+def _lone_store(body: ir.Body) -> ir.Store | None:
+    *around, last = ir.walk(*body)
+    is_alone = all(isinstance(stmt, ir.If) for stmt in around)
+    return last if is_alone and isinstance(last, ir.Store) else None
+
+
+def _gains_from_vectors(store: ir.Store) -> bool:
+    """Neighbours can move to or from memory together, and two can be rounded at once."""
+    in_memory = any(x.buffer.scope not in ("warp", "local") for x in accesses_of(store))
+    return in_memory or isinstance(store.value, ir.Cast) and ir.dtypes.bits(store.value.dtype) == 16

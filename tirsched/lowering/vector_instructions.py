@@ -118,6 +118,12 @@ class Selector:
     def _is_wide(self, access: ir.Load) -> bool:
         return vectors.space_of(access.buffer) in vectors.MEMORY and self._is_whole(access)
 
+    def _holds_pairs(self, target: ir.Load) -> bool:
+        """Whether neighbouring lanes fill one register of a fragment."""
+        return bool(target.buffer.fragment) and is_in_vectors(
+            self._scope, target, self._loop.var, 2
+        )
+
     def _is_stageable(self, load: ir.Load) -> bool:
         return load.dtype not in _NEVER_UNPACKED and self._is_wide(load)
 
@@ -206,6 +212,8 @@ class Selector:
             cell = staged[target]
             self._each_lane(replace(store, buffer=cell.buffer, indices=cell.indices))
             self._code.append(self._in_vectors(replace(store, value=cell, claim=None)))
+        elif not is_update and self._holds_pairs(target):
+            self._compute(store)
         elif is_update or not self._is_wide(target):
             self._each_lane(store)
         elif not self._move(store):
@@ -220,7 +228,7 @@ class Selector:
             self._each_lane(store)
             return
         cell = self._registers("unrounded", "float32")
-        self._each_lane(replace(store, buffer=cell.buffer, value=value.value))
+        self._each_lane(ir.Store(cell.buffer, cell.indices, value.value, store.location))
         self._code.append(self._in_vectors(replace(store, value=replace(value, value=cell)), 2))
 
     def _loaded_ahead(
