@@ -26,6 +26,7 @@ from tirsched.ir.stmt import (
     Producer,
     Stmt,
     Store,
+    Synchronising,
     ThreadReduce,
     Tile,
 )
@@ -239,6 +240,9 @@ def replace_buffer(
                 return updated(stmt, reads=declared(stmt.reads), writes=declared(stmt.writes))
             case IntrinsicCall() | BulkCopy():
                 return updated(stmt, tiles=map_each(tile, stmt.tiles))
+            case ThreadReduce():
+                result, partial = (new if b is old else b for b in (stmt.result, stmt.partial))
+                return updated(stmt, result=result, partial=partial)
         return stmt
 
     return map_stmts(body, visit)
@@ -276,6 +280,6 @@ def fresh_copy(body: Body) -> Body:
         if isinstance(stmt, Block):
             axes = tuple(replace(axis, var=renamed[axis.var]) for axis in stmt.axes)
             return replace(stmt, axes=axes, identity=object())
-        return stmt
+        return replace(stmt) if isinstance(stmt, Synchronising) else stmt
 
     return map_stmts(substitute(body, renamed), define)

@@ -24,6 +24,7 @@ from tirsched.lowering.barriers import with_barriers
 from tirsched.lowering.bounds_checks import with_bounds_checks
 from tirsched.lowering.clearing import cleared
 from tirsched.lowering.copies import with_asynchronous_copies
+from tirsched.lowering.delays import with_late_statements
 from tirsched.lowering.fragments import with_layouts
 from tirsched.lowering.lane_nests import with_warp_scratch
 from tirsched.lowering.meanings import with_meanings
@@ -139,6 +140,8 @@ def lower(program: ir.Program, target: Target | None, *, optimise: bool = True) 
         body = with_barriers(replace(program, body=body))
         return replace(program, body=hoisted(queues.with_mma_fences(body)))
 
+    if (body := with_late_statements(program.body)) is not program.body:
+        program = then(body)
     program = then(privatised(program, flatten.with_calls(program)))
     program = then(flatten.from_zero(program.body))
     if is_gpu:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tirsched import ir
 from tirsched.hardware.vectors import FETCH
+from tirsched.lowering.staging import Step, flattened
 from tirsched.primitives import edit
 
 _NARROWEST_COPY = min(FETCH.sizes)
@@ -45,15 +46,15 @@ def _is_wide(path: ir.Body, store: ir.Store) -> bool:
     return width >= _NARROWEST_COPY
 
 
-def insert_after_first_iteration(work: ir.Body, copies: ir.Body) -> ir.Body:
+def insert_after_first_iteration(work: Sequence[Step], copies: ir.Body) -> list[Step]:
     """Starts copies after the first unrolled step of the work, so that the barrier before it is
     followed at once by arithmetic.
     """
-    match work:
+    match flattened(work):
         case (ir.For(kind="unrolled", extent=ir.Const(value=steps)) as loop,) if steps > 1:
             first = ir.If(ir.index_op("==", loop.var, loop.start), copies)
-            return (replace(loop, body=(*loop.body, first)),)
-    return *copies, *work
+            return [Step((replace(loop, body=(*loop.body, first)),))]
+    return [*(Step((stmt,)) for stmt in copies), *work]
 
 
 def in_two_steps(fetches: Sequence[ir.Stmt]) -> tuple[ir.Body, ir.Body, ir.Body]:

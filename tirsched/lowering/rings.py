@@ -1,77 +1,93 @@
-"""A body whose TMA loads go through a ring, from one producer to the threads that use them."""
+"""TMA loads go through rings, from one producer to the threads that use them.
+
+A buffer's slot is received just before its first use, and released just after its last. Buffers
+share a ring if they share both.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tirsched import ir
 from tirsched.lowering.copies import is_bulk_load
-from tirsched.lowering.staging import (
-    Loops,
-    Staged,
-    allocated_among,
-    defer_mma_wait,
-    iteration_number,
-    prologue,
-    when,
-)
-from tirsched.primitives.overlap import Pipeline
+from tirsched.lowering.staging import Step, prologue, when
+from tirsched.primitives import edit
 
 
-class RingLoop:
-    """`holder` allocates what the loads fill, and `lower` deals with the rest of the work."""
+class Rings:
+    """The rings of one body. Each run of the body takes item `number` of each."""
 
     def __init__(
-        self,
-        lower: Callable[[ir.Body, Loops], ir.Body],
-        body: Sequence[ir.Stmt],
-        loops: Loops,
-        plan: Pipeline,
-        holder: ir.Body,
+        self, steps: Sequence[Step], slots: int, number: ir.Expr, threads: Sequence[ir.LaunchAxis]
     ) -> None:
-        self.lower, self.loops, self.plan = lower, loops, plan
-        self.copies = [
-            stmt for stmt in body if isinstance(stmt, ir.BulkCopy) and is_bulk_load(stmt)
-        ]
-        self.rest = [stmt for stmt in body if stmt not in self.copies]
-        filled = [copy.tiles[1].buffer for copy in self.copies]
-        self.staged = Staged.of(allocated_among(holder, filled), plan.stages)
-        self.ring, self.count = ir.Ring(filled[0].name, plan.stages), iteration_number(loops)
+        self._steps, self._number, self._threads = steps, number, threads
+        sharing: dict[tuple[Step, Step], list[Step]] = {}
+        loads = [step for step in steps if is_bulk_load(step.body[0])]
+        for load in loads:
+            (buffer,) = ir.written_buffers(*load.body)
+            uses = [
+                step
+                for step in steps[steps.index(load) :]
+                if step not in loads and buffer in ir.touched_buffers(*step.body)
+            ]
+            uses = sorted(uses, key=lambda step: step.is_late) or [load]
+            sharing.setdefault((uses[0], uses[-1]), []).append(load)
+        self._loads: dict[ir.Ring, list[Step]] = {}
+        self._uses: dict[ir.Ring, tuple[Step, Step]] = {}
+        self.buffers: dict[ir.Ring, list[ir.Buffer]] = {}
+        for span, group in sharing.items():
+            filled = ir.written_buffers(*(load.body[0] for load in group))
+            ring = ir.Ring(filled[0].name, slots)
+            self._loads[ring], self._uses[ring], self.buffers[ring] = group, span, filled
 
-    def produce(self) -> ir.Producer:
-        copies = (replace(copy, ring=self.ring, number=self.count) for copy in self.copies)
-        acquire, publish = (ir.Handoff(self.ring, a, self.count) for a in ("acquire", "publish"))
-        return ir.Producer((acquire, *self.staged.at(self.count, copies), publish))
+    def in_place(self) -> list[Step]:
+        """Each item is produced where its first load stood."""
+        places = {loads[0]: self._producer(ring) for ring, loads in self._loads.items()}
+        return self._consuming(places)
 
-    def _work(self) -> ir.Body:
-        return self.lower(self.staged.at(self.count, self.rest), self.loops)
+    def ahead(self, loop: ir.For, count: int) -> tuple[ir.Body, list[Step]]:
+        """Each is produced `count` iterations early. Returns a prologue, and the loop's steps."""
+        producers = [self._producer(ring) for ring in self._loads]
 
-    def consume(self) -> ir.Body:
-        receive, release = (ir.Handoff(self.ring, a, self.count) for a in ("receive", "release"))
-        return receive, *self._work(), release
+        def fetch(step: ir.Expr, body: ir.Body) -> ir.Body:
+            early = ir.substitute(body, {loop.var: ir.index_op("+", loop.start, step)})
+            return (when(ir.index_op("<", step, loop.extent), ir.fresh_copy(early)),)
 
-    def pipeline(self) -> ir.Body:
-        loop, plan = self.loops[-1], self.plan
-        ahead = 0 if plan.is_specialized else plan.ahead  # a producer warp runs ahead by itself
-        stop = ir.index_op("+", loop.start, loop.extent)
+        later = ir.index_op("+", ir.index_op("-", loop.var, loop.start), count)
+        steps = [Step(fetch(later, step.body), step.is_late) for step in producers]
+        every = tuple(stmt for step in producers for stmt in step.body)
+        return prologue(loop, count, lambda step: fetch(step, every)), steps + self._consuming({})
 
-        def fetch(step: ir.Expr) -> ir.Body:
-            guarded = when(ir.index_op("<", loop.var, stop), (self.produce(),))
-            return ir.substitute((guarded,), {loop.var: ir.index_op("+", loop.start, step)})
+    def _consuming(self, producers: dict[Step, Step]) -> list[Step]:
+        result: list[Step] = []
+        for step in self._steps:
+            first = (ring for ring, uses in self._uses.items() if uses[0] is step)
+            last = (ring for ring, uses in self._uses.items() if uses[-1] is step)
+            receives = [
+                Step((ir.Handoff(r, "receive", self._number),), step.is_late) for r in first
+            ]
+            releases = [Step((ir.Handoff(r, "release", self._number),), step.is_late) for r in last]
+            if is_bulk_load(step.body[0]):
+                result += [producers[step]] if step in producers else []
+                result += *receives, *releases
+            else:
+                result += *receives, step, *releases
+        return result
 
-        early = fetch(ir.index_op("+", ir.index_op("-", loop.var, loop.start), ahead))
-        receive, *work, release = self.consume()
-        late, drain = defer_mma_wait(tuple(work))
-        if drain and max(ahead, 1) + 1 < plan.stages:
-            previous = ir.Handoff(self.ring, "release", ir.index_op("-", self.count, 1))
-            last = ir.substitute((release,), {loop.var: ir.index_op("-", stop, 1)})
-            work, release = (
-                list(late),
-                when(ir.index_op("<", loop.start, loop.var), (previous,)),
-            )
-            drain = *drain, when(ir.index_op("<", loop.start, stop), last)
-        else:
-            drain = ()
-        body = *early, receive, *work, release
-        return *prologue(loop, ahead, fetch), replace(loop, body=body), *drain
+    def _producer(self, ring: ir.Ring) -> Step:
+        loads = self._loads[ring]
+        copies = edit.only(ir.BulkCopy, (load.body[0] for load in loads))
+        copies = [replace(copy, ring=ring, number=self._number) for copy in copies]
+        acquire, publish = (ir.Handoff(ring, a, self._number) for a in ("acquire", "publish"))
+        producer = ir.Producer((acquire, *map(self._for_all_threads, copies), publish))
+        return Step((producer,), all(load.is_late for load in loads))
+
+    def _for_all_threads(self, copy: ir.Stmt) -> ir.Stmt:
+        """The producer has no thread index, so it makes the copy of each thread that has one."""
+        used = ir.variables(*ir.expressions(copy))
+        for axis in (axis for axis in reversed(self._threads) if axis.var in used):
+            var = ir.Var("part", axis.var.dtype)
+            loop = edit.serial(var, axis.extent, ir.substitute((copy,), {axis.var: var}))
+            copy = replace(loop, kind="unrolled")
+        return copy

@@ -6,20 +6,22 @@ some iterations ahead, into buffers that have a stage for each iteration under w
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import groupby
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
-from tirsched.lowering import guards, prefetch
+from tirsched.lowering import delays, guards, prefetch, waits
 from tirsched.lowering.copies import is_bulk_load
-from tirsched.lowering.rings import RingLoop
+from tirsched.lowering.rings import Rings
 from tirsched.lowering.staging import (
     Loops,
+    Slots,
     Staged,
+    Step,
     allocated_among,
-    defer_mma_wait,
+    flattened,
     iteration_number,
     prologue,
     queue_of,
@@ -27,14 +29,15 @@ from tirsched.lowering.staging import (
 )
 from tirsched.primitives.overlap import Pipeline, pipeline_of
 
-_UNPIPELINED = Pipeline(stages=1, ahead=0, pending=0, is_specialized=False)
+Late = Collection[ir.Stmt]  # the statements of a loop's body that run an iteration late
 
 
 def pipelined(body: ir.Body) -> ir.Body:
     def visit(stmt: ir.Stmt) -> ir.Stmt:
         if not isinstance(stmt, ir.Launch):
             return ir.map_children(stmt, lambda inner: tuple(map(visit, inner)))
-        kernel = _Stager()
+        threads = [axis for axis in stmt.axes if axis.thread in ir.THREAD_AXES]
+        kernel = _Stager(threads, any(map(_is_specialized, ir.walk(stmt))))
         inner = kernel.body(stmt.body, ())
         if any(queue_of(node) == "store" for node in ir.walk(stmt)):
             inner = *inner, ir.Wait("store", 0, writes=True)
@@ -44,111 +47,144 @@ def pipelined(body: ir.Body) -> ir.Body:
         return guards.with_uniform_syncs(launch)
 
     is_gpu = any(isinstance(stmt, ir.Launch) for stmt in ir.walk(*body))
-    return tuple(map(visit, body)) if is_gpu else _Stager().body(body, ())
+    return tuple(map(visit, body)) if is_gpu else _Stager((), False).body(body, ())
+
+
+def _is_specialized(stmt: ir.Stmt) -> bool:
+    if not isinstance(stmt, ir.For) or not (plan := pipeline_of(stmt)):
+        return False
+    return plan.is_specialized and any(map(is_bulk_load, delays.unwrapped(stmt.body)[0]))
 
 
 class _Stager:
-    def __init__(self) -> None:
+    def __init__(self, threads: Sequence[ir.LaunchAxis], is_specialized: bool) -> None:
+        self.threads, self.is_specialized = threads, is_specialized
         self.allocations: list[ir.Stmt] = []  # of what the copy engine uses throughout
-        self.is_specialized = False
 
-    def body(self, body: ir.Body, loops: Loops, stores_pending: int = 0) -> ir.Body:
-        if any(map(is_bulk_load, body)):
-            first = next(n for n, stmt in enumerate(body) if is_bulk_load(stmt))
-            ring = self._ring(body[first:], loops, _UNPIPELINED, body)
-            own = ring.staged.at(ir.integer(0), body[:first])
-            return *self.body(own, loops), ring.produce(), *ring.consume()
-        result: list[ir.Stmt] = []
-        sent = ir.touched_buffers(*(stmt for stmt in body if queue_of(stmt) == "store"))
-        kept = [stmt for stmt in body if isinstance(stmt, ir.Allocate) and stmt.buffer in sent]
-        self.allocations += kept
-        body = tuple(stmt for stmt in body if stmt not in kept)
-        for queue, run in groupby(body, key=queue_of):
-            if not queue:
-                result += [new for stmt in run for new in self._statement(stmt, loops)]
-            elif queue == "store":  # it is waited for only when its source is next filled
-                stores = list(run)
-                sources = {b for b in ir.touched_buffers(*stores) if b.is_shared}
-                fills = (
-                    n
-                    for n, stmt in enumerate(result)
-                    if sources.intersection(ir.written_buffers(stmt))
-                )
-                result += [*stores, ir.Commit(queue)]
-                at = next(fills, None)
-                result.insert(len(result) if at is None else at, ir.Wait(queue, stores_pending))
-            else:
-                result += [*run, ir.Commit(queue), ir.Wait(queue, 0)]
-        return tuple(result)
+    def body(self, body: ir.Body, loops: Loops) -> ir.Body:
+        steps, slots = self._unpipelined(body, (), loops)
+        return waits.drained(flattened(steps), slots)
 
     def _statement(self, stmt: ir.Stmt, loops: Loops) -> ir.Body:
         if not isinstance(stmt, ir.For):
             return (ir.map_children(stmt, lambda inner: self.body(inner, loops)),)
-        loops, plan = (*loops, stmt), pipeline_of(stmt)
-        if plan and any(map(is_bulk_load, stmt.body)):
-            return self._ring(stmt.body, loops, plan, stmt.body).pipeline()
-        if plan and any(queue_of(inner) == "store" for inner in stmt.body):
-            return self._storing(loops, plan)
-        if plan and (fetches := _fetches(stmt)):
-            return self._fetching(loops, plan, fetches)
+        body, late = delays.unwrapped(stmt.body)
+        loop, plan = replace(stmt, body=body), pipeline_of(stmt)
+        loops, fetches = (*loops, loop), _fetches(loop) if plan or late else []
+        late = delays.with_their_fetches(body, late, fetches)
+        if plan and any(map(is_bulk_load, body)):
+            return self._loading(loops, plan, late)
+        if plan and any(queue_of(inner) == "store" for inner in body):
+            return self._storing(loops, plan, late)
+        if plan and fetches:
+            return self._fetching(loops, plan, fetches, late)
         if plan and not plan.is_optional:
             raise ScheduleError(
                 f"loop {stmt.var.name} is pipelined, but nothing in it fills a buffer for that "
                 "iteration alone; use cache_read and compute_at"
             )
-        return (replace(stmt, body=self.body(stmt.body, loops)),)
+        return _looped(loop, *self._unpipelined(body, late, loops))
 
-    def _ring(self, body: ir.Body, loops: Loops, plan: Pipeline, holder: ir.Body) -> RingLoop:
-        ring = RingLoop(self.body, body, loops, plan, holder)
-        self.allocations += ring.staged.allocations
-        self.is_specialized |= plan.is_specialized
-        return ring
+    def _steps(
+        self, body: ir.Body, late: Late, loops: Loops, slots: Slots, stores_pending: int = 0
+    ) -> list[Step]:
+        """Lowers what is nested, commits everything, and waits for all but products and loads."""
+        result: list[Step] = []
+        sent = ir.touched_buffers(*(stmt for stmt in body if queue_of(stmt) == "store"))
+        kept = [stmt for stmt in body if isinstance(stmt, ir.Allocate) and stmt.buffer in sent]
+        self.allocations += kept
+        body = tuple(stmt for stmt in body if stmt not in kept)
+        for (queue, is_late), run in groupby(body, key=lambda s: (queue_of(s), s in late)):
+            if not queue:
+                result += [Step((new,), is_late) for s in run for new in self._statement(s, loops)]
+            elif queue == "mma":
+                result += [Step((stmt,), is_late) for stmt in run]
+            elif queue == "store":  # it is waited for only when its source is next filled
+                stores = tuple(run)
+                sources = {b for b in ir.touched_buffers(*stores) if b.is_shared}
+                fills = [s for s in result if sources.intersection(ir.written_buffers(*s.body))]
+                result.append(Step((*stores, ir.Commit(queue)), is_late))
+                wait = Step((ir.Wait(queue, stores_pending),), (fills or result[-1:])[0].is_late)
+                result.insert(result.index(fills[0]) if fills else len(result), wait)
+            else:
+                result.append(Step((*run, ir.Commit(queue), ir.Wait(queue, 0)), is_late))
+        return waits.committed(result, slots)
 
-    def _storing(self, loops: Loops, plan: Pipeline) -> ir.Body:
+    def _unpipelined(self, body: ir.Body, late: Late, loops: Loops) -> tuple[list[Step], Slots]:
+        if not any(map(is_bulk_load, body)):
+            return self._steps(body, late, loops, Slots()), Slots()
+        rings, slots = self._rings(body, late, loops, 1)
+        return rings.in_place(), slots
+
+    def _rings(self, body: ir.Body, late: Late, loops: Loops, stages: int) -> tuple[Rings, Slots]:
+        number = iteration_number(loops)
+        staged = Staged.of(allocated_among(body, _loaded(body)), stages)
+        self.allocations += staged.allocations
+        body, late = _in_stage(staged, number, body, late)
+        slots = Slots(_loaded(body))
+        rings = Rings(self._steps(body, late, loops, slots), stages, number, self.threads)
+        return rings, replace(slots, rings=rings.buffers)
+
+    def _loading(self, loops: Loops, plan: Pipeline, late: Late) -> ir.Body:
+        loop = loops[-1]
+        ahead = 0 if self.is_specialized else plan.ahead  # a producer warp runs ahead by itself
+        rings, slots = self._rings(loop.body, late, loops, plan.stages)
+        filling, steps = rings.ahead(loop, ahead)
+        slots = replace(slots, has_spare=max(ahead, 1) + 1 < plan.stages)
+        return *filling, *_looped(loop, steps, slots)
+
+    def _storing(self, loops: Loops, plan: Pipeline, late: Late) -> ir.Body:
         loop = loops[-1]
         stores = (stmt for stmt in loop.body if queue_of(stmt) == "store")
         staged = Staged.of(allocated_among(loop.body, ir.touched_buffers(*stores)), plan.stages)
         self.allocations += staged.allocations
-        return (
-            replace(
-                loop,
-                body=self.body(staged.at(iteration_number(loops), loop.body), loops, plan.ahead),
-            ),
-        )
+        body, late = _in_stage(staged, iteration_number(loops), loop.body, late)
+        return _looped(loop, self._steps(body, late, loops, Slots(), plan.ahead), Slots())
 
-    def _fetching(self, loops: Loops, plan: Pipeline, fetches: list[ir.Stmt]) -> ir.Body:
+    def _fetching(
+        self, loops: Loops, plan: Pipeline, fetches: list[ir.Stmt], late: Late
+    ) -> ir.Body:
         loop = loops[-1]
-        rest = [stmt for stmt in loop.body if stmt not in fetches]
+        rest = tuple(stmt for stmt in loop.body if stmt not in fetches)
         staged = Staged.of(allocated_among(loop.body, ir.written_buffers(*fetches)), plan.stages)
+        lagging = set(ir.written_buffers(*(stmt for stmt in fetches if stmt in late)))
         fetches = [prefetch.as_hardware_allows(stmt) for stmt in fetches]
         is_async = any(queue_of(stmt) == "copy" for stmt in fetches)
         commit = (ir.Commit("copy"),) if is_async else ()
         wait = (ir.Wait("copy", plan.pending),) if is_async else ()
+        background = [stmt for stmt in fetches if queue_of(stmt)]
+        registers, loads, stores = prefetch.in_two_steps([s for s in fetches if not queue_of(s)])
+        lagging.update(ir.read_buffers(*(s for s in stores if lagging & {*ir.written_buffers(s)})))
+        if late and not plan.ahead:
+            raise ScheduleError(f"loop {loop.var.name} has a delayed block, so must fetch ahead")
 
         def fetch(step: ir.Expr, part: Sequence[ir.Stmt]) -> ir.Body:
-            values = {loop.var: ir.index_op("+", loop.start, step)}
-            copy = staged.at(step, ir.substitute(ir.fresh_copy(tuple(part)), values))
-            return (when(ir.index_op("<", step, loop.extent), copy),)
+            result: list[ir.Stmt] = []
+            for lags, run in groupby(part, lambda s: not lagging.isdisjoint(ir.written_buffers(s))):
+                own = ir.index_op("-", step, 1) if lags else step
+                values = {loop.var: ir.index_op("+", loop.start, own)}
+                copy = staged.at(own, ir.substitute(ir.fresh_copy(tuple(run)), values))
+                exists = when(ir.index_op("<", own, loop.extent), copy)
+                result.append(when(ir.index_op("<", 0, step), (exists,)) if lags else exists)
+            return tuple(result)
 
         step = ir.index_op("-", loop.var, loop.start)
         later = ir.index_op("+", step, plan.ahead)
-        background = [stmt for stmt in fetches if queue_of(stmt)]
-        registers, loads, stores = prefetch.in_two_steps([s for s in fetches if not queue_of(s)])
         filling = prologue(loop, plan.ahead, lambda early: fetch(early, fetches) + commit)
-        if plan.ahead and (inner := _rotatable(rest, staged)):
+        if plan.ahead and not late and (inner := _rotatable(rest, staged)):
             start = *fetch(later, loads), *fetch(later, background), *commit
             first, rotated = self._rotated(loops, inner, staged, start, fetch(later, stores), wait)
             return *staged.allocations, *filling, *first, replace(loop, body=(*registers, rotated))
-        work = self.body(staged.at(step, rest), loops)
-        drain: ir.Body = ()
-        if not plan.ahead:
-            body = *fetch(step, fetches), *commit, *wait, *work
-            return *staged.allocations, replace(loop, body=body)
-        if plan.ahead + 1 < plan.stages:
-            work, drain = defer_mma_wait(work)
-        work = prefetch.insert_after_first_iteration(work, (*fetch(later, background), *commit))
-        body = *wait, *registers, *fetch(later, loads), *work, *fetch(later, stores)
-        return *staged.allocations, *filling, replace(loop, body=body), *drain
+        slots = Slots(list(staged.wider.values()), has_spare=plan.ahead + 1 < plan.stages)
+        work = self._steps(*_in_stage(staged, step, rest, late), loops, slots)
+        if plan.ahead:
+            work = prefetch.insert_after_first_iteration(work, (*fetch(later, background), *commit))
+            before, after = (*wait, *registers, *fetch(later, loads)), fetch(later, stores)
+        else:
+            before, after = (*fetch(step, fetches), *commit, *wait), ()
+        steps = [*(Step((s,)) for s in before), *work, *(Step((s,)) for s in after)]
+        closing = (ir.Wait("copy", 0),) if lagging & {*ir.written_buffers(*background)} else ()
+        return *staged.allocations, *filling, *_looped(loop, steps, slots, closing)
 
     def _rotated(
         self,
@@ -184,6 +220,21 @@ class _Stager:
         )
         first = *staged.allocations, *map(replace, wait), fetch(zero, zero)
         return first, replace(inner, body=body, kind="unrolled")
+
+
+def _looped(loop: ir.For, steps: Sequence[Step], slots: Slots, closing: ir.Body = ()) -> ir.Body:
+    if any(step.is_late for step in steps):
+        return delays.skewed(loop, steps, slots, closing)
+    return waits.overlapped(replace(loop, body=flattened(steps)), slots)
+
+
+def _loaded(body: ir.Body) -> list[ir.Buffer]:
+    return ir.written_buffers(*filter(is_bulk_load, body))
+
+
+def _in_stage(staged: Staged, count: ir.Expr, body: ir.Body, late: Late) -> tuple[ir.Body, Late]:
+    parts = [(new, stmt in late) for stmt in body for new in staged.at(count, (stmt,))]
+    return tuple(new for new, _ in parts), {new for new, is_late in parts if is_late}
 
 
 def _rotatable(work: Sequence[ir.Stmt], staged: Staged) -> ir.For | None:

@@ -1,9 +1,9 @@
-"""What every kind of pipeline is built from: staged buffers, queues and a prologue."""
+"""What every kind of pipeline is built from: staged buffers, queues, steps and a prologue."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from tirsched import ir
 from tirsched.hardware.registry import lookup
@@ -68,12 +68,36 @@ def queue_of(stmt: ir.Stmt) -> ir.Queue | None:
     return queues.pop() if len(queues) == 1 else None
 
 
-def defer_mma_wait(work: ir.Body) -> tuple[ir.Body, ir.Body]:
-    """With a stage to spare, a multiplication may run on into the next iteration."""
-    match work:
-        case (_, ir.Commit(queue="mma"), ir.Wait() as wait):
-            return (*work[:2], replace(wait, pending=1)), (wait,)
-    return work, ()
+@dataclass(frozen=True, eq=False)
+class Step:
+    """Statements of a body that stay together: one, or a run of products with its commit."""
+
+    body: ir.Body
+    is_late: bool = False  # whether `delay` puts it off until the next iteration
+
+    @property
+    def is_product(self) -> bool:
+        return queue_of(self.body[0]) == "mma"
+
+
+def flattened(steps: Iterable[Step]) -> ir.Body:
+    return tuple(stmt for step in steps for stmt in step.body)
+
+
+@dataclass(frozen=True)
+class Slots:
+    """The buffers that a body's fetches fill. Stages, not dependences, keep their uses apart."""
+
+    buffers: Collection[ir.Buffer] = ()
+    rings: Mapping[ir.Ring, Collection[ir.Buffer]] = field(default_factory=dict)
+    has_spare: bool = False  # whether a slot may still be read during the next iteration
+
+    def are_read_by(self, body: ir.Body) -> bool:
+        return any(buffer in self.buffers for buffer in ir.read_buffers(*body))
+
+    def written(self, *body: ir.Stmt) -> set[ir.Buffer]:
+        """What the statements write, but for what they fetch."""
+        return set(ir.written_buffers(*body)).difference(self.buffers)
 
 
 def when(condition: ir.Expr, body: Iterable[ir.Stmt]) -> ir.Stmt:

@@ -15,11 +15,13 @@ MOST_STAGES = 16
 ENGINES = ("cp.async", "tma")
 _STAGES, _AHEAD, _PENDING = "pipeline_stages", "pipeline_ahead", "pipeline_pending"
 _SPECIALIZED, _ENGINE = "pipeline_specialized", "async_copy"
+_DELAYS, _DELAYED = "pipeline_delays", "pipeline_delayed"
 _TVM_STAGES = "software_pipeline_stage"
 _TVM_PREFETCHED = ("double_buffer_scope", "tirx.manifest_shared_memory_local_stage")
 _TVM_DETAILS = ("software_pipeline_order", "software_pipeline_async_stages")
-LOOP_KEYS = (_STAGES, _AHEAD, _PENDING, _SPECIALIZED, _TVM_STAGES, *_TVM_DETAILS)
-BLOCK_KEYS = (_ENGINE, *_TVM_PREFETCHED, "tir.manifest_shared_memory_local_stage")
+LOOP_KEYS = (_STAGES, _AHEAD, _PENDING, _SPECIALIZED, _DELAYS, _TVM_STAGES, *_TVM_DETAILS)
+_COPY_KEYS = (_ENGINE, *_TVM_PREFETCHED, "tir.manifest_shared_memory_local_stage")
+BLOCK_KEYS = (*_COPY_KEYS, _DELAYED)
 
 
 class Pipeline(NamedTuple):
@@ -54,10 +56,19 @@ def pipeline_of(loop: ir.For) -> Pipeline | None:
 
 def engine_of(block: ir.Block) -> str | None:
     marks = dict(block.annotations)
-    engine = marks.get(_ENGINE, "cp.async" if marks.keys() & set(BLOCK_KEYS) else None)
+    engine = marks.get(_ENGINE, "cp.async" if marks.keys() & set(_COPY_KEYS) else None)
     if engine is not None and engine not in ENGINES:
         raise ScheduleError(f'an asynchronous copy uses "cp.async" or "tma", not {engine!r}')
     return engine if isinstance(engine, str) else None
+
+
+def is_delayed(block: ir.Block) -> bool:
+    """If so, it is by an iteration of the nearest loop around it that `has_delays`."""
+    return bool(dict(block.annotations).get(_DELAYED))
+
+
+def has_delays(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.For) and bool(dict(stmt.annotations).get(_DELAYS))
 
 
 def copied(store: ir.Store) -> ir.Load | None:
@@ -94,6 +105,28 @@ def specialize(program: ir.Program, loop: ir.For) -> Proposals:
             'call async_copy(block, "tma") first'
         )
     yield Proposal(edit.replaced(program, loop, _marked(loop, **{_SPECIALIZED: True})))
+
+
+def delay(program: ir.Program, block: ir.Block, loop: ir.For) -> Proposals:
+    path, name = edit.path_to(program, block), loop.var.name
+    if loop not in path:
+        raise ScheduleError(f'block "{block.name}" is not inside loop {name}')
+    if loop.kind not in ("serial", "unrolled"):
+        raise ScheduleError(f"loop {name} is {loop.kind}, so its iterations have no order")
+    between = path[path.index(loop) + 1 :]
+    if is_delayed(block):
+        raise ScheduleError(f'block "{block.name}" is delayed already')
+    for inner in (stmt for stmt in edit.only(ir.For, between) if has_delays(stmt)):
+        raise ScheduleError(
+            f'block "{block.name}" is inside loop {inner.var.name}, which has delays of its own'
+        )
+    if all(stmt is between[0] or isinstance(stmt, ir.Allocate) for stmt in loop.body):
+        raise ScheduleError(
+            f'loop {name} holds only the nest of block "{block.name}", so nothing could overtake it'
+        )
+    body = ir.replace_stmt(loop.body, block, _marked(block, **{_DELAYED: True}))
+    marked = _marked(replace(loop, body=body), **{_DELAYS: True})
+    yield Proposal(edit.replaced(program, loop, marked))
 
 
 def async_copy(program: ir.Program, block: ir.Block, using: str) -> Proposals:

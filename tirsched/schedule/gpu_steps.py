@@ -6,7 +6,7 @@ from functools import partial
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
-from tirsched.primitives import grids, overlap
+from tirsched.primitives import edit, grids, overlap
 from tirsched.primitives.edit import Proposals
 from tirsched.schedule.arguments import WhichBuffer, buffer_of, integer, name_or_position, string
 from tirsched.schedule.base import ScheduleBase
@@ -36,6 +36,18 @@ class GpuSteps(ScheduleBase):
 
         options = {"ahead": (ahead, None), "pending": (pending, None)}
         self._rewrite(step("pipeline", loop, stages, **options), rewrite)
+
+    def delay(self, block: Block, loop: LoopHandle) -> None:
+        """Runs a block an iteration of `loop` late, so that it overlaps the next one's work.
+
+        The block goes with the rest of its nest in the loop's body, and with the fetches that only
+        it reads. It runs right after the next iteration has issued its first asynchronous product.
+        In attention, `sch.delay("A", keys)` multiplies one tile by V during the next one's softmax.
+        """
+        around = edit.only(ir.Block, self._locate(self._block_handle(block)))
+        node = next((outer for outer in around if outer.intrinsic), None) or self._block(block)
+        rewrite = partial(overlap.delay, self._program, node, self._loop(loop))
+        self._rewrite(step("delay", block, loop), rewrite)
 
     def async_copy(self, block: Block, using: str = "cp.async") -> None:
         """Runs a copy to or from shared memory in the background, by "cp.async" or "tma"."""

@@ -28,7 +28,7 @@ REWRITES = (
     *("pad_tiles", "unmask"),
     *("cache_read", "cache_write", "reindex", "rolling_buffer", "set_scope", "storage_align"),
     *("transform_layout", "transform_block_layout"),
-    *("pipeline", "async_copy", "specialize", "swizzle", "group", "persist"),
+    *("pipeline", "delay", "async_copy", "specialize", "swizzle", "group", "persist"),
 )
 # What TVM's schedule has and ours lacks.
 INSTEAD_OF_TVM = {
