@@ -49,6 +49,8 @@ class Rings:
     def ahead(self, loop: ir.For, count: int) -> tuple[ir.Body, list[Step]]:
         """Each is produced `count` iterations early. Returns a prologue, and the loop's steps."""
         producers = [self._producer(ring) for ring in self._loads]
+        if not count:
+            return (), producers + self._consuming({})
 
         def fetch(step: ir.Expr, body: ir.Body) -> ir.Body:
             early = ir.substitute(body, {loop.var: ir.index_op("+", loop.start, step)})
