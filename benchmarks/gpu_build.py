@@ -25,7 +25,7 @@ def product(using, shape):
     return name, ("matmul", partial(library.matmul, *shape, using=using))
 
 
-# By name: the workload that `gpu_measure.py` compares it with, and its schedule.
+# By name: the workload that `gpu_measure.py` compares it with, its schedule, and perhaps fast_math.
 KERNELS = {
     **dict(product("wgmma", shape) for shape in WGMMA_SHAPES),
     **dict(product(using, CUBE) for using in ("wmma", "mma")),
@@ -45,13 +45,13 @@ def shapes(program):
     return [[int(extent) for extent in re.findall(r"\d+", shape)] for shape in declared]
 
 
-def build(folder, number, name, workload, schedule):
+def build(folder, number, name, workload, schedule, fast_math=False):
     tirsched.build(library.softmax(1, 1).program, "cuda")  # loads TVM, which is not being timed
     start = time.process_time()
     program = schedule().program
     tirsched.lower(program, "cuda", arch="sm_90a")
     proving = time.process_time() - start
-    kernel = tirsched.build(program, "cuda", arch="sm_90a")
+    kernel = tirsched.build(program, "cuda", arch="sm_90a", fast_math=fast_math)
     start = processor_seconds()
     kernel.export(folder / f"{number}.so")
     return {

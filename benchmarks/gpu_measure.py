@@ -34,6 +34,10 @@ def layernorm(x, gamma, beta):
     return F.layer_norm(x, x.shape[-1:], gamma, beta)
 
 
+def swiglu(x, gate, up):
+    return F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+
 def copy(x, *rest):
     rest[-1].copy_(x)
 
@@ -42,10 +46,12 @@ def copy(x, *rest):
 WORKLOADS = {
     "matmul": (lambda a, b: a @ b.T, "cuBLAS", lambda a, b, c: torch.matmul(a, b.T, out=c)),
     "gelu": (gelu, "torch gelu(linear())", lambda *args: gelu(*args[:-1])),
+    "swiglu": (swiglu, "torch, unfused", lambda *args: swiglu(*args[:-1])),
     "conv2d": (conv2d, "cuDNN", lambda x, w, _: conv2d(x, w)),
     "softmax": (lambda x: x.softmax(1), "a copy", copy),
     "layernorm": (layernorm, "a copy", copy),
 }
+SCALES = {"swiglu": 1 / 8}  # of the inputs, where the result would overflow float16
 
 
 def read(folder):
@@ -107,7 +113,8 @@ def measure(entries, once):
     reference, peer_name, peer = WORKLOADS[entries[0]["workload"]]
 
     def fresh():
-        return [torch.randn(s, device="cuda", dtype=torch.float16) for s in entries[0]["shapes"]]
+        shapes, scale = entries[0]["shapes"], SCALES.get(entries[0]["workload"], 1)
+        return [torch.randn(s, device="cuda", dtype=torch.float16) * scale for s in shapes]
 
     first = fresh()
     expected = reference(*(tensor.double() for tensor in first[:-1]))

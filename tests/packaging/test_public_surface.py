@@ -22,7 +22,7 @@ NAMES = """
 """
 SCHEDULE = """
     program trace undo copy show unchecked work_on seed fork_seed get get_sblock tiles
-    diff history options dependences numerics
+    diff history options dependences numerics fetch multiply in_registers stage_output
 """
 
 

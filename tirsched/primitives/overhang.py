@@ -152,17 +152,18 @@ def _fills(
             continue
         op, term = split_update(whole.store)
         wanted: Fills = {}
-        loads = factors_of(whole.store) or (term,)
+        loads, count = factors_of(whole.store) or (term,), 0
         for load in edit.only(ir.Load, loads):
             identity, sides = (
                 ir.reduction_identity(op, load.dtype),
                 list(zip(load.indices, load.buffer.shape)),
             )
             ends = [(axis.var, _end(axis)) for axis in axes]
-            value, dims = fills.get(load.buffer, (identity, frozenset()))
+            value, dims = (fills | wanted).get(load.buffer, (identity, frozenset()))
             if load.buffer in fillable and value == identity and all(end in sides for end in ends):
                 wanted[load.buffer] = identity, dims.union(map(sides.index, ends))
-        if len(wanted) == len(loads):
+                count += 1
+        if count == len(loads):
             fills |= wanted
             filled.add(whole.block)
     return fills, filled

@@ -26,7 +26,7 @@ def unmask(program: ir.Program, block: ir.Block, loop: ir.For) -> Proposals:
 
     def without_masks(condition: ir.Expr) -> ir.Expr:
         kept = []
-        for test in ir.conjuncts(condition):
+        for test in ir.conjuncts(condition) if condition != ir.TRUE else ():
             on_loops = ir.substitute_expr(test, bindings)
             if all(v in scope.env for v in ir.variables(on_loops)) and regions.is_affine(
                 scope, on_loops

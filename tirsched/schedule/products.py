@@ -22,13 +22,14 @@ class Habits(NamedTuple):
     scope: str
     swizzles: bool  # whether its loads take a swizzled tile; if not, rows are padded
     engine: str
+    loads_global: bool = False  # whether its operands may skip shared memory
 
 
 _HABITS = {
-    "wmma": Habits(32, "shared.dyn", False, "cp.async"),
+    "wmma": Habits(32, "shared.dyn", False, "cp.async", loads_global=True),
     "mma": Habits(32, "shared.dyn", True, "cp.async"),
     "wgmma": Habits(128, "shared.dyn", True, "tma"),
-    "mfma": Habits(64, "shared", False, "vectors"),
+    "mfma": Habits(64, "shared", False, "vectors", loads_global=True),
 }
 
 
@@ -121,12 +122,13 @@ class Product:
         if any(extent % size for extent, size in zip(self.tile, family.shape)):
             tile, shape = ("×".join(map(str, sizes)) for sizes in (self.tile, family.shape))
             raise ScheduleError(f"a tile of {tile} is not made of whole instructions of {shape}")
-        for operand, load in (self.a, family.load_a), (self.b, family.load_b):
-            if not load and not operand.is_shared and not operand.is_fragment:
+        for operand in self.a, self.b:
+            if not (operand.is_shared or operand.is_fragment or habits_of(family).loads_global):
                 raise ScheduleError(f"{operand.name} must be in shared memory; fetch it first")
         return family
 
     def _named(self, name: str, arch: str | None) -> Family:
+        habits = habits_of(name)
         widths = (n for n in range(_WIDEST_WGMMA, 0, -8) if self.tile[1] % n == 0)
         shared = [buffer.scope for buffer in (self.a, self.b) if buffer.is_shared]
         # Swapped, mfma leaves its sums as the next product's operand, and in runs along a row.
@@ -141,7 +143,7 @@ class Product:
             accumulator=self.c.dtype,
             transpose_a=self.transpose_a,
             transpose_b=self.transpose_b,
-            load_scope=shared[0] if shared else "shared" if name == "wgmma" else "global",
+            load_scope=shared[0] if shared else "global" if habits.loads_global else "shared",
             arch=arch,
             **options,
         )
