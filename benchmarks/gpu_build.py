@@ -59,6 +59,7 @@ def build(folder, number, name, workload, schedule, fast_math=False):
         "workload": workload,
         "library": f"{number}.so",
         "shapes": shapes(program),
+        "dtype": program.params[0].dtype,
         "proving_s": proving,
         "nvcc_s": processor_seconds() - start,
     }

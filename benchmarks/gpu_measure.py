@@ -11,15 +11,19 @@ import argparse
 import json
 import statistics
 import time
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 import tvm_ffi
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 ROUNDS, REST_S = 15, 0.03
 CYCLED_BYTES = 200 * 2**20
-TOLERANCE = 1e-3  # of the error's norm, relative to that of a float64 reference
+# Of the error's norm, relative to that of a float64 reference.
+TOLERANCE = {"float16": 1e-3, "bfloat16": 8e-3}
+WINDOW, CAP = 1024, 50
 
 
 def conv2d(x, w):
@@ -38,6 +42,41 @@ def swiglu(x, gate, up):
     return F.silu(F.linear(x, gate)) * F.linear(x, up)
 
 
+def attention(q, k, v, causal=False, window=None, cap=None):
+    """One head at a time, since float64 scores are large."""
+    i, j = (torch.arange(x.shape[2], device=x.device) for x in (q, k))
+    behind = i[:, None] - j
+    hidden = (behind < 0) & causal | (behind >= (window or len(j)))
+    out, group = torch.empty_like(q), q.shape[1] // k.shape[1]
+    for b in range(q.shape[0]):
+        for h in range(q.shape[1]):
+            scores = q[b, h] @ k[b, h // group].T * q.shape[3] ** -0.5
+            scores = cap * torch.tanh(scores / cap) if cap else scores
+            out[b, h] = scores.masked_fill_(hidden, -torch.inf).softmax(1) @ v[b, h // group]
+    return out
+
+
+def cudnn(q, k, v, _, causal=False):
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        is_grouped = q.shape[1] != k.shape[1]
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=is_grouped)
+
+
+@cache
+def compiled_flex(tokens):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    mask = create_block_mask(
+        lambda b, h, i, j: (j <= i) & (i - j < WINDOW), None, None, tokens, tokens
+    )
+    options = {"block_mask": mask, "score_mod": lambda x, *_: CAP * torch.tanh(x / CAP)}
+    return partial(torch.compile(flex_attention, dynamic=False), **options)
+
+
+def flex(q, k, v, _):
+    return compiled_flex(q.shape[2])(q, k, v)
+
+
 def copy(x, *rest):
     rest[-1].copy_(x)
 
@@ -48,6 +87,9 @@ WORKLOADS = {
     "gelu": (gelu, "torch gelu(linear())", lambda *args: gelu(*args[:-1])),
     "swiglu": (swiglu, "torch, unfused", lambda *args: swiglu(*args[:-1])),
     "conv2d": (conv2d, "cuDNN", lambda x, w, _: conv2d(x, w)),
+    "attention": (attention, "cuDNN", cudnn),
+    "causal": (partial(attention, causal=True), "cuDNN", partial(cudnn, causal=True)),
+    "windowed": (partial(attention, causal=True, window=WINDOW, cap=CAP), "FlexAttention", flex),
     "softmax": (lambda x: x.softmax(1), "a copy", copy),
     "layernorm": (layernorm, "a copy", copy),
 }
@@ -58,6 +100,10 @@ def read(folder):
     """The kernels in a folder, by name."""
     entries = json.loads((folder / "kernels.json").read_text())
     return {e["name"]: e | {"library": str(folder.resolve() / e["library"])} for e in entries}
+
+
+def dtype_of(entry):
+    return entry.get("dtype", "float16")  # 0.1.0 did not say
 
 
 def load(entry):
@@ -114,29 +160,44 @@ def measure(entries, once):
 
     def fresh():
         shapes, scale = entries[0]["shapes"], SCALES.get(entries[0]["workload"], 1)
-        return [torch.randn(s, device="cuda", dtype=torch.float16) * scale for s in shapes]
+        dtype = getattr(torch, dtype_of(entries[0]))
+        return [torch.randn(s, device="cuda", dtype=dtype) * scale for s in shapes]
 
     first = fresh()
     expected = reference(*(tensor.double() for tensor in first[:-1]))
+
+    def error(result):
+        return ((result.double() - expected).norm() / expected.norm()).item()
+
     kernels = [load(entry) for entry in entries]
     for entry, kernel in zip(entries, kernels):
         first[-1].fill_(float("nan"))
         kernel(*first)
-        entry["error"] = ((first[-1].double() - expected).norm() / expected.norm()).item()
+        entry["error"] = error(first[-1])
     if once:
         return
+    peer_error = None if peer is copy else error(peer(*first))
     count = max(4, -(-CYCLED_BYTES // sum(tensor.nbytes for tensor in first)))
     inputs = [first, *(fresh() for _ in range(count - 1))]
     graphs = [captured(function, inputs) for function in (peer, *kernels)]
     peer_us, *times = (us / count for us in take_turns(graphs))
     for entry, us in zip(entries, times):
-        entry.update(us=us, peer=peer_name, peer_us=peer_us, ratio=peer_us / us)
+        entry.update(
+            us=us, peer=peer_name, peer_us=peer_us, peer_error=peer_error, ratio=peer_us / us
+        )
+
+
+def is_accurate(entry):
+    is_near_peer = entry["error"] <= 2 * (entry.get("peer_error") or 1)
+    return is_near_peer and entry["error"] < TOLERANCE[dtype_of(entry)]
 
 
 def report(entry):
     line = "{name:32} error {error:.1e}".format(**entry)
     if "us" in entry:
         line += " {us:8.1f} µs  {ratio:.3f}× {peer:20}".format(**entry)
+    if entry.get("peer_error"):
+        line += " whose error is {peer_error:.1e}".format(**entry)
     if old := entry.get("earlier"):
         line += f" earlier: error {old['error']:.1e}"
         if "us" in old:
@@ -158,7 +219,9 @@ def main():
         pair(entries, read(options.earlier))
     groups = {}
     for entry in entries:
-        groups.setdefault((entry["workload"], str(entry["shapes"])), []).append(entry)
+        groups.setdefault((entry["workload"], str(entry["shapes"]), dtype_of(entry)), []).append(
+            entry
+        )
     print(card := torch.cuda.get_device_name())
     for group in groups.values():
         measure(with_earlier(group), options.once)
@@ -167,7 +230,7 @@ def main():
     if not options.once:
         results = {"card": card, "torch": torch.__version__, "kernels": entries}
         (options.folder / "results.json").write_text(json.dumps(results, indent=1))
-    raise SystemExit(not all(entry["error"] < TOLERANCE for entry in with_earlier(entries)))
+    raise SystemExit(not all(map(is_accurate, with_earlier(entries))))
 
 
 if __name__ == "__main__":

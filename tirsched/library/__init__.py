@@ -1,10 +1,11 @@
 """Short schedules made of public primitives, to use as they are or to continue from."""
 
+from tirsched.library.attention import attention
 from tirsched.library.convolution import conv2d
 from tirsched.library.matmul import matmul
 from tirsched.library.rows import layernorm, softmax
 
-__all__ = ["conv2d", "layernorm", "matmul", "softmax"]
+__all__ = ["attention", "conv2d", "layernorm", "matmul", "softmax"]
 
 
 def __dir__() -> list[str]:

@@ -195,3 +195,43 @@ def layernorm(rows: int, columns: int, dtype: str, epsilon: float) -> Program:
         _stage("scale", {"i": rows}, scale),
         _stage("store", cells, f"Y[vi, vj] = {value}"),
     )
+
+
+def attention(
+    sizes: Mapping[str, int], group: int, dtype: str, score: str, mask: Sequence[str]
+) -> Program:
+    """The textbook's, over the axes b, h, i, j and d. `group` heads share their keys."""
+    b, h, i, j, d = ({axis: sizes[axis]} for axis in "bhijd")
+    rows, wide = b | h | i, "float32"
+    row, cell, out, key = (
+        "vb, vh, vi",
+        "vb, vh, vi, vj",
+        "vb, vh, vi, vd",
+        f"vb, vh // {group}, vj, vd",
+    )
+    key = key.replace(" // 1,", ",")
+    q, k, p, v = (
+        _cast(x, dtype, wide) for x in (f"Q[{out}]", f"K[{key}]", f"P[{cell}]", f"V[{key}]")
+    )
+    score, lowest = score.replace("$", f"S[{cell}]"), 'T.float32("-inf")'
+    masked = f"T.if_then_else({' and '.join(mask)}, {score}, {lowest})" if mask else score
+    queries, scores, totals = (tuple(axes.values()) for axes in (rows | d, rows | j, rows))
+    keys = sizes["b"], sizes["h"] // group, sizes["j"], sizes["d"]
+    return _function(
+        "attention",
+        {"Q": (queries, dtype), "K": (keys, dtype), "V": (keys, dtype), "O": (queries, dtype)},
+        {
+            **dict.fromkeys("SXE", (scores, wide)),
+            **dict.fromkeys("ML", (totals, wide)),
+            "P": (scores, dtype),
+            "A": (queries, wide),
+        },
+        _stage("S", rows | j | d, f"S[{cell}] += {q} * {k}", f"S[{cell}] = 0", 1),
+        _stage("X", rows | j, f"X[{cell}] = {masked}"),
+        _stage("M", rows | j, f"M[{row}] = T.max(M[{row}], X[{cell}])", f"M[{row}] = {lowest}", 1),
+        _stage("E", rows | j, f"E[{cell}] = T.exp(X[{cell}] - M[{row}])"),
+        _stage("L", rows | j, f"L[{row}] += E[{cell}]", f"L[{row}] = 0", 1),
+        _stage("P", rows | j, f"P[{cell}] = {_cast(f'E[{cell}] / L[{row}]', wide, dtype)}"),
+        _stage("A", rows | d | j, f"A[{out}] += {p} * {v}", f"A[{out}] = 0", 1),
+        _stage("O", rows | d, f"O[{out}] = {_cast(f'A[{out}]', wide, dtype)}"),
+    )

@@ -41,6 +41,7 @@ from tirsched.checker.values import (
     applied,
     as_update,
 )
+from tirsched.checker.wrapping import wrapping_requirements
 from tirsched.errors import ScheduleError, Undecided
 from tirsched.polyhedra import Dim, Region
 
@@ -58,7 +59,10 @@ def renamed(
 ) -> ir.Program:
     """`program` as its own reference, once a rule has shown that it refines `parent`."""
     known = tuple(dict.fromkeys((*parent.numerics, *numerics)))
-    fresh = replace(parent, body=program.body, reference=None, numerics=known)
+    premises = tuple(
+        dict.fromkeys((*parent.premises, *wrapping_requirements(parent.reference.model)))
+    )
+    fresh = replace(parent, body=program.body, reference=None, numerics=known, premises=premises)
     program = with_reference(fresh, like)
     record_descent(program.reference, parent.reference)
     return program

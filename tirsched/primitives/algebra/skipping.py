@@ -11,7 +11,6 @@ from tirsched import polyhedra as poly
 from tirsched.analysis import Model, Scope, Site, model_of
 from tirsched.checker.algebra.idle import skipping
 from tirsched.diagnostics.identities import explaining
-from tirsched.errors import ScheduleError
 from tirsched.polyhedra import INFINITY, NotAffine, Region
 from tirsched.primitives import edit
 from tirsched.primitives.algebra import formulas, stages
@@ -24,10 +23,8 @@ def skip(program: ir.Program, loop: ir.For) -> Proposals:
     scope = site.inside
     needed = poly.simplified_union(list(_unmasked(model, site)), scope.domain)
     if not needed or not poly.subtract(list(scope.domain), needed):
-        raise ScheduleError(
-            f"no iteration of loop {name} is wholly masked, or else every one is; a mask is a "
-            "select, on indices alone, of which one side is a constant"
-        )
+        yield Proposal(program)  # so that one schedule serves any mask, or none
+        return
     notes = (*stages.assumptions(program), f"the wholly masked iterations of {name} are skipped")
     with explaining(f"the masked iterations of {name} leave every result as it was"):
         program = skipping(program, loop, scope.condition(needed), notes)

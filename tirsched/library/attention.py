@@ -1,0 +1,142 @@
+"""Attention, from the textbook's program to one kernel."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from tirsched import ir
+from tirsched.library import programs
+from tirsched.schedule import Schedule
+from tirsched.schedule.obligations import proved_once
+
+_USING = ("wgmma", "mma", "mfma")
+_DEPTHS = (64, 128, 256)
+
+
+class Tiling(NamedTuple):
+    warps: int  # or warpgroups, in a thread block
+    rows: int  # queries in each of those
+    keys: int  # in a tile
+    stages: int = 2
+    delays: bool = False  # whether the second product runs an iteration late
+    alternates: bool = False
+    blocks: int | None = None  # in a persistent grid
+
+
+def attention(
+    batch: int,
+    heads: int,
+    queries: int,
+    keys: int,
+    depth: int,
+    dtype: str = "float16",
+    using: str = "wgmma",
+    *,
+    kv_heads: int | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+    arch: str | None = None,
+) -> Schedule:
+    """A schedule for `O = softmax(Q @ K.T * scale) @ V`. Each is (batch, heads, length, depth).
+
+    using: "wgmma" (for sm_90a), "mma" or "mfma".
+    kv_heads: how many heads K and V have. Each serves `heads // kv_heads` neighbouring ones.
+    causal: query `i` stands at key `i + keys - queries`, and sees no later key.
+    window: it sees only keys fewer than this many places from its own.
+    softcap: scores become `softcap * tanh(score / softcap)`.
+    scale: by default `depth ** -0.5`.
+    arch: for "mfma", whose instructions differ between "gfx90a" and "gfx942".
+
+    A query that sees no key gives NaN. The schedule uses algebra: see its `numerics`.
+    """
+    sizes = programs.sizes(batch=batch, heads=heads, queries=queries, keys=keys, depth=depth)
+    batch, heads, queries, keys, depth = sizes
+    (kv_heads,) = programs.sizes(kv_heads=heads if kv_heads is None else kv_heads)
+    _require(heads % kv_heads == 0, f"kv_heads must divide the {heads} heads, not be {kv_heads}")
+    _require(depth in _DEPTHS, f"depth must be 64, 128 or 256, not {depth}")
+    _require(dtype in ("float16", "bfloat16"), f"dtype must be a 16-bit float, not {dtype!r}")
+    _require(using in _USING, f"using must be one of {', '.join(map(repr, _USING))}, not {using!r}")
+    score = _score(depth**-0.5 if scale is None else _number(scale, "scale"), softcap)
+    mask = _mask(queries, keys, causal, window)
+    program = programs.attention(dict(zip("bhijd", sizes)), heads // kv_heads, dtype, score, mask)
+    tiling = choose(batch * heads, queries, keys, depth, using, bool(mask))
+    return schedule_attention(program, tiling, using, arch, bool(mask))
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise ValueError(message)
+
+
+def _number(value: float, name: str) -> float:
+    is_number = hasattr(value, "__float__") and not isinstance(value, bool)
+    _require(is_number and math.isfinite(value), f"{name} must be a finite number, not {value!r}")
+    return float(value)
+
+
+def _score(scale: float, softcap: float | None) -> str:
+    if softcap is None:
+        return f"$ * T.float32({scale!r})"
+    cap = _number(softcap, "softcap")
+    _require(cap > 0, f"softcap must be positive, not {softcap!r}")
+    return f"T.float32({cap!r}) * T.tanh($ * T.float32({scale / cap!r}))"
+
+
+def _mask(queries: int, keys: int, causal: bool, window: int | None) -> list[str]:
+    """Only the tests that some key fails."""
+    (reach,) = [queries + keys] if window is None else programs.sizes(window=window)
+    latest, earliest = keys - queries + (0 if causal else reach - 1), keys - queries - reach + 1
+    tests = [f"vj <= vi + {latest}"] * (latest < keys - 1)
+    tests += [f"vj >= vi + {earliest}"] * (earliest + queries - 1 > 0)
+    return [test.replace("+ -", "- ").removesuffix(" + 0") for test in tests]
+
+
+def choose(heads: int, queries: int, keys: int, depth: int, using: str, is_masked: bool) -> Tiling:
+    if using == "wgmma":
+        warps = 2 if queries > 64 else 1
+        return Tiling(warps, 64, 64 if depth > 128 or keys <= 64 else 128)
+    if using == "mma":
+        return Tiling(4, 16, 64 if depth <= 128 else 32)
+    return Tiling(4, 16, 64 if depth <= 128 else 32, 1)
+
+
+@proved_once
+def schedule_attention(
+    program: ir.Program, tiling: Tiling, using: str, arch: str | None, is_masked: bool
+) -> Schedule:
+    """For any program with the textbook's blocks, whatever its score and its mask."""
+    sch = Schedule(program, algebra="real")
+    *heads, i, j, _ = sch.get_loops("S")
+    is_ragged = sch.get(j).extent % tiling.keys != 0
+    rows, warp, i = sch.split(i, [None, tiling.warps, tiling.rows])
+    t, j = sch.split(j, [None, tiling.keys])
+    sch.reorder(t, i)
+    sch.bind(warp, "threadIdx.y")
+    sch.online(["M", "L", "A"], t)
+    sch.skip(t)
+    sch.reverse_compute_at("O", warp)
+
+    for block, name, at in ("S", "Q", warp), ("S", "K", t), ("A", "V", t):
+        sch.fetch(block, name, at, family=using)
+    sch.in_registers("X", "M", "M_previous", "M_ratio", "E", "L", "P")
+    sch.multiply("S", using, arch=arch)
+    second = sch.multiply("A", using, arch=arch)
+    sch.stage_output("O", family=using)
+    for block in "XEP" if is_ragged else "X" * is_masked:
+        sch.unmask(block, t)
+
+    tile = sch.fuse(*heads, rows)
+    if tiling.blocks:
+        sch.persist(tile, tiling.blocks)
+    else:
+        sch.bind(tile, "blockIdx.x")
+    if tiling.stages > 1:
+        sch.pipeline(t, tiling.stages)
+    if using == "wgmma":
+        sch.specialize(t)
+    if tiling.delays:
+        sch.delay(second, t)
+    return sch
