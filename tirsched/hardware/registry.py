@@ -18,9 +18,9 @@ _records: dict[str, Intrinsic] = {}
 @functools.cache
 def builtins() -> dict[str, Callable[[str], Intrinsic]]:
     """For each built-in name, what makes the record of that name."""
-    from tirsched.hardware.builtin import cpu, mfma, mma, wgmma, wmma  # these load NumPy
+    from tirsched.hardware.builtin import cpu, matrix_moves, mfma, mma, wgmma, wmma  # load NumPy
 
-    modules = cpu, wmma, mma, wgmma, mfma
+    modules = cpu, wmma, mma, wgmma, mfma, matrix_moves
     return {name: make for module in modules for name, make in module.makers()}
 
 

@@ -27,6 +27,7 @@ from tirsched.lowering.copies import with_asynchronous_copies
 from tirsched.lowering.delays import with_late_statements
 from tirsched.lowering.fragments import with_layouts
 from tirsched.lowering.lane_nests import with_warp_scratch
+from tirsched.lowering.matrix_stores import with_matrix_stores
 from tirsched.lowering.meanings import with_meanings
 from tirsched.lowering.narrow import narrowed
 from tirsched.lowering.overwriting import with_overwriting_products
@@ -162,6 +163,8 @@ def lower(program: ir.Program, target: Target | None, *, optimise: bool = True) 
     program = then(narrowed(program, private))
     if any(axes and buffer.scope == "global" for buffer, axes in private.items()):
         program = then(serial_where_reused(program))
+    if target and optimise:
+        program = with_matrix_stores(program, scheduled, target)
     program = with_lanes(program, scheduled) if is_gpu else program
     program = then(pipelined(program.body))
     program = tidy(without_virtual_threads(program.body, interleave=optimise))

@@ -36,6 +36,13 @@ def with_lanes(program: ir.Program, scheduled: ir.Program) -> ir.Program:
     return program
 
 
+def lane_bits_of_loops(
+    program: ir.Program, launch: ir.Launch, scheduled: ir.Program
+) -> Mapping[ir.Var, Mapping[int, int]]:
+    """How `with_lanes` would share out each loop: the weight in it of each step of the lane."""
+    return _Kernel(program, launch, Wording(scheduled)).inferred.loops
+
+
 class _Kernel:
     def __init__(self, program: ir.Program, launch: ir.Launch, wording: Wording) -> None:
         self.program, self.launch, self.wording = program, launch, wording

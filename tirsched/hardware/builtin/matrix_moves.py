@@ -1,19 +1,78 @@
-"""ldmatrix: each warp moves 8 × 8 quarters of 16-bit cells from shared memory to its registers.
+"""ldmatrix and stmatrix: each warp moves 8 × 8 quarters between shared memory and its registers.
 
-A quarter is one register in every lane. Each eight lanes name the rows of one quarter.
+A quarter is two 16-bit cells in every lane. Each eight lanes name the rows of one quarter.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterator
+from functools import partial
 
+from tirsched.hardware import registry
 from tirsched.hardware.builtin import lanewise, matrices
-from tirsched.hardware.builtin.matrices import Layout, Matrix, constraints, placeholders
+from tirsched.hardware.builtin.matrices import (
+    SHORT,
+    Layout,
+    Maker,
+    Matrix,
+    constraints,
+    oriented,
+    placeholders,
+)
 from tirsched.hardware.operands import Operand
 from tirsched.hardware.record import Intrinsic
+from tirsched.hardware.target import Target
 
 SCOPES = ("shared", "shared.dyn")
+DTYPES = ("float16", "bfloat16")
+_ROWS = {32: 16, 128: 64}  # of the tile that so many lanes store
 _ROW = '"r"(static_cast<unsigned>(__cvta_generic_to_shared(row)))'
+
+
+def row_pairs(lane: int, element: int) -> tuple[int, int]:
+    """Two neighbours in a row of each quarter, going down and then across. A warp has 16 rows."""
+    row = lane // 32 * 16 + lane % 32 // 4 + element // 2 % 2 * 8
+    return row, lane % 4 * 2 + element % 2 + element // 4 * 8
+
+
+def makers() -> Iterator[Maker]:
+    for options in itertools.product(_ROWS, DTYPES, (False, True)):
+        yield _store_name(*options), partial(_store, *options)
+
+
+def has_stores(target: Target) -> bool:
+    return target.compute_capability >= 90
+
+
+def store_for(lanes: int, dtype: str, transposed: bool) -> Intrinsic | None:
+    return registry.lookup(_store_name(lanes, dtype, transposed)) if lanes in _ROWS else None
+
+
+def _store_name(lanes: int, dtype: str, transposed: bool) -> str:
+    return f"stmatrix_{_ROWS[lanes]}x16_{SHORT[dtype]}{'_trans' * transposed}"
+
+
+def _store(lanes: int, dtype: str, transposed: bool, name: str) -> Intrinsic:
+    x, in_memory = Matrix(dtype, (_ROWS[lanes], 16)), oriented(row_pairs, transposed)
+    y = Matrix(dtype, x.shape[::-1], "{1}, {0}") if transposed else x
+    source = f"""__device__ __forceinline__ void {name}(const void* registers, void* row) {{
+  const unsigned* x = static_cast<const unsigned*>(registers);
+  asm volatile("stmatrix{_qualifiers(in_memory, 4)} [%4], {placeholders(0, 4)};"
+      :: {constraints("r", "x", 0, 4)},
+      {_ROW}
+      : "memory");
+}}
+"""
+    return Intrinsic(
+        name,
+        matrices.copy(x, y, x.shape),
+        lanes=lanes,
+        targets="sm_90",
+        operands={"X": lanewise.fragment(row_pairs), "Y": _rows(in_memory, 4)},
+        implementation={"cuda": source},
+    )
 
 
 def load(x: Matrix, layout: Layout, lanes: int, targets: tuple[str, ...], name: str) -> Intrinsic:

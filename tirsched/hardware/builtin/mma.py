@@ -21,6 +21,7 @@ from tirsched.hardware.builtin.matrices import (
     oriented,
     placeholders,
 )
+from tirsched.hardware.builtin.matrix_moves import row_pairs
 from tirsched.hardware.builtin.naming import Naming
 from tirsched.hardware.record import Intrinsic
 from tirsched.hardware.variants import Arrangement, Family, Variant
@@ -34,17 +35,12 @@ LOAD_SCOPES = matrix_moves.SCOPES
 _NAMING = Naming("mma", "mma_sync")
 
 
-def _row_pairs(lane: int, element: int) -> tuple[int, int]:
-    """A and C: two neighbours in a row of each 8 × 8 quarter, going down and then across."""
-    return lane // 4 + element // 2 % 2 * 8, lane % 4 * 2 + element % 2 + element // 4 * 8
-
-
 def _column_pairs(lane: int, element: int) -> tuple[int, int]:
-    """B: the same quarters, with two neighbours in a column of each."""
+    """B: the quarters of A and C, with two neighbours in a column of each."""
     return lane % 4 * 2 + element % 2 + element // 2 % 2 * 8, lane // 4 + element // 4 * 8
 
 
-_LAYOUTS: dict[str, Layout] = {"a": _row_pairs, "b": _column_pairs, "c": _row_pairs}
+_LAYOUTS: dict[str, Layout] = {"a": row_pairs, "b": _column_pairs, "c": row_pairs}
 
 
 def store_types(variant: Variant) -> list[str]:
@@ -57,7 +53,7 @@ def names(variant: Variant, arrangement: Arrangement) -> Family:
 
 def makers() -> Iterator[Maker]:
     for variant in VARIANTS:
-        c, lanes = matrix(variant, "c"), (_row_pairs, 32, variant.targets)
+        c, lanes = matrix(variant, "c"), (row_pairs, 32, variant.targets)
         yield _NAMING.fill(variant), partial(lanewise.fill, c, *lanes)
         for source in itertools.product("ab", (False, True)):
             yield _NAMING.load(variant, *source), partial(_load, variant, *source)

@@ -21,6 +21,7 @@ from tirsched.hardware.builtin.matrices import (
     oriented,
     placeholders,
 )
+from tirsched.hardware.builtin.matrix_moves import row_pairs
 from tirsched.hardware.builtin.naming import Naming
 from tirsched.hardware.layouts import LaneTable, tabulate_layout
 from tirsched.hardware.operands import Operand
@@ -38,16 +39,10 @@ _LANES = 128
 _OVERWRITING = "_overwriting"
 
 
-def _accumulator(lane: int, element: int) -> tuple[int, int]:
-    """Each warp holds sixteen rows, as a row of mma.sync's accumulators."""
-    row = lane // 32 * 16 + lane % 32 // 4 + element // 2 % 2 * 8
-    return row, lane % 4 * 2 + element % 2 + element // 4 * 8
-
-
 @cache
 def _table(n: int) -> LaneTable:
     """A large one, which the records of one width share."""
-    return tabulate_layout(_accumulator, (64, n), _LANES)
+    return tabulate_layout(row_pairs, (64, n), _LANES)
 
 
 def store_types(variant: Variant) -> list[str]:
@@ -106,7 +101,7 @@ def _store(variant: Variant, dtype: str, name: str) -> Intrinsic:
 
 
 def _load(variant: Variant, transposed: bool, name: str) -> Intrinsic:
-    x, layout = matrix(variant, "a", transposed), oriented(_accumulator, transposed)
+    x, layout = matrix(variant, "a", transposed), oriented(row_pairs, transposed)
     return matrix_moves.load(x, layout, _LANES, variant.targets, name)
 
 
@@ -117,7 +112,7 @@ def _compute(product: _Product, name: str) -> Intrinsic:
     def in_memory(is_k_major: bool) -> Operand:
         return Operand(scope=LOAD_SCOPES, descriptor="k-major" if is_k_major else "mn-major")
 
-    held = lanewise.fragment(oriented(_accumulator, product.transpose_a))
+    held = lanewise.fragment(oriented(row_pairs, product.transpose_a))
     operands = {
         "A": held if product.a_in_registers else in_memory(not product.transpose_a),
         "B": in_memory(product.transpose_b),
