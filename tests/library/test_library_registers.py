@@ -12,7 +12,7 @@ from tirsched.runtime import toolchain
 @pytest.mark.parametrize(
     ("using", "store", "cells_in_a_store"),
     [
-        ("wgmma", r"st\.shared\.[ub]32", 2),
+        ("wgmma", r"stmatrix\S*\.x4", 8),
         ("mma", r"st\.global\.[ub]32", 2),
         ("wmma", r"st\.global\.v2\.[ub]32", 4),
     ],
