@@ -73,7 +73,7 @@ def _describe(scope: Scope, stmt: ir.Stmt) -> Found:
         case ir.Launch():
             inside = scopes.enter_launch(scope, stmt.axes, stmt.warp_size)
             return (Site(stmt, scope, inside), *extract(inside, stmt.body)[0]), scope
-        case ir.Barrier() | ir.Commit() | ir.Wait() | ir.Fence() | ir.Handoff():
+        case ir.Barrier() | ir.Commit() | ir.Wait() | ir.Fence() | ir.Handoff() | ir.Turn():
             moment = Statement(stmt, scope, scope.loops, scope.domain)
             return (Site(stmt, scope, scope), moment), scope
         case ir.Producer():

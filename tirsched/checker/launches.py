@@ -13,6 +13,7 @@ from tirsched.checker.contracts import call_faults, contract_faults, divergence
 from tirsched.checker.faults import Fault
 from tirsched.checker.fragments import fragment_faults
 from tirsched.checker.pool import pool_faults
+from tirsched.checker.turns import turn_faults
 from tirsched.checker.vectors import vector_faults
 from tirsched.hardware import bulk_copies, shared_memory, synchronisation
 from tirsched.hardware.roles import WARPGROUP, can_share_registers
@@ -27,6 +28,7 @@ _BLOCK_WIDE = {
     ir.Wait: "a wait",
     ir.Fence: "a fence",
     ir.Handoff: "a hand-off",
+    ir.Turn: "a turn",
     ir.Producer: "a producer",
 }
 
@@ -40,6 +42,7 @@ def placement_faults(model: Model, target: Target | None) -> Iterator[Fault]:
                 if target:
                     yield from _limit_faults(site, site.node, target)
                 yield from pool_faults(site)
+                yield from islice(turn_faults(site.node), 1)
                 yield from vector_faults(model, site.node, target)
                 yield from islice(asynchrony_faults(model, site), 1)
             case ir.Allocate(buffer=buffer) if buffer.is_shared and not site.outside.launch:

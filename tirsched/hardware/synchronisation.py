@@ -79,6 +79,13 @@ EXPECT_BYTES = Ptx(
 # Shows new mbarriers to the copy engine. A barrier of all the threads follows it.
 OPEN_RINGS = Ptx("open_rings", "fence.mbarrier_init.release.cluster; " + FENCES["shared"].text)
 
+# Barrier `FIRST_TURN_BARRIER + g` is where warpgroup `g` waits, and the one before it arrives.
+FIRST_TURN_BARRIER = 2  # of sixteen; 0 is the block's, and 1 the consumers'
+TURNS = {
+    "take": Ptx("take_turn", "bar.sync %0, 256;", "unsigned barrier", '"r"(barrier)'),
+    "pass": Ptx("pass_turn", "bar.arrive %0, 256;", "unsigned barrier", '"r"(barrier)'),
+}
+
 
 def queue_step(stmt: ir.Commit | ir.Wait) -> Ptx:
     queue = QUEUES[stmt.queue]
@@ -98,7 +105,7 @@ def exists_on(stmt: ir.Stmt, target: Target) -> bool:
     match stmt:
         case ir.Commit() | ir.Wait():
             return QUEUES[stmt.queue].exists_on(target)
-        case ir.Fence(kind="mma"):
+        case ir.Fence(kind="mma") | ir.Turn():
             return QUEUES["mma"].exists_on(target)
         case ir.Fence() | ir.Handoff():
             return QUEUES["store"].exists_on(target)

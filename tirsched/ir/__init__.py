@@ -92,6 +92,7 @@ from tirsched.ir.stmt import (
     Synchronising,
     ThreadReduce,
     Tile,
+    Turn,
     Wait,
 )
 from tirsched.ir.traverse import (
@@ -158,6 +159,7 @@ __all__ = [
     "Synchronising",
     "ThreadReduce",
     "Tile",
+    "Turn",
     "VIRTUAL_AXES",
     "Var",
     "Wait",

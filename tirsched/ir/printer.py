@@ -48,6 +48,7 @@ from tirsched.ir.stmt import (
     Store,
     ThreadReduce,
     Tile,
+    Turn,
     Wait,
 )
 from tirsched.ir.traverse import variables
@@ -252,6 +253,8 @@ class _Printer:
                 self._line(f"T.wait({quoted(stmt.queue)}, pending={stmt.pending}{writes})")
             case Handoff():
                 self._line(f"T.{stmt.action}({self._item(stmt.ring, stmt.number)})")
+            case Turn():
+                self._line(f"T.turn({quoted(stmt.action)})")
             case Producer():
                 with self._suite("with T.producer()"):
                     self.body(stmt.body)

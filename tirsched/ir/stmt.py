@@ -227,6 +227,7 @@ class IntrinsicCall:
     claims: tuple[Claim | None, ...] = ()
     inputs: tuple[int, ...] = ()  # the positions of tiles that it only reads
     scalars: tuple[Expr, ...] = ()  # each evaluated once, first, as by a `Let`
+    takes_turns: bool = False  # a request to lowering, which puts it in a `Turn`; it means nothing
 
 
 # An asynchronous operation is issued where it stands, and makes its accesses at any time until it
@@ -298,6 +299,18 @@ class Handoff:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Turn:
+    """A step in passing one token round the block's warpgroups. All threads must reach it.
+
+    A warpgroup will "take" the token, which waits for it, and then "pass" it to the next. To "open"
+    is for the last warpgroup alone to pass it, and to "close" is for the first alone to take it.
+    No proof counts on it to order an access.
+    """
+
+    action: Literal["open", "take", "pass", "close"]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Producer:
     """Run by one agent for the thread block, which has no thread index and meets no barrier.
 
@@ -324,8 +337,10 @@ class BulkCopy:
 
 
 Placed: TypeAlias = Launch | Barrier | ThreadReduce | IntrinsicCall
-Asynchronous: TypeAlias = Commit | Wait | Fence | Handoff | Producer | BulkCopy
+Asynchronous: TypeAlias = Commit | Wait | Fence | Handoff | Turn | Producer | BulkCopy
 # What the whole thread block must reach together.
-Synchronising: TypeAlias = Barrier | ThreadReduce | Commit | Wait | Fence | Handoff | Producer
+Synchronising: TypeAlias = (
+    Barrier | ThreadReduce | Commit | Wait | Fence | Handoff | Turn | Producer
+)
 Stmt: TypeAlias = Store | Let | Allocate | For | If | Block | Placed | Asynchronous
 Body: TypeAlias = tuple[Stmt, ...]

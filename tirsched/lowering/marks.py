@@ -7,11 +7,12 @@ from dataclasses import replace
 
 from tirsched import ir
 from tirsched.checker import Fault
-from tirsched.primitives import annotating, overlap
+from tirsched.primitives import annotating, overlap, turns
 
 _UNROLL = "pragma_auto_unroll_max_step"
 _MOST_STEPS = 2048
 _HONOURED = (_UNROLL, "pragma_unroll_explicit", *overlap.LOOP_KEYS)
+_OF_BLOCKS = (*overlap.BLOCK_KEYS, turns.TAKES_TURNS)
 # MetaSchedule's post-processing turns these into steps, and TVM's own build ignores them too.
 _POSTPONED = ("parallel", "vectorize", "unroll_explicit", "unroll_implicit")
 
@@ -27,7 +28,7 @@ def unhonoured(program: ir.Program) -> Iterator[Fault]:
             rest = tuple(item for item in stmt.annotations if not _is_honoured(*item))
             holders.append((f"loop {stmt.var.name}", stmt.location, rest))
         elif isinstance(stmt, ir.Block):
-            rest = tuple(item for item in stmt.annotations if item[0] not in overlap.BLOCK_KEYS)
+            rest = tuple(item for item in stmt.annotations if item[0] not in _OF_BLOCKS)
             holders.append((f'block "{stmt.name}"', stmt.location, rest))
     for holder, location, items in holders:
         for key, _ in items:

@@ -37,6 +37,7 @@ from tirsched.lowering.registers import with_lanes
 from tirsched.lowering.shared_pool import with_shared_pools
 from tirsched.lowering.stages import pipelined
 from tirsched.lowering.thread_reductions import with_thread_reductions
+from tirsched.lowering.turns import with_marked_products, with_turns
 from tirsched.lowering.unrolling import require_modest_unrolling
 from tirsched.lowering.virtual_threads import without_virtual_threads
 from tirsched.lowering.warp_reductions import with_warp_reductions
@@ -139,11 +140,12 @@ def lower(program: ir.Program, target: Target | None, *, optimise: bool = True) 
         body = with_register_shares(queues.without_idle_queues(program.body), target)
         body = with_shared_pools(replace(program, body=body))
         body = with_barriers(replace(program, body=body))
-        return replace(program, body=hoisted(queues.with_mma_fences(body)))
+        return replace(program, body=with_turns(hoisted(queues.with_mma_fences(body))))
 
     if (body := with_late_statements(program.body)) is not program.body:
         program = then(body)
     program = then(privatised(program, flatten.with_calls(program)))
+    program = then(with_marked_products(program.body))
     program = then(flatten.from_zero(program.body))
     if is_gpu:
         program = with_thread_reductions(program)

@@ -116,7 +116,7 @@ def iteration_number(loops: Loops) -> ir.Expr:
     The count starts afresh with each run of a loop whose extent is not a constant.
     """
     count: ir.Expr = ir.integer(0)
-    for loop in loops:
+    for loop in (loop for loop in loops if ir.constant_value(loop.extent) != 1):
         step = ir.index_op("-", loop.var, loop.start)
         is_fixed = ir.constant_value(loop.extent) is not None
         count = ir.index_op("+", ir.index_op("*", count, loop.extent), step) if is_fixed else step

@@ -108,6 +108,14 @@ def fuse(program: ir.Program, loops: Sequence[ir.For]) -> Proposals:
     yield Proposal(edit.replaced(program, loops[0], *new), fused)
 
 
+def reverse(program: ir.Program, loop: ir.For) -> Proposals:
+    last = ir.index_op("-", ir.index_op("+", loop.start, loop.extent), 1)
+    mirrored = ir.index_op("-", ir.index_op("+", loop.start, last), loop.var)
+    new = replace(loop, body=ir.substitute(loop.body, {loop.var: mirrored}))
+    above = edit.path_to(program, loop)[:-1]
+    yield Proposal(edit.replaced(program, loop, *edit.simplified(program, above, new)))
+
+
 def reorder(program: ir.Program, loops: Sequence[ir.For]) -> Proposals:
     if len(set(loops)) < len(loops):
         raise ScheduleError("a loop is given twice")

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
-from tirsched.primitives import edit, grids, overlap
+from tirsched.primitives import edit, grids, overlap, turns
 from tirsched.primitives.edit import Proposals
-from tirsched.schedule.arguments import WhichBuffer, buffer_of, integer, name_or_position, string
+from tirsched.schedule.arguments import (
+    WhichBuffer,
+    buffer_of,
+    integer,
+    listed,
+    name_or_position,
+    string,
+)
 from tirsched.schedule.base import ScheduleBase
 from tirsched.schedule.handles import Block, LoopHandle
 from tirsched.schedule.steps import step
@@ -44,9 +52,7 @@ class GpuSteps(ScheduleBase):
         it reads. It runs right after the next iteration has issued its first asynchronous product.
         In attention, `sch.delay("A", keys)` multiplies one tile by V during the next one's softmax.
         """
-        around = edit.only(ir.Block, self._locate(self._block_handle(block)))
-        node = next((outer for outer in around if outer.intrinsic), None) or self._block(block)
-        rewrite = partial(overlap.delay, self._program, node, self._loop(loop))
+        rewrite = partial(overlap.delay, self._program, self._whole(block), self._loop(loop))
         self._rewrite(step("delay", block, loop), rewrite)
 
     def async_copy(self, block: Block, using: str = "cp.async") -> None:
@@ -59,6 +65,18 @@ class GpuSteps(ScheduleBase):
         """Gives the TMA copies of a pipelined loop to a producer warp of their own."""
         rewrite = partial(overlap.specialize, self._program, self._loop(loop))
         self._rewrite(step("specialize", loop), rewrite)
+
+    def alternate(self, loop: LoopHandle, blocks: Sequence[Block]) -> None:
+        """Has the warpgroups of a loop take turns to issue some blocks' asynchronous products.
+
+        One warpgroup's other work then runs under another's products. The loop is bound to
+        threadIdx.y, and the blocks are tensorized with wgmma. Products with no wait between them
+        share a turn, as in attention once its second product is delayed.
+        """
+        blocks = listed(blocks, "blocks")
+        nodes = [self._whole(block) for block in blocks]
+        rewrite = partial(turns.alternate, self._program, self._loop(loop), nodes)
+        self._rewrite(step("alternate", loop, blocks), rewrite)
 
     def swizzle(self, block: Block, buffer_index: WhichBuffer, width: int = 128) -> None:
         """Permutes a written shared buffer, in rows of `width` bytes, to avoid bank conflicts."""
@@ -73,11 +91,21 @@ class GpuSteps(ScheduleBase):
         rewrite = partial(grids.group, self._program, self._loop(rows), self._loop(columns), size)
         return self._rewrite(step("group", rows, columns, size), rewrite)
 
-    def persist(self, loop: LoopHandle, blocks: int) -> list[LoopHandle]:
-        """Deals a loop out to a fixed grid. Returns the bound loop and the loop over turns."""
-        blocks = integer(blocks, "blocks")
-        rewrite = partial(grids.persist, self._program, self._loop(loop), blocks)
-        return self._rewrite(step("persist", loop, blocks), rewrite)
+    def persist(self, loop: LoopHandle, blocks: int, *, order: str = "cyclic") -> list[LoopHandle]:
+        """Deals a loop out to a fixed grid. Returns the bound loop and the loop over turns.
+
+        In "cyclic" order, block `b` takes the iterations `b`, `b + blocks`, and so on. The others
+        even out work that grows along the loop: "snake" deals every second round backwards, and
+        "mirrored" follows each iteration with the one that is as far from the loop's other end.
+        """
+        blocks, order = integer(blocks, "blocks"), string(order, "order")
+        rewrite = partial(grids.persist, self._program, self._loop(loop), blocks, order)
+        return self._rewrite(step("persist", loop, blocks, order=(order, "cyclic")), rewrite)
+
+    def _whole(self, block: Block) -> ir.Block:
+        """A block, or the tensorized one that it is now part of."""
+        around = edit.only(ir.Block, self._locate(self._block_handle(block)))
+        return next((outer for outer in around if outer.intrinsic), None) or self._block(block)
 
 
 def _require_no_worse(before: ir.Program, after: ir.Program) -> None:

@@ -66,6 +66,11 @@ class LoopSteps(ScheduleBase):
             partial(fission.loop_partition, self._program, self._loop(loop), sizes),
         )
 
+    def reverse(self, loop: LoopHandle) -> None:
+        """Runs a loop's iterations from the last to the first."""
+        rewrite = partial(nests.reverse, self._program, self._loop(loop))
+        self._rewrite(step("reverse", loop), rewrite)
+
     def add_unit_loop(self, block_or_loop: Block | LoopHandle) -> LoopHandle:
         """Puts a loop of one iteration around a block or a loop."""
         rewrite = partial(nests.add_unit_loop, self._program, self._stmt(block_or_loop))

@@ -21,14 +21,14 @@ LOOK_UPS = (
 ALGEBRA = ("online", "hoist", "skip", "rewrite", "round")
 REWRITES = (
     *ALGEBRA,
-    *("split", "fuse", "reorder", "merge", "loop_partition", "add_unit_loop"),
+    *("split", "fuse", "reorder", "reverse", "merge", "loop_partition", "add_unit_loop"),
     *("parallel", "vectorize", "unroll", "bind", "annotate", "unannotate"),
     *("compute_at", "reverse_compute_at", "compute_inline", "reverse_compute_inline"),
     *("decompose_reduction", "rfactor", "blockize", "tensorize", "pad_einsum"),
     *("pad_tiles", "unmask"),
     *("cache_read", "cache_write", "reindex", "rolling_buffer", "set_scope", "storage_align"),
     *("transform_layout", "transform_block_layout"),
-    *("pipeline", "delay", "async_copy", "specialize", "swizzle", "group", "persist"),
+    *("pipeline", "delay", "async_copy", "specialize", "swizzle", "group", "persist", "alternate"),
 )
 # What TVM's schedule has and ours lacks.
 INSTEAD_OF_TVM = {

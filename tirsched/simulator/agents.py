@@ -20,6 +20,7 @@ from tirsched.simulator.clocks import (
 from tirsched.simulator.faults import Visit
 from tirsched.simulator.races import RegisterHistory
 from tirsched.simulator.shared_memory import Pool
+from tirsched.simulator.turns import Turns
 
 _OPERATIONS = {
     "copy": "an asynchronous copy",
@@ -42,6 +43,7 @@ class ThreadBlock:
         self.start = start_clock(size + 1 + slots)
         self.pools: dict[object, Pool] = defaultdict(lambda: Pool(check_races))
         self.bulk_stores: list[tuple[Moment, Visit]] = []
+        self.turns = Turns(size)
         self._fragments: WeakValueDictionary[Hashable, Registers] = WeakValueDictionary()
         self._queue_steps: list[tuple[Hashable, Visit, str]] = []
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn, TypeAlias
+from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
 
 from tirsched.errors import Event, SimulationError, Witness
 from tirsched.ir import Location
@@ -23,6 +23,14 @@ class Site:
     loops: tuple[str, ...]
     block: str | None
     location: Location | None
+
+
+class Stall(NamedTuple):
+    """A thread cannot go on until `is_over`."""
+
+    is_over: Callable[[], bool]
+    visit: Visit
+    doing: str
 
 
 def nowhere(thread: object) -> Visit:

@@ -5,23 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from tirsched.ir import Ring
 from tirsched.simulator import faults
 from tirsched.simulator.agents import Thread, ThreadBlock, knowledge
 from tirsched.simulator.clocks import Clock, Flight, Moment, known_to_any
-from tirsched.simulator.faults import Visit
+from tirsched.simulator.faults import Stall, Visit
 
 _COMES_AFTER = {"publish": "acquire", "release": "receive"}
-
-
-class Stall(NamedTuple):
-    """A thread cannot go on until `is_over`."""
-
-    is_over: Callable[[], bool]
-    visit: Visit
-    doing: str
 
 
 class SlotState:

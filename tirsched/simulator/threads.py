@@ -18,8 +18,8 @@ from tirsched.ir import BLOCK_AXES, THREAD_AXES, BulkCopy, Handoff, Launch, Ring
 from tirsched.simulator import faults
 from tirsched.simulator.agents import Thread, ThreadBlock, issue, knowledge, together
 from tirsched.simulator.arithmetic import Operation
-from tirsched.simulator.faults import Visit
-from tirsched.simulator.rings import RingState, Stall, ring_states
+from tirsched.simulator.faults import Stall, Visit
+from tirsched.simulator.rings import RingState, ring_states
 
 
 class Arrival(NamedTuple):
@@ -126,6 +126,7 @@ def run_kernel(
             block.require_all_steps(thread)
         for slot in itertools.chain(*rings.values()):
             slot.require_all_received()
+        block.turns.require_idle()
         for moment, visit in block.bulk_stores:
             if moment.flight and not moment.has_ended:
                 raise faults.outlives_block(visit, moment.flight.lacks)

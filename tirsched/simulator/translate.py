@@ -36,6 +36,7 @@ from tirsched.ir import (
     Store,
     ThreadReduce,
     Tile,
+    Turn,
     Var,
     Wait,
     dtypes,
@@ -153,6 +154,9 @@ class Translator(TransferTranslator):
                 self.queue_step(stmt)
             case Handoff() if outer.thread:
                 self.handoff(stmt)
+            case Turn() if outer.thread:
+                args = f"{outer.thread}.number, {self.source.refer(stmt.action)}, {self.visit()}"
+                self.emit(f"yield from {outer.thread}.block.turns.step({args})")
             case BulkCopy() if outer.thread:
                 self.bulk_copy(stmt)
             case Producer() if outer.thread:

@@ -19,7 +19,13 @@ from tirsched.codegen.nvidia.rings import RingBarriers
 from tirsched.codegen.values import MachineValue, constant
 from tirsched.hardware import synchronisation
 from tirsched.hardware.roles import WARPGROUP, set_registers
-from tirsched.hardware.thread_axes import count_along, thread_axes, thread_count, thread_index
+from tirsched.hardware.thread_axes import (
+    count_along,
+    index_along,
+    thread_axes,
+    thread_count,
+    thread_index,
+)
 from tirsched.ir import index_op, layout
 
 
@@ -126,6 +132,8 @@ class CudaEmitter(DeviceEmitter):
                     pins.pin(self, self._in_scope)
             case ir.Handoff():
                 self.rings[stmt.ring].hand_off(stmt.action, stmt.number)
+            case ir.Turn():
+                self._turn(stmt.action)
             case ir.BulkCopy():
                 self._engine.copy(stmt)
             case ir.Producer():
@@ -133,6 +141,24 @@ class CudaEmitter(DeviceEmitter):
                 self.converge()
             case _:
                 super().placed_statement(stmt)
+
+    def _turn(self, action: str) -> None:
+        groups = count_along(thread_axes(self.launch)) // WARPGROUP
+        axes = thread_axes(self.launch)
+        is_row = count_along(axes[:1]) == WARPGROUP  # then nothing need be divided
+        group = index_along(axes[1:]) if is_row else index_op("//", index_along(axes), WARPGROUP)
+
+        def step(kind: str, owner: ir.Expr | int) -> None:
+            barrier = self.evaluate(index_op("+", owner, synchronisation.FIRST_TURN_BARRIER))
+            ptx.emit(self, synchronisation.TURNS[kind], barrier.cast_node("uint32"))
+
+        if action == "open":
+            self._when(index_op("==", group, groups - 1), lambda: step("pass", 0))
+        elif action == "close":
+            self._when(index_op("==", group, 0), lambda: step("take", 0))
+        else:
+            following = index_op("%", index_op("+", group, 1), groups)
+            step(action, group if action == "take" else following)
 
     def store(self, store: ir.Store) -> None:
         if store.is_async:
