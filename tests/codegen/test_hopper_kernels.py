@@ -60,6 +60,7 @@ def matmuls(tmp_path_factory):
     [
         ("wgmma", r"wgmma\.mma_async\S*m64n256k16", 4),
         ("wgmma", r"wgmma\.fence", 1),
+        ("wgmma", r"shfl\.sync\.idx", 1),
         ("wgmma", r"cp\.async\.bulk\.tensor\.2d\.shared", 2),
         ("wgmma", r"cp\.async\.bulk\.tensor\.2d\.global", 4),
         ("wgmma", r"cp\.async\.bulk\.wait_group 0", 1),

@@ -112,6 +112,19 @@ class CudaEmitter(DeviceEmitter):
             own = rest if axis is axes[-1] else index_op("%", rest, axis.extent)
             self.statement(ir.Let(axis.var, ir.as_type(own, axis.var.dtype)))
             rest = index_op("//", rest, axis.extent)
+            if self._pinned and axis is axes[0] and self.constant(axis.extent) == WARPGROUP:
+                rest = self._broadcast("warpgroup", rest)
+
+    def _broadcast(self, name: str, number: ir.Expr) -> ir.Var:
+        """A thread's number that its whole warp shares. A shuffle shows ptxas that it does.
+
+        wgmma's descriptors then stay in uniform registers, from which it takes them.
+        """
+        value, var = self.definition(number), ir.Var(name)
+        args = self._present_lanes(), value.cast_node("int32"), nodes.integer(0)
+        shared = tirx.BitwiseAnd(nodes.call("__shfl_sync", *args), nodes.integer(1023))
+        self.variables[var] = self.named(name, replace(value, node=shared, dtype="int32"))
+        return var
 
     def statements(self, body: ir.Body) -> None:
         outer = list(self._in_scope)
