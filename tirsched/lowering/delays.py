@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
@@ -85,15 +86,18 @@ class _Skew:
         self.outliving = [a for a in allocations if a.buffer in passed or a.buffer.is_shared]
         self.own = [a for a in allocations if a not in self.outliving]
 
-        point = next((n + 1 for n, step in enumerate(early) if step.is_product), 0)
-        blocking = (n for n in range(point) if self._common(early[n].body) - passed)
-        point = next(blocking, point)
+        products = [n for n, step in enumerate(early) if step.is_product]
+        point = products[0] + 1 if products else len(list(takewhile(self._is_fetching, early)))
+        point = next((n for n in range(point) if self._common(early[n].body) - passed), point)
         self.head, self.tail = flattened(early[:point]), flattened(early[point:])
         # With no other product to run beside, a late one overlaps the making of its next operands.
-        is_alone = not point and any(step.is_product for step in work if step.is_late)
+        is_alone = not products and any(step.is_product for step in work)
         overtaking = self._common(self.tail if is_alone else self.head) & passed
         buffers = (a.buffer for a in allocations if a.buffer in overtaking)
         self.second = {buffer: replace(buffer, name=f"{buffer.name}_odd") for buffer in buffers}
+
+    def _is_fetching(self, step: Step) -> bool:
+        return not self.slots.written(*step.body) and not isinstance(step.body[0], ir.Handoff)
 
     def _common(self, early: ir.Body) -> set[ir.Buffer]:
         """The buffers that order these statements and the late ones."""
