@@ -22,6 +22,9 @@ class Tiling(NamedTuple):
     delays: bool = False  # whether the second product runs an iteration late
     alternates: bool = False
     blocks: int | None = None  # in a persistent grid
+    order: str = "cyclic"
+    band: int = 0  # heads whose tiles go together, longest first
+    query_stages: int = 1
 
 
 def attention(
@@ -117,20 +120,28 @@ def schedule_attention(
     sch.bind(warp, "threadIdx.y")
     sch.online(["M", "L", "A"], t)
     sch.skip(t)
-    sch.reverse_compute_at("O", warp)
+    sch.reverse_compute_at("O", warp, preserve_unit_loops=True)
 
     for block, name, at in ("S", "Q", warp), ("S", "K", t), ("A", "V", t):
         sch.fetch(block, name, at, family=using)
     sch.in_registers("X", "M", "M_previous", "M_ratio", "E", "L", "P")
-    sch.multiply("S", using, arch=arch)
-    second = sch.multiply("A", using, arch=arch)
+    products = [sch.multiply(block, using, arch=arch) for block in "SA"]
     sch.stage_output("O", family=using)
     for block in "XEP" if is_ragged else "X" * is_masked:
         sch.unmask(block, t)
 
-    tile = sch.fuse(*heads, rows)
+    head = sch.fuse(*heads)
+    if tiling.band:
+        band, head = sch.split(head, [None, tiling.band])
+        sch.reorder(rows, head)
+        sch.reverse(rows)
+        tile = sch.fuse(band, rows, head)
+    else:
+        tile = sch.fuse(head, rows)
     if tiling.blocks:
-        sch.persist(tile, tiling.blocks)
+        _, turn = sch.persist(tile, tiling.blocks, order=tiling.order)
+        if tiling.query_stages > 1:
+            sch.pipeline(turn, tiling.query_stages)
     else:
         sch.bind(tile, "blockIdx.x")
     if tiling.stages > 1:
@@ -138,5 +149,7 @@ def schedule_attention(
     if using == "wgmma":
         sch.specialize(t)
     if tiling.delays:
-        sch.delay(second, t)
+        sch.delay(products[1], t)
+    if tiling.alternates:
+        sch.alternate(warp, products)
     return sch

@@ -33,7 +33,9 @@ class Tiles:
         self._boxes: dict[tuple[ir.Buffer, int], Span] = {}
         own = {stage.block for stage in moved}
         for block in edit.child_blocks(loop.body):
-            images = regions.bindings(model, block)
+            # Whatever its guard, so that a tile keeps its size if the whole axis is shorter.
+            points = dict.fromkeys(point for _, point in regions.bindings(model, block))
+            images = [(r, point) for point in points for r in model.site(block).outside.domain]
             found = regions.spans(images, regions.outer_dims(self.scope)) if images else []
             self.spans |= {a.var: s for a, s in zip(block.axes, found) if s and s.stride == 1}
             self._publish(block, with_loads=block in own)
