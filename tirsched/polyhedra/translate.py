@@ -150,6 +150,8 @@ def operate(op: str, a: Affine, b: Affine, dtype: str) -> Cases:
         return everywhere(a + b if op == "+" else a - b)
     if op in ("min", "max"):
         small, large = (a, b) if op == "min" else (b, a)
+        if (b - a).bounds[1] <= 0:  # a tie needs no case of its own
+            return everywhere(large)
         return (EVERYWHERE.where(b - a, low=0), small), (EVERYWHERE.where(b - a, high=-1), large)
     if op in ("<<", ">>"):
         b %= shift_modulus(dtype)
