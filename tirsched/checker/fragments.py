@@ -35,7 +35,7 @@ def _misplaced_layouts(model: Model) -> Iterator[Fault]:
 
 
 def layout_faults(model: Model) -> Iterator[Fault]:
-    """For each fragment operand of each call: layout(buffer) = layout that the record needs."""
+    """For each fragment operand of each call: layout(buffer) serves the record's."""
     uses: dict[ir.Buffer, dict[Fragment, str]] = {}
     for site in model.sites:
         if isinstance(call := site.node, ir.IntrinsicCall) and site.outside.launch:
@@ -43,7 +43,8 @@ def layout_faults(model: Model) -> Iterator[Fault]:
                 uses.setdefault(buffer, {}).setdefault(needed, call.intrinsic)
     for buffer, users in uses.items():
         layout = buffer.fragment
-        for needed in islice((needed for needed in users if needed != layout), 1):
+        unserved = (needed for needed in users if not (layout and layout.serves(needed)))
+        for needed in islice(unserved, 1):
             if layout and layout in users:
                 summary = (
                     f"{users[layout]} and {users[needed]} both use {buffer.name}, but "

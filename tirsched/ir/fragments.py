@@ -75,6 +75,22 @@ class Fragment:
             OPAQUE_BYTES // 4 if self.is_unpublished else math.prod(self.tile_shape) // self.lanes
         )
 
+    def serves(self, needed: Fragment) -> bool:
+        """Whether each aligned tile of another layout lies in consecutive registers of this one.
+
+        It does if the lanes agree, and its elements are the low digits of this one's.
+        """
+        if self.opaque or needed.opaque or self.elements % needed.elements:
+            return self == needed
+        count = needed.elements
+        low = [d._replace(radix=min(d.radix, count // d.step)) for d in self.element_digits]
+        return (
+            (self.lanes, self.lane_digits) == (needed.lanes, needed.lane_digits)
+            and tuple(digit for digit in low if digit.radix > 1) == needed.element_digits
+            and len(self.tile_shape) == len(needed.tile_shape)
+            and all(mine % theirs == 0 for mine, theirs in zip(self.tile_shape, needed.tile_shape))
+        )
+
     def __str__(self) -> str:
         lane, element = (list(map(tuple, x)) for x in (self.lane_digits, self.element_digits))
         layout = self.opaque or f"lane_digits={lane}, element_digits={element}"

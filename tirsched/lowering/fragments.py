@@ -15,7 +15,7 @@ MOST_VECTOR_LANES = 16  # a longer vectorized loop would become a serial one, an
 
 def with_layouts(body: ir.Body) -> ir.Body:
     def visit(stmt: ir.Stmt) -> ir.Stmt:
-        if not isinstance(stmt, ir.Launch) or not (layouts := first_layouts(stmt)):
+        if not isinstance(stmt, ir.Launch) or not (layouts := needed_layouts(stmt)):
             return stmt
         inner = stmt.body
         for buffer, layout in layouts.items():
@@ -27,12 +27,16 @@ def with_layouts(body: ir.Body) -> ir.Body:
     return ir.map_stmts(body, visit)
 
 
-def first_layouts(launch: ir.Launch) -> dict[ir.Buffer, Fragment]:
-    """What the first call on each fragment needs. The last proof holds the others to it."""
+def needed_layouts(launch: ir.Launch) -> dict[ir.Buffer, Fragment]:
+    """What the calls on each fragment need: the first, or a wider one that serves it too.
+
+    The last proof holds the others to it.
+    """
     layouts: dict[ir.Buffer, Fragment] = {}
     for call in edit.only(ir.IntrinsicCall, ir.walk(launch)):
         for buffer, layout in fragment_layouts(call):
-            layouts.setdefault(buffer, layout)
+            if buffer not in layouts or layout.serves(layouts[buffer]):
+                layouts[buffer] = layout
     return layouts
 
 
@@ -56,9 +60,10 @@ def unrolled_choices(body: ir.Body, registers: Mapping[ir.Buffer, int]) -> ir.Bo
             note(access.indices, registers[access.buffer])
         if isinstance(stmt, ir.Let):
             note([stmt.value], choices.get(stmt.var, 0))
-        for tile in stmt.tiles if isinstance(stmt, ir.IntrinsicCall) else ():
-            if layout := tile.buffer.fragment:
-                note(tile.origin, registers.get(tile.buffer, 0) // layout.elements)
+        if isinstance(stmt, ir.IntrinsicCall):
+            for buffer, layout in fragment_layouts(stmt):
+                origins = (x for tile in stmt.tiles if tile.buffer is buffer for x in tile.origin)
+                note(origins, registers.get(buffer, 0) // layout.elements)
 
     def mark(stmt: ir.Stmt) -> ir.Stmt:
         if not isinstance(stmt, ir.For) or stmt.kind != "serial":

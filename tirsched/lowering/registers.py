@@ -18,7 +18,7 @@ from tirsched.checker import Fault
 from tirsched.hardware.thread_axes import thread_index
 from tirsched.ir import layout
 from tirsched.lowering import guards
-from tirsched.lowering.fragments import MOST_VECTOR_LANES, first_layouts, unrolled_choices
+from tirsched.lowering.fragments import MOST_VECTOR_LANES, needed_layouts, unrolled_choices
 from tirsched.lowering.lane_digits import Run, is_first_along, runs_of, without_digits
 from tirsched.lowering.lane_inference import Bits, Conflict, Inference, accesses_of
 from tirsched.lowering.lane_nests import lane_nests
@@ -52,7 +52,7 @@ class _Kernel:
         self.x = next((axis for axis in launch.axes if axis.thread == "threadIdx.x"), None)
         self.thread = thread_index(launch)
         self.nests = list(lane_nests(launch.body, self.x.var if self.x else None))
-        layouts = first_layouts(launch)
+        layouts = needed_layouts(launch)
         self.lanes = max((x.lanes for x in layouts.values()), default=1)
         self.given = {buffer: x for buffer, x in layouts.items() if not x.opaque}
         self.scratch = [b for b in self._left_to_lanes() if b.scope == "warp" and b not in layouts]

@@ -9,8 +9,10 @@ from collections.abc import Iterator, Sequence
 from tirsched.hardware.layouts import Cell, LaneTable
 from tirsched.hardware.operands import shape_of
 from tirsched.hardware.registry import lookup
-from tirsched.ir import IntrinsicCall, Tile
+from tirsched.ir import IntrinsicCall
 from tirsched.ir.fragments import Digit, Fragment
+
+Dims = tuple[int | None, ...]  # as in a `Tile`
 
 
 @functools.lru_cache(maxsize=16)
@@ -48,21 +50,31 @@ def misfit(call: IntrinsicCall) -> str | None:
         layout, needed = tile.buffer.fragment, intrinsic.operands[operand.name].layout
         if not layout:
             continue
-        extents = _along_buffer(tile, shape_of(operand), 1)
-        fits = (layout.tile_shape, layout.lanes) == (extents, intrinsic.lanes)
+        extents = _along_buffer(tile.dims, len(tile.origin), shape_of(operand), 1)
         if layout.opaque or not isinstance(needed, LaneTable):
-            fits = fits and layout.opaque == (needed, tile.dims)
+            fits = (layout.tile_shape, layout.opaque) == (extents, (needed, tile.dims))
         else:
-            fits = fits and holders(layout) == {
-                _along_buffer(tile, cell, 0): (lane, element)
-                for lane, cells in enumerate(needed.cells)
-                for element, cell in enumerate(cells)
-            }
+            fits = _holds_in_order(layout, needed, tile.dims, extents)
+        fits = fits and layout.lanes == intrinsic.lanes
         if not fits:
             return f"{call.intrinsic} needs {tile.buffer.name} in another layout"
     return None
 
 
-def _along_buffer(tile: Tile, numbers: Cell, elsewhere: int) -> Cell:
-    given = dict(zip(tile.dims, numbers))
-    return tuple(given.get(dim, elsewhere) for dim in range(len(tile.origin)))
+@functools.lru_cache(maxsize=64)
+def _holds_in_order(layout: Fragment, needed: LaneTable, dims: Dims, extents: Cell) -> bool:
+    """Whether, wherever the operand may lie in a tile, its elements follow from its origin's."""
+    held = holders(layout)
+    for origin in itertools.product(*map(range, itertools.repeat(0), layout.tile_shape, extents)):
+        for lane, cells in enumerate(needed.cells):
+            for element, cell in enumerate(cells):
+                steps = _along_buffer(dims, len(origin), cell, 0)
+                there = tuple(map(sum, zip(origin, steps)))
+                if held.get(there) != (lane, held[origin][1] + element):
+                    return False
+    return True
+
+
+def _along_buffer(dims: Dims, rank: int, numbers: Cell, elsewhere: int) -> Cell:
+    given = dict(zip(dims, numbers))
+    return tuple(given.get(dim, elsewhere) for dim in range(rank))

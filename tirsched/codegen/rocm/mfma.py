@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from tvm import tirx
 
 from tirsched import ir
@@ -9,6 +11,7 @@ from tirsched.codegen import nodes
 from tirsched.codegen.emitter import Emitter
 from tirsched.codegen.nodes import Node
 from tirsched.hardware.builtin import mfma
+from tirsched.hardware.operands import shape_of
 from tirsched.hardware.registry import lookup
 
 
@@ -18,28 +21,24 @@ def is_instruction(call: ir.IntrinsicCall) -> bool:
 
 def multiply(emitter: Emitter, call: ir.IntrinsicCall) -> Node:
     intrinsic = lookup(call.intrinsic)
-    tiles = [call.tiles[n] for n in mfma.operand_order(intrinsic, emitter.target.arch)]
-    a, b, c = (_vector(emitter, tile) for tile in tiles)
+    order = mfma.operand_order(intrinsic, emitter.target.arch)
+    tiles, operands = [call.tiles[n] for n in order], intrinsic.meaning.buffers
+    counts = [math.prod(shape_of(operands[n])) // intrinsic.lanes for n in order]
+    a, b, c = (_vector(emitter, tile, count) for tile, count in zip(tiles, counts))
     if tiles[0].buffer.dtype == "int8":
-        a, b = (tirx.reinterpret(f"int{8 * _elements(tiles[0])}", bytes_) for bytes_ in (a, b))
+        a, b = (tirx.reinterpret(f"int{8 * counts[0]}", bytes_) for bytes_ in (a, b))
     no_broadcasts = [nodes.integer(0)] * 3  # cbsz, abid and blgp
     accumulator = tiles[2].buffer
     result = tirx.call_llvm_intrin(
-        nodes.vector_type(accumulator.dtype, _elements(tiles[2])),
+        nodes.vector_type(accumulator.dtype, counts[2]),
         intrinsic.implementation["rocm"],
         *(a, b, c, *no_broadcasts),
     )
     return tirx.BufferStore(emitter.buffer(accumulator), result, list(c.indices))
 
 
-def _elements(tile: ir.Tile) -> int:
-    assert tile.buffer.fragment
-    return tile.buffer.fragment.elements
-
-
-def _vector(emitter: Emitter, tile: ir.Tile) -> Node:
+def _vector(emitter: Emitter, tile: ir.Tile, count: int) -> Node:
     """All of the lane's registers of one tile."""
     start = emitter.locate(tile.buffer, tile.origin, tile.offset).cast_node("int32")
-    count = _elements(tile)
     index = tirx.Ramp(start, nodes.integer(1), nodes.integer(count)) if count > 1 else start
     return tirx.BufferLoad(emitter.buffer(tile.buffer), [index])
