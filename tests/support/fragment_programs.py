@@ -51,7 +51,7 @@ class RandomProgram:
             axis: choose.choice((size, size, size - 1, choose.randint(2, size)))
             for axis, size in self.full.items()
         }
-        self.lines, self.scratch, self.blocks = [], [], []
+        self.lines, self.scratch, self.blocks, self.reductions = [], [], [], []
         numbers = np.random.default_rng(seed)
         self.inputs = [
             Value(name, kind, numbers.integers(-9, 10, self._shape(kind)).astype("f4"))
@@ -89,7 +89,9 @@ class RandomProgram:
     def _new(self, kind, array):
         value = Value(f"V{len(self.values)}", kind, np.broadcast_to(array, self._shape(kind)))
         scope = self.random.choice(["warp"] * 5 + ["local", "shared"])
-        self.scratch.append(f'{value.name} = T.alloc_buffer({self._declared(kind)}, scope="{scope}")')
+        self.scratch.append(
+            f'{value.name} = T.alloc_buffer({self._declared(kind)}, scope="{scope}")'
+        )
         self.values.append(value)
         return value
 
@@ -125,6 +127,7 @@ class RandomProgram:
         else:
             update[:0] = "with T.init():", f"    {cell} = {seed}"
         self._stage(source.kind, update, kind)
+        self.reductions.append(self.blocks[-1])
 
     def _stage(self, kind, stores, spatial=None):
         """A ragged edge is a short loop, or a guard in a whole one."""
@@ -142,7 +145,9 @@ class RandomProgram:
         self.blocks.append(name)
 
     def text(self):
-        params = (f"{v.name}: T.Buffer({self._declared(v.kind)})" for v in self.inputs + self.outputs)
+        params = (
+            f"{v.name}: T.Buffer({self._declared(v.kind)})" for v in self.inputs + self.outputs
+        )
         rows, columns = self.full.values()
         return "\n".join(
             [
@@ -175,7 +180,7 @@ class RandomProgram:
         step = choose.choice(("split", "split", "fuse", "reorder", "join"))
         if loops and step == "split":
             sch.split(choose.choice(loops), [None, choose.choice((1, 2, 4, 8, 16, 3))])
-        elif loops and step == "join" and block != self.blocks[-1]:
+        elif loops and step == "join" and block not in (self.blocks[-1], *self.reductions):
             sch.reverse_compute_at(self.blocks[self.blocks.index(block) + 1], loops[0])
         elif len(loops) > 1:
             n = choose.randrange(len(loops) - 1)

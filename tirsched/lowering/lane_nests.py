@@ -26,13 +26,50 @@ def _is_plain(stmt: ir.Stmt, lane: ir.Var | None) -> bool:
     return lane is None or lane not in ir.variables(*ir.expressions(stmt))
 
 
-def lane_nests(body: ir.Body, lane: ir.Var | None = None, above: ir.Body = ()) -> Iterator[ir.Body]:
+def lane_nests(body: ir.Body) -> Iterator[ir.Body]:
     """The paths to the outermost ones."""
-    for stmt in body:
-        if is_lane_nest(stmt, lane):
-            yield (*above, stmt)
-        else:
-            yield from lane_nests(ir.children(stmt), lane, (*above, stmt))
+
+    def search(stmts: ir.Body, above: ir.Body, lane: ir.Var | None) -> Iterator[ir.Body]:
+        for stmt in stmts:
+            if is_lane_nest(stmt, lane):
+                yield (*above, stmt)
+            elif isinstance(stmt, ir.Launch):
+                along_x = (axis.var for axis in stmt.axes if axis.thread == "threadIdx.x")
+                yield from search(stmt.body, (*above, stmt), next(along_x, None))
+            else:
+                yield from search(ir.children(stmt), (*above, stmt), lane)
+
+    if any(buffer.is_fragment for buffer in ir.touched_buffers(*body)):
+        yield from search(body, (), None)
+
+
+def unfused(stmt: ir.Stmt) -> ir.Stmt:
+    """Splits a loop where its body divides its variable, since lanes share out each part apart."""
+    if not isinstance(stmt, ir.For) or stmt.thread or ir.constant_value(stmt.start) != 0:
+        return stmt
+    var, extent = stmt.var, ir.constant_value(stmt.extent) or 0
+    exprs = ir.subexpressions(*(x for inner in ir.walk(stmt) for x in ir.expressions(inner)))
+    divided = (x for x in exprs if isinstance(x, ir.Binary) and x.op in ("//", "%") and x.a is var)
+    divisors = (ir.constant_value(x.b) or 0 for x in divided)
+    factor = next((n for n in divisors if 1 < n < extent and extent % n == 0), None)
+    if not factor:
+        return stmt
+    high, low = (replace(var, name=f"{var.name}_{n}") for n in range(2))
+
+    def restated(expr: ir.Expr) -> ir.Expr:
+        match expr:
+            case ir.Binary("//" | "%" as op, a, ir.Const(value=int(n))) if a is var:
+                if n == factor:
+                    return high if op == "//" else low
+                if n % factor == 0 and op == "//":
+                    return ir.index_op("//", high, n // factor)
+        return expr
+
+    whole = ir.index_op("+", ir.index_op("*", high, factor), low)
+    body = ir.substitute(ir.map_exprs(stmt.body, restated), {var: whole})
+    inner = replace(stmt, var=low, extent=ir.integer(factor, var.dtype), body=body)
+    outer = ir.For(high, stmt.start, ir.integer(extent // factor, var.dtype), (unfused(inner),))
+    return unfused(outer)
 
 
 def with_warp_scratch(body: ir.Body) -> ir.Body:

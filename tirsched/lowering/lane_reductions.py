@@ -58,20 +58,20 @@ def with_lane_reductions(
         if update and update.domain and isinstance(side.claim(update), Reduction):
             reduction = _Reduction(model, reference, path, loops, lanes)
             reference, anchor = reduction.reference, reduction.anchor
+            others = (stmt for stmt in ir.walk(anchor) if stmt is not path[-1])
+            if any(reduction.store.buffer in ir.own_reads(stmt) for stmt in others):
+                raise wording.no_reduction(reduction.store).error()
             before[anchor] = before.get(anchor, ()) + reduction.prologue()
             after[anchor] = after.get(anchor, ()) + reduction.epilogue()
             changes |= {init[-1]: () for init in reduction.inits}
             changes[path[-1]] = (reduction.own_update(),)
     for (*_, store), loops in across.items():
         assert isinstance(store, ir.Store)
-        is_update = ir.Load(store.buffer, store.indices) in ir.loads(store.value)
-        varies = not {loop.var for loop in loops}.isdisjoint(ir.variables(store.value))
-        is_idle = store not in statements or not statements[store].domain
-        if store not in changes and not is_idle:
-            if varies and is_update and loops[0].var in ir.variables(store.value):
-                raise wording.no_reduction(store).error()
-            if varies and store.buffer.is_fragment:
-                raise wording.no_reduction(store).error()
+        if store in changes or store not in statements or not statements[store].domain:
+            continue
+        is_in_place = store.buffer.is_fragment or store.buffer in ir.own_reads(store)
+        if is_in_place and not {loop.var for loop in loops}.isdisjoint(ir.variables(store.value)):
+            raise wording.no_reduction(store).error()
 
     def rewritten(body: ir.Body) -> ir.Body:
         result: list[ir.Stmt] = []

@@ -48,9 +48,11 @@ class Wording:
     def no_reduction(self, store: ir.Store) -> Fault:
         summary = (
             f"in {self._where(store)}, several lanes would each have a part of a cell of "
-            f"{store.buffer.name}, and it is not a reduction whose terms may be reordered"
+            f"{store.buffer.name}, and it is not a reduction that may be reordered"
         )
-        advice = "give the block a reduce axis and one update, or keep its inputs in shared memory"
+        advice = (
+            "reduce with one update, and read the result only after its loops; or use shared memory"
+        )
         return Fault("contract", summary, (advice,), location=store.location)
 
     def _origin(self, stmt: ir.Stmt) -> str:

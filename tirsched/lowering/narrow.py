@@ -10,6 +10,7 @@ from tirsched import polyhedra as poly
 from tirsched.analysis import Access, Loop, Model, Product, Scope, Site, model_of
 from tirsched.ir import layout
 from tirsched.lowering.kernels import Private
+from tirsched.lowering.lane_nests import lane_nests
 from tirsched.polyhedra import INFINITY, Affine, Dim, Region
 
 _MOST_BYTES_IN_A_THREAD = 4096
@@ -35,6 +36,9 @@ def narrowed(program: ir.Program, private: Private) -> ir.Body:
     reductions = (site.node for site in model.sites if isinstance(site.node, ir.ThreadReduce))
     fixed = {buffer for stmt in reductions for buffer in (stmt.partial, stmt.result)}
     written = {stmt.var for stmt in ir.walk(*program.body) if isinstance(stmt, ir.For)}
+    nests = [path[-1] for path in lane_nests(program.body)]
+    # Lanes will run the iterations of those nests at once, so only registers can be reused there.
+    one_by_one = written - {stmt.var for stmt in ir.walk(*nests) if isinstance(stmt, ir.For)}
     unused = set()
     for site in model.sites:
         if isinstance(site.node, ir.Allocate) and (buffer := site.node.buffer) not in fixed:
@@ -43,7 +47,8 @@ def narrowed(program: ir.Program, private: Private) -> ir.Body:
                 *(s.write for s in model.writers[buffer] if s.write),
             ]
             if accesses:
-                loops = _lifetime(model, site, accesses, written)
+                is_memory = buffer.is_shared or buffer.scope == "global"
+                loops = _lifetime(model, site, accesses, one_by_one if is_memory else written)
                 plans[buffer] = _plan(model, site, accesses, loops, private.get(buffer, set()))
             else:
                 unused.add(buffer)

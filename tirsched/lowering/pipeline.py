@@ -26,7 +26,7 @@ from tirsched.lowering.clearing import cleared
 from tirsched.lowering.copies import with_asynchronous_copies
 from tirsched.lowering.delays import with_late_statements
 from tirsched.lowering.fragments import with_layouts
-from tirsched.lowering.lane_nests import with_warp_scratch
+from tirsched.lowering.lane_nests import lane_nests, with_warp_scratch
 from tirsched.lowering.matrix_stores import with_matrix_stores
 from tirsched.lowering.meanings import with_meanings
 from tirsched.lowering.narrow import narrowed
@@ -49,11 +49,13 @@ class Placement:
     scheduled: ir.Program
     program: ir.Program
     target: Target | None
-    wide: ir.Program  # before narrowing, when cells still had the indices that the user knows
+    # Before narrowing, when cells still had the indices that the user knows. There is none if that
+    # was no right program yet, because lanes had still to share out a nest.
+    wide: ir.Program | None
 
     def faults(self) -> Iterator[Fault]:
         for fault in placed_faults(self.scheduled, self.program, self.target):
-            if fault.unproved:
+            if fault.unproved and self.wide:
                 fault = dataflow_fault(model_of(self.wide), self.wide.reference) or fault
             yield fault
 
@@ -161,7 +163,7 @@ def lower(program: ir.Program, target: Target | None, *, optimise: bool = True) 
             program, target.warp_size if target else 64 if lanes == 64 else 32
         )
         program = with_warp_reductions(then(with_overwriting_products(body)))
-    wide = program
+    wide = None if next(lane_nests(program.body), None) else program
     program = then(narrowed(program, private))
     if any(axes and buffer.scope == "global" for buffer, axes in private.items()):
         program = then(serial_where_reused(program))

@@ -21,7 +21,7 @@ from tirsched.lowering import guards
 from tirsched.lowering.fragments import MOST_VECTOR_LANES, needed_layouts, unrolled_choices
 from tirsched.lowering.lane_digits import Run, is_first_along, runs_of, without_digits
 from tirsched.lowering.lane_inference import Bits, Conflict, Inference, accesses_of
-from tirsched.lowering.lane_nests import lane_nests
+from tirsched.lowering.lane_nests import lane_nests, unfused
 from tirsched.lowering.lane_reductions import with_lane_reductions
 from tirsched.lowering.lane_wording import Wording
 from tirsched.polyhedra import Simplifier
@@ -30,6 +30,8 @@ from tirsched.primitives import edit
 
 def with_lanes(program: ir.Program, scheduled: ir.Program) -> ir.Program:
     """`scheduled` still has the blocks, which messages name."""
+    for *_, nest in list(lane_nests(program.body)):
+        program = edit.replaced(program, nest, *ir.map_stmts((nest,), unfused))
     for launch in edit.only(ir.Launch, ir.walk(*program.body)):
         if any(buffer.scope == "warp" for buffer in ir.touched_buffers(launch)):
             program = _Kernel(program, launch, Wording(scheduled)).lowered()
@@ -51,7 +53,7 @@ class _Kernel:
             self.known.enter(stmt)
         self.x = next((axis for axis in launch.axes if axis.thread == "threadIdx.x"), None)
         self.thread = thread_index(launch)
-        self.nests = list(lane_nests(launch.body, self.x.var if self.x else None))
+        self.nests = list(lane_nests((launch,)))
         layouts = needed_layouts(launch)
         self.lanes = max((x.lanes for x in layouts.values()), default=1)
         self.given = {buffer: x for buffer, x in layouts.items() if not x.opaque}
