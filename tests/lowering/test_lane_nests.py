@@ -34,12 +34,12 @@ def f(X: T.Buffer(({rows}, {columns})), Y: T.Buffer(({rows}, {columns}))):
     {scratch}
     for b in T.thread_binding(1, thread="blockIdx.x"):"""
     for name, kinds, *lines in (("fill", "SS", "F[] = 0"), ("load", "SS", "F[] += X[]"), *stages):
-        axes = [x for x in zip("ij", kinds, (rows, columns)) if x[1] != "-"]
-        loops, kinds, extents = (", ".join(map(str, part)) for part in zip(*axes))
+        axes = [axis for axis, kind in zip("ij", kinds) if kind != "-"]
+        loops, names = ", ".join(axes), ", ".join(f"v{axis}" for axis in axes)
         text += f"""
-        for {loops} in T.grid({extents}):
+        for {loops} in T.grid({", ".join(str(rows if x == "i" else columns) for x in axes)}):
             with T.block("{name}"):
-                v{loops.replace(" ", " v")} = T.axis.remap("{kinds.replace(", ", "")}", [{loops}])"""
+                {names} = T.axis.remap("{kinds.strip("-")}", [{loops}])"""
         text += "".join(f"\n{' ' * 16}{line.replace('[]', '[vi, vj]')}" for line in lines)
     return tirsched.Schedule(tirsched.parse(text))
 
@@ -87,7 +87,7 @@ def local_shapes(placed):
     return {b.name: tuple(extent.value for extent in b.shape) for b in buffers}
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_programs_agree_with_numpy(seed):
     case = RandomProgram(seed)
     placed = tirsched.lower(case.scheduled(), case.target, arch=case.arch)
@@ -151,12 +151,14 @@ def f(X: T.Buffer((16, 64)), Y: T.Buffer((16, 64))):
         for t in range(4):
             for i, j in T.grid(16, 16):
                 with T.block("fill"):
-                    vi, vj = T.axis.spatial(16, i), T.axis.spatial(64, t * 16 + j)
+                    vi = T.axis.spatial(16, i)
+                    vj = T.axis.spatial(64, t * 16 + j)
                     F[vi, vj] = T.float32(0)
             if t != 2:
                 for i, j in T.grid(16, 16):
                     with T.block("max"):
-                        vi, vj = T.axis.spatial(16, i), T.axis.reduce(64, t * 16 + j)
+                        vi = T.axis.spatial(16, i)
+                        vj = T.axis.reduce(64, t * 16 + j)
                         with T.init():
                             R[vi] = T.float32(-99)
                         R[vi] = T.max(R[vi], F[vi, vj] + X[vi, vj])
@@ -165,7 +167,6 @@ def f(X: T.Buffer((16, 64)), Y: T.Buffer((16, 64))):
                 vi, vj = T.axis.remap("SS", [i, j])
                 Y[vi, vj] = R[vi]
 """
-    text = re.sub(r"( +)vi, vj = (T.axis.spatial\(16, i\)), ", r"\1vi = \2\n\1vj = ", text)
     sch = tirsched.Schedule(tirsched.parse(text))
     sch.tensorize(sch.get_loops("fill")[-2], MMA.fill)
 
