@@ -142,6 +142,50 @@ def test_the_registers_of_a_are_read_asynchronously(missing):
         execute(program, *random_arrays([x]))
 
 
+def test_a_product_of_another_shape_waits_for_its_accumulator():
+    sch = tirsched.Schedule(
+        tirsched.parse("""
+@T.prim_func
+def f(A: T.Buffer((64, 64), "float16"), C: T.Buffer((64, 16))):
+    S = T.alloc_buffer((64, 64), "float16", scope="shared", swizzle=128)
+    W = T.alloc_buffer((64, 16), scope="warp")
+    for _ in T.thread_binding(1, thread="blockIdx.x"):
+        for i in range(32):
+            for t in T.thread_binding(128, thread="threadIdx.x"):
+                S[i * 2 + t // 64, t % 64] = A[i * 2 + t // 64, t % 64]
+        for i, j in T.grid(64, 16):
+            W[i, j] = 0.0
+        for r in range(2):
+            for i, j, k in T.grid(64, 16, 16):
+                with T.block("wide"):
+                    W[i, j] += T.Cast("float32", S[i, k]) * T.Cast("float32", S[j, k])
+            for i, j, k in T.grid(64, 8, 16):
+                with T.block("narrow"):
+                    W[i, j] += T.Cast("float32", S[i, k]) * T.Cast("float32", S[j + 8, k])
+        for i, j in T.grid(64, 16):
+            C[i, j] = W[i, j]
+""")
+    )
+    for block, n in ("wide", 16), ("narrow", 8):
+        cores = family("wgmma", shape=(64, n, 16), transpose_b=True)
+        sch.tensorize(sch.get_loops(block)[-3], cores.compute)
+    placed = tirsched.lower(sch.program, "cuda", arch="sm_90a")
+    a, c = random_arrays(placed.params)
+    execute(placed, a, c)
+    wanted = 2 * a[:, :16].astype("float32") @ a[:16, :16].T
+    wanted[:, :8] += wanted[:, 8:]
+    np.testing.assert_array_equal(c, wanted)
+
+    unwaited = ir.map_stmts(placed.body, lambda s: () if isinstance(s, ir.Wait) else s)
+    (kernel,) = unwaited
+    *products, result = kernel.body
+    hasty = replace(placed, body=(replace(kernel, body=(*products, ir.Wait("mma", 0), result)),))
+    faults = [(f.kind, f.severity, f.witness.buffer) for f in race_faults(model_of(hasty))]
+    assert faults == [("race", "error", "W")]
+    with pytest.raises(tirsched.SimulationError, match=r"race on W\["):
+        execute(hasty, a, c)
+
+
 def overwriting_calls(placed):
     calls = (stmt for stmt in ir.walk(*placed.body) if isinstance(stmt, ir.IntrinsicCall))
     return [call for call in calls if call.intrinsic.endswith("_overwriting")]

@@ -9,6 +9,7 @@ from tirsched import polyhedra as poly
 from tirsched.analysis import scope as scopes
 from tirsched.analysis.scope import Collective, Scope
 from tirsched.hardware.expansion import expand
+from tirsched.hardware.record import output_shapes
 from tirsched.hardware.registry import lookup
 
 Parts = list[tuple[Scope, ir.Body]]
@@ -57,7 +58,7 @@ def _intrinsic(scope: Scope, call: ir.IntrinsicCall) -> Parts:
         first = poly.EVERYWHERE.where(scope.thread_index % intrinsic.lanes, 0, 0)
         scope = replace(
             scopes.restrict(scope, [first]),
-            collective=Collective(intrinsic.lanes, len(scope.loops)),
+            collective=Collective(intrinsic.lanes, len(scope.loops), output_shapes(intrinsic)),
             queue="mma" if intrinsic.asynchronous else None,
         )
     return [(scope, expand(call))]

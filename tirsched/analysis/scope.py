@@ -45,6 +45,7 @@ class Collective:
 
     lanes: int
     depth: int  # the number of loops around it
+    shapes: tuple[tuple[int, ...], ...] = ()  # of an intrinsic's outputs
 
 
 @dataclass(frozen=True, eq=False)

@@ -147,9 +147,11 @@ def unordered(
 
 
 def _take_turns(first: Access, second: Access) -> bool:
-    """Instructions in one queue are ordered on the accumulator that they both update."""
-    writes = (access.statement.write for access in (first, second))
-    return _queue(first) == _queue(second) and all(w and w.buffer is first.buffer for w in writes)
+    """Instructions of one queue and one shape are ordered on the accumulator that both update."""
+    statements = first.statement, second.statement
+    shapes = {s.scope.collective and s.scope.collective.shapes for s in statements}
+    both_update = all(s.write and s.write.buffer is first.buffer for s in statements)
+    return _queue(first) == _queue(second) and len(shapes) == 1 and both_update
 
 
 def _may_order(sync: ir.Stmt | None, pair: Pair, fence: ir.FenceKind | None) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from tirsched import ir
+from tirsched.hardware.record import output_shapes
 from tirsched.hardware.registry import lookup
 from tirsched.ir import layout
 from tirsched.lowering.copies import is_bulk_load
@@ -65,7 +67,17 @@ def queue_of(stmt: ir.Stmt) -> ir.Queue | None:
         return "copy" if isinstance(leaf, ir.Store) and leaf.is_async else None
 
     queues = {of(inner) for inner in ir.walk(stmt) if not isinstance(inner, ir.For | ir.If)}
-    return queues.pop() if len(queues) == 1 else None
+    is_one_run = len(queues) == 1 and not ("mma" in queues and mixed_accumulators(stmt))
+    return queues.pop() if is_one_run else None
+
+
+def mixed_accumulators(*body: ir.Stmt) -> set[ir.Buffer]:
+    """Those that products of several shapes update. The hardware does not keep them in order."""
+    calls = (stmt for stmt in ir.walk(*body) if isinstance(stmt, ir.IntrinsicCall))
+    uses = {
+        (b, output_shapes(lookup(call.intrinsic))) for call in calls for b in ir.own_writes(call)
+    }
+    return {buffer for buffer, count in Counter(buffer for buffer, _ in uses).items() if count > 1}
 
 
 @dataclass(frozen=True, eq=False)

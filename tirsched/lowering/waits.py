@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tirsched import ir
-from tirsched.lowering.staging import Slots, Step, queue_of, when
+from tirsched.lowering.staging import Slots, Step, mixed_accumulators, queue_of, when
 
 
 def committed(steps: Sequence[Step], slots: Slots) -> list[Step]:
@@ -135,5 +135,6 @@ def _conflicts(body: ir.Body, products: ir.Body, slots: Slots) -> bool:
     results = slots.written(*products)
     common = written & operands | results.intersection(ir.touched_buffers(*body))
     if all(queue_of(stmt) == "mma" for stmt in body):
-        common -= written & results  # products take turns at an accumulator
+        # Products take turns at an accumulator.
+        common -= (written & results) - mixed_accumulators(*body, *products)
     return bool(common)

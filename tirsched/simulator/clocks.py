@@ -54,7 +54,7 @@ class Moment:
     clock: Clock
     ends: dict[int, int]  # a time for each agent; a flight's fill in as its lanes wait
     flight: Flight | None = None
-    accumulates: bool = False  # queues up behind its issuer's other such moments
+    accumulates: Hashable = None  # a shape: it queues up behind its issuer's others of that shape
     actor: Hashable = field(init=False)  # each of an actor's moments ends no sooner than the last
     after: set[tuple[Moment, str]] = field(init=False)  # what it is found to follow, and where
 
@@ -67,11 +67,12 @@ class Moment:
     def has_ended(self) -> bool:
         return not self.flight or len(self.ends) == self.flight.awaited_by
 
-    def accumulating(self) -> Moment:
-        return replace(self, accumulates=True)
+    def accumulating(self, shape: Hashable) -> Moment:
+        return replace(self, accumulates=shape)
 
     def queues_behind(self, earlier: Moment) -> bool:
-        return self.accumulates and earlier.accumulates and self.actor == earlier.actor
+        is_alike = self.accumulates is not None and self.accumulates == earlier.accumulates
+        return is_alike and self.actor == earlier.actor
 
     def follows(self, earlier: Moment) -> bool:
         if earlier is self or self.queues_behind(earlier):

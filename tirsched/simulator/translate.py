@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from tirsched.hardware.expansion import expand
+from tirsched.hardware.record import output_shapes
 from tirsched.hardware.registry import lookup
 from tirsched.ir import (
     BLOCK_AXES,
@@ -338,7 +339,9 @@ class Translator(TransferTranslator):
                 self._intrinsic_effect(call, origins, scalars)
 
     def _operands_in_flight(self, call: IntrinsicCall, moment: str) -> dict[Buffer, str]:
-        outputs, accumulating = self.written((call,)), self.assign(f"{moment}.accumulating()")
+        shapes = self.source.refer(output_shapes(lookup(call.intrinsic)))
+        outputs = self.written((call,))
+        accumulating = self.assign(f"{moment}.accumulating({shapes})")
         return {t.buffer: accumulating if t.buffer in outputs else moment for t in call.tiles}
 
     def _intrinsic_effect(
