@@ -52,17 +52,21 @@ def overlapped(loop: ir.For, slots: Slots) -> ir.Body:
     if not in_flight or is_refilled or _conflicts((next(work),), in_flight, slots):
         return (ir.updated(loop, body=once + first.drain()),)
 
-    def releases(held: _Held, condition: ir.Expr, after: ir.Expr) -> ir.Stmt:
-        earlier = ir.substitute((held.release,), {loop.var: ir.index_op("-", after, 1)})
-        return when(condition, ir.fresh_copy(earlier))
+    def release_before(held: _Held, iteration: ir.Expr) -> ir.Body:
+        previous = {loop.var: ir.index_op("-", iteration, 1)}
+        return ir.fresh_copy(ir.substitute((held.release,), previous))
 
     stop, used = ir.index_op("+", loop.start, loop.extent), ir.touched_buffers(*in_flight)
-    has_previous, has_run = (ir.index_op("<", loop.start, end) for end in (loop.var, stop))
-    inherited = [_Held(releases(h, has_previous, loop.var), h.group) for h in first.held]
+    has_previous, runs = (ir.index_op("<", loop.start, end) for end in (loop.var, stop))
+    inherited = [
+        _Held(when(has_previous, release_before(held, loop.var)), held.group) for held in first.held
+    ]
     body = _Queue(slots, list(first.groups), inherited).through(loop.body)
     outliving = [s for s in body if isinstance(s, ir.Allocate) and s.buffer in used]
-    loop = ir.updated(loop, body=tuple(stmt for stmt in body if stmt not in outliving))
-    return *outliving, loop, ir.Wait("mma", 0), *(releases(h, has_run, stop) for h in first.held)
+    steady = ir.updated(loop, body=tuple(stmt for stmt in body if stmt not in outliving))
+    last = (stmt for held in first.held for stmt in release_before(held, stop))
+    # ptxas serialises the products if the way around an empty loop also leads to their wait.
+    return (when(runs, (*outliving, steady, ir.Wait("mma", 0), *last)),)
 
 
 @dataclass(frozen=True, eq=False)
