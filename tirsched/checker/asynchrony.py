@@ -23,7 +23,7 @@ from tirsched.checker.ordering import (
     Syncs,
     Timeline,
     any_slot,
-    frontiers,
+    frontier_of,
     is_fence,
     last_handoff,
     other_than,
@@ -76,8 +76,8 @@ def _at_issue(model: Model, syncs: Syncs, site: Site) -> Timeline:
 
 def _outlasts(model: Model, store: Statement, end: Timeline) -> bool:
     open_ = list(store.domain)
-    for moments, _ in frontiers(end, "store", None, "thread"):
-        for where, sync, point in moments:
+    for chain in end.chains("store", None, "thread"):
+        for where, sync, point in frontier_of(end, chain).moments:
             first = model.is_earlier(store, sync)
             open_ = poly.subtract(open_, before(where, store, store.point, sync, point, first))
     return bool(open_)

@@ -28,13 +28,14 @@ from tirsched.checker.ordering import (
     Syncs,
     Timeline,
     any_slot,
-    frontiers,
+    frontier_of,
     last_handoff,
     needed_fence,
     other_than,
     place_of,
     slot_in,
     slot_of,
+    spans_iterations,
     synchronisation,
     timeline,
 )
@@ -192,7 +193,9 @@ def _unordered(
         for reach in (reach for reach in reaches if reach != "thread" or not is_simultaneous):
             regions = [order]
             if not is_simultaneous:
-                regions = _not_over(pair, regions, above, line, fence, reach)
+                regions = _not_over(
+                    pair, regions, (level, level < depth), above, line, fence, reach
+                )
             regions = poly.intersect(regions, _same_cell(pair)) if regions else []
             if regions and (found := _apart(pair, regions, reach, is_simultaneous)):
                 is_hopeless = is_simultaneous or reach == "thread"
@@ -204,14 +207,18 @@ def _unordered(
 def _not_over(
     pair: Pair,
     regions: list[Region],
+    order: tuple[int, bool],
     above: int,
     line: Timeline,
     fence: ir.FenceKind | None,
     reach: Reach,
 ) -> list[Region]:
-    """Where the first access, which precedes the second, may not be over by then."""
+    """Where the first access, which precedes the second, may not be over by then.
+
+    `order` is the number of loops on which the two agree, and whether they differ in the next.
+    """
     first, second, queue = pair.first.statement, pair.second.statement, _queue(pair.first)
-    ring = second.scope.queue
+    ring, own = second.scope.queue, Timeline(first, line.syncs, above)
     if isinstance(queue, ir.Ring):  # a later wait for its slot shows that a copy is complete
         slot = slot_in(pair.second, queue)
         if pair.first.buffer is not pair.second.buffer:
@@ -223,11 +230,16 @@ def _not_over(
         )
         return late + _in_two_slots(pair, regions, slot_of(first), slot)
     if isinstance(ring, ir.Ring):
-        own = Timeline(first, line.syncs, above)
         late = poly.intersect(regions, _unreleased(pair.first, own, ring, fence))
         return late + _in_two_slots(pair, regions, slot_in(pair.first, ring), slot_of(second))
-    for frontier in frontiers(line, queue, fence, reach):
-        regions = _not_before(pair, regions, frontier, line.syncs[:above])
+    chains, (level, is_carried) = line.chains(queue, fence, reach), order
+    if is_carried and any(spans_iterations(own, line, chain, level + 1) for chain in chains):
+        return []
+    for chain in chains:
+        if regions:
+            regions = _not_before(
+                pair, regions, frontier_of(line, chain, level), line.syncs[:above]
+            )
     return regions
 
 
@@ -247,16 +259,16 @@ def _unreleased(
         if isinstance(node, ir.Handoff) and (node.ring, node.action) == (ring, "release"):
             release = replace(access, statement=sync, indices=(), unknowns=())
             pair = Pair(access, release, statement.scope.launch_depth)
-            a, b = pair.points
-            both = poly.intersect(statement.domain, [*map(pair.their_region, sync.domain)])
-            same = _in_one_slot(pair, both, slot, slot_of(sync))
-            late = [x for r in same for x in before(r, statement, a, sync, b, sync not in above)]
-            late = _not_over(
-                pair, late, line.position, Timeline(sync, line.syncs, position), fence, "thread"
-            )
+            depth, theirs = statement.common_depth(sync), Timeline(sync, line.syncs, position)
+            a, b = (point[:depth] for point in pair.points)
             # The primes are wanted for the copy.
             renamed = {dim.primed: dim.primed.primed.value for dim in sync.dims}
-            found += [region.substitute(renamed) for region in late]
+            for level, region in before_by_level(poly.EVERYWHERE, a, b, sync not in above):
+                order = level, level < depth
+                if late := _not_over(pair, [region], order, line.position, theirs, fence, "thread"):
+                    late = poly.intersect(late, [*map(pair.their_region, sync.domain)])
+                    late = _in_one_slot(pair, late, slot, slot_of(sync))
+                    found += [part.substitute(renamed) for part in poly.inhabited(late)]
     return tuple(found)
 
 

@@ -19,22 +19,32 @@ in the other direction, since an operation's completion implies one.
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
 
 from tirsched import ir
-from tirsched.analysis import Access, Candidate, Model, Point, Site, Statement, latest
+from tirsched.analysis import Access, Candidate, Model, Point, Site, Statement, before, latest
 from tirsched.errors import Undecided
 from tirsched.hardware.synchronisation import QUEUES
-from tirsched.polyhedra import EVERYWHERE, ZERO, Affine, Dim, NotAffine, Region, intersect, is_empty
+from tirsched.polyhedra import (
+    EVERYWHERE,
+    ZERO,
+    Affine,
+    Dim,
+    NotAffine,
+    Region,
+    inhabited,
+    intersect,
+    is_empty,
+)
 from tirsched.polyhedra.caches import CACHES
 
 # The smallest group that holds both threads.
 Reach = Literal["thread", "warp", "block", "grid"]
 Slot: TypeAlias = tuple[tuple[Region, Affine], ...]  # of a ring, for each instance, in pieces
+# Its links, from the last to the first. Each is any one of some points of synchronisation.
+Chain: TypeAlias = tuple[frozenset[ir.Stmt | None], ...]
 CYCLE = "acquire", "publish", "receive", "release"  # of each slot of a ring
 
 
@@ -146,7 +156,7 @@ class Timeline:
             candidates = [
                 Candidate(sync, region & where, write_index, read_index, n < above)
                 for n, sync in enumerate(self.syncs)
-                if test(sync.node)
+                if test(sync.node) and sync.common_depth(reader) >= depth
                 for where, own in ([(EVERYWHERE, ZERO)] if slot is None else slot_of(sync))
                 for write_index in [(*sync.point[:depth], own)]
                 for region in sync.domain
@@ -156,35 +166,55 @@ class Timeline:
             absent += unanswered
         return Frontier(moments, absent)
 
-    def passed_by_threads(self, reach: Reach) -> Iterator[Frontier]:
-        if reach == "thread":
-            yield self.now
-        else:
-            scopes = ("block", reach)
-            yield self.last(self.now, lambda s: isinstance(s, ir.Barrier) and s.scope in scopes)
-
-    def completed(self, passed: Frontier, queue: str) -> Iterator[Frontier]:
-        for wait in (s.node for s in self.syncs if isinstance(s.node, ir.Wait)):
-            if wait.queue == queue:
-                frontier = self.last(passed, partial(operator.is_, wait))
-                for _ in range(wait.pending + 1):
-                    frontier = self.last(
-                        frontier, lambda s: isinstance(s, ir.Commit) and s.queue == queue
-                    )
-                yield frontier
+    def chains(self, queue: str | None, fence: ir.FenceKind | None, reach: Reach) -> list[Chain]:
+        """The ways in which an access in this queue, by a thread within reach, comes to be over."""
+        nodes = [sync.node for sync in self.syncs]
+        links: Chain = ()
+        if reach != "thread":
+            barriers = (n for n in nodes if isinstance(n, ir.Barrier))
+            links += (frozenset(n for n in barriers if n.scope in ("block", reach)),)
+        if fence:
+            links += (frozenset(filter(is_fence(fence), nodes)),)
+        if queue is None:
+            return [links]
+        commits = frozenset(n for n in nodes if isinstance(n, ir.Commit) and n.queue == queue)
+        waits = (n for n in nodes if isinstance(n, ir.Wait) and n.queue == queue)
+        return [(*links, frozenset([wait]), *[commits] * (wait.pending + 1)) for wait in waits]
 
 
 @CACHES.memo()
-def frontiers(
-    timeline: Timeline, queue: str | None, fence: ir.FenceKind | None, reach: Reach
-) -> tuple[Frontier, ...]:
-    """An access in this queue, by a thread within reach, is over if it precedes any of these."""
-    passed = timeline.passed_by_threads(reach)
-    if fence:
-        passed = (timeline.last(frontier, is_fence(fence)) for frontier in passed)
-    if queue is None:
-        return tuple(passed)
-    return tuple(done for frontier in passed for done in timeline.completed(frontier, queue))
+def frontier_of(timeline: Timeline, chain: Chain, depth: int = 0) -> Frontier:
+    """Where a chain leads back to, within one iteration of the first `depth` loops."""
+    if not chain:
+        return timeline.now
+    return timeline.last(
+        frontier_of(timeline, chain[:-1], depth), chain[-1].__contains__, None, depth
+    )
+
+
+def spans_iterations(first: Timeline, second: Timeline, chain: Chain, depth: int) -> bool:
+    """Whether a chain is sure to lead back from `second` to `first`, if that was in an earlier
+    iteration of loop number `depth`: some links are in the one's iteration, and the rest in the
+    other's. That needs no search through the iterations between, which is slow if they vary.
+    """
+    for cut in range(len(chain) + 1):
+        if inhabited(frontier_of(second, chain[:cut], depth).absent):
+            return False
+        if _ends_its_iteration(first, chain[cut:], depth):
+            return True
+    return False
+
+
+@CACHES.memo()
+def _ends_its_iteration(timeline: Timeline, chain: Chain, depth: int) -> bool:
+    """Whether a chain always leads back to a statement from the end of its own iteration."""
+    if not chain:
+        return True
+    own, above = timeline.statement, timeline.syncs[: timeline.position]
+    end = Statement(None, own.scope, own.loops[:depth], own.domain)
+    moments, absent = frontier_of(Timeline(end, timeline.syncs, len(timeline.syncs)), chain, depth)
+    late = (before(r, sync, at, own, own.point, sync in above) for r, sync, at in moments)
+    return not inhabited(absent) and not any(late)
 
 
 @CACHES.memo()
