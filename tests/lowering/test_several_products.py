@@ -215,8 +215,8 @@ def test_without_any_one_wait_or_hand_off_the_kernel_is_refused():
 
 GATED = """
 @T.prim_func
-def gated(X: T.Buffer((64, 64), "float16"), W: T.Buffer((2, 16, 64), "float16"),
-          O: T.Buffer((64, 16), "float32")):
+def gated(X: T.Buffer((64, 64), "float16"), WG: T.Buffer((16, 64), "float16"),
+          WU: T.Buffer((16, 64), "float16"), O: T.Buffer((64, 16), "float32")):
     G = T.alloc_buffer((64, 16), "float32")
     U = T.alloc_buffer((64, 16), "float32")
     for b in T.thread_binding(1, thread="blockIdx.x"):
@@ -234,16 +234,16 @@ PRODUCT = """for i, j, k in T.grid(64, 16, 16):
                     vk = T.axis.reduce(64, t * 16 + k)
                     with T.init():
                         {0}[vi, vj] = T.float32(0)
-                    {0}[vi, vj] += T.Cast("float32", X[vi, vk]) * T.Cast("float32", W[{1}, vj, vk])
+                    {0}[vi, vj] += T.Cast("float32", X[vi, vk]) * T.Cast("float32", W{0}[vj, vk])
 """
 
 
 def test_products_that_nothing_else_touches_run_on_into_the_next_iteration_together():
-    text = GATED.format(G=PRODUCT.format("G", 0), U=PRODUCT.format("U", 1))
+    text = GATED.format(G=PRODUCT.format("G"), U=PRODUCT.format("U"))
     sch = tirsched.Schedule(tirsched.parse(text))
     t = sch.get_loops("G")[1]
-    for name in "XW":
-        sch.fetch(["G", "U"], name, t, family="wgmma")
+    for blocks, name in (["G", "U"], "X"), ("G", "WG"), ("U", "WU"):
+        sch.fetch(blocks, name, t, family="wgmma")
     for block in "GU":
         sch.multiply(block, "wgmma")
     sch.pipeline(t, 3)

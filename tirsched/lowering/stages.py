@@ -128,7 +128,8 @@ class _Stager:
     def _loading(self, loops: Loops, plan: Pipeline, late: Late) -> ir.Body:
         loop = loops[-1]
         ahead = 0 if self.is_specialized else plan.ahead  # a producer warp runs ahead by itself
-        rings, slots = self._rings(loop.body, late, loops, plan.stages)
+        body = sorted(loop.body, key=lambda stmt: not is_bulk_load(stmt))  # they part no products
+        rings, slots = self._rings(tuple(body), late, loops, plan.stages)
         filling, steps = rings.ahead(loop, ahead)
         slots = replace(slots, has_spare=max(ahead, 1) + 1 < plan.stages)
         return *filling, *_looped(loop, steps, slots)
