@@ -170,3 +170,51 @@ def test_an_unknown_that_is_a_known_quotient_is_found_without_isl(sign):
     system = poly.EVERYWHERE.equating([y.value], [p.value // 24 * sign])
     value = poly.fixed_values(system.where(k.value * 5 + y.value, high=20), [k, y])[y]
     assert [value.evaluate({p: n}) for n in range(96)] == [n // 24 * sign for n in range(96)]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_greatest_solutions_where_a_loop_is_dealt_out_in_turns(seed):
+    """The low digit comes first in the order, so merging the two would change the answer."""
+    rng = random.Random(seed)
+    for _ in range(30):
+        size = rng.randint(2, 4)
+        block, turn = poly.Dim("block", 0, size - 1), poly.Dim("turn", 0, 2)
+        tile, p, k = poly.Dim("tile", 0, size * 3 - 1), poly.Dim("p", 0, 5), poly.Dim("k", 0, 2)
+        system, holds = random_region(rng, [tile, p, k])
+        system = system.substitute({tile: turn.value * size + block.value})
+        unknowns = rng.choice([[block, turn, k], [block, k, turn], [turn, k, block]])
+        pieces = poly.greatest(poly.EVERYWHERE, system, unknowns)
+        for point in points([p]):
+            solutions = [
+                tuple(x.values())
+                for x in points(unknowns)
+                if holds({**point, k: x[k], tile: x[turn] * size + x[block]})
+            ]
+            found = [
+                tuple(values[dim].evaluate(point) for dim in unknowns)
+                for region, values in pieces
+                if region.contains(point)
+            ]
+            assert found == ([max(solutions)] if solutions else [])
+
+
+def test_a_coalesced_union_has_the_same_points():
+    rng, merged = random.Random(0), 0
+    for _ in range(80):
+        dims = random_dims(rng, 3)
+        (a, in_a), (b, _) = (random_region(rng, dims) for _ in range(2))
+        pieces = poly.intersect([a], [b]) + poly.subtract([a], [b])
+        union = poly.coalesced(pieces)
+        merged += len(union) < len(pieces)
+        assert all(sum(r.contains(p) for r in union) == in_a(p) for p in points(dims))
+    assert merged > 5
+
+
+@pytest.mark.parametrize("op", [min, max])
+def test_an_extreme_that_only_ties_is_one_case(op):
+    x = poly.Dim("x", 0, 31)
+    var = ir.Var("x")
+    for operands in itertools.permutations([var, ir.integer(31)]):
+        expr = ir.Binary(op.__name__, *operands)
+        cases = poly.to_cases(expr, {var: poly.everywhere(x.value)})
+        assert [value for _, value in cases] == [x.value if op is min else poly.constant(31)]

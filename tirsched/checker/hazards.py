@@ -284,7 +284,9 @@ def _in_one_slot(pair: Pair, regions: list[Region], first: Slot, second: Slot) -
 
 
 def _in_two_slots(pair: Pair, regions: list[Region], first: Slot, second: Slot) -> list[Region]:
-    return [x for r, a, b in _slots(pair, regions, first, second) for x in unequal([r], a, b)]
+    """At one cell, which usually shows at once that the slots are equal."""
+    cases = product(_slots(pair, regions, first, second), _same_cell(pair))
+    return [x for (r, a, b), cell in cases for x in poly.differing(r & cell, a, b)]
 
 
 def _not_before(

@@ -21,7 +21,7 @@ from tirsched.checker.dataflow import mismatches
 from tirsched.checker.reference import Instances, Plain, Reduction, Reference
 from tirsched.checker.values import Partial, Side, Value, as_update
 from tirsched.errors import Undecided
-from tirsched.polyhedra import Dim, Region
+from tirsched.polyhedra import Dim
 
 
 class _Naming(NamedTuple):
@@ -207,7 +207,7 @@ def _seeded(reference: Reference, statement: Statement, definition: Reduction) -
                 regions = poly.differing(region, head.key, name[:size])
             starts += [(start, name[:size]) for start in regions]
     seed = _instances(statement, tuple(starts), definition.key_dims, update.accumulator)
-    keys: tuple[Region, ...] = tuple(region for region, _, _ in seed.cases)
+    keys = tuple(poly.coalesced([region for region, _, _ in seed.cases]))
     return replace(definition, seed=seed, keys=keys)
 
 

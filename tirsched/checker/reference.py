@@ -144,7 +144,7 @@ def factor(
     whole = reference.definitions[number]
     assert isinstance(whole, Reduction)
     key_dims = whole.key_dims + group_dims
-    keys = poly.intersect(whole.keys, groups)
+    keys = poly.coalesced(poly.intersect(whole.keys, groups))
     remaining, domain = list(whole.domain), []
     for region, group in assignment:
         assert all(form.dims.isdisjoint(group_dims) for form in (*group, *region.intervals))
@@ -165,7 +165,7 @@ def factor(
             whole,
             key_dims=key_dims,
             keys=tuple(keys),
-            domain=tuple(domain),
+            domain=tuple(poly.coalesced(domain)),
             seed=whole.seed if from_seed and whole.op in _IDEMPOTENT else identity,
             total=partial,
         ),

@@ -14,6 +14,7 @@ from tirsched.polyhedra.affine import (
 )
 from tirsched.polyhedra.boxes import Span, enclose
 from tirsched.polyhedra.decide import (
+    coalesced,
     differing,
     inhabited,
     intersect,
@@ -75,6 +76,7 @@ __all__ = [
     "Truth",
     "Values",
     "ZERO",
+    "coalesced",
     "combine",
     "compare",
     "constant",

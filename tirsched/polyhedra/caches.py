@@ -30,6 +30,18 @@ class Caches:
 
         return remembering
 
+    def memo_by_identity(self, function: Function) -> Function:
+        """For arguments that are slow to hash, or that may be equal though spelled differently."""
+        entry: Callable[..., list[Any]] = self.memo()(lambda *_: [])
+
+        def remembered(*args: object) -> Any:
+            found = entry(*map(id, args))
+            if not found:
+                found += function(*args), args  # the arguments live on, so no id is reused
+            return found[0]
+
+        return cast(Function, remembered)
+
     def interned(self, function: Function) -> Function:
         """Gives the same object for the same arguments, for as long as anything refers to it.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
 from tirsched.errors import Undecided
 from tirsched.polyhedra import engine, normalise
@@ -140,6 +141,15 @@ def smallest_point(regions: Sequence[Region], order: Sequence[Dim]) -> dict[Dim,
         point[dim] = value
         regions = inhabited(r.substitute({dim: Affine({}, value)}) for r in regions)
     return point
+
+
+def coalesced(regions: Sequence[Region]) -> list[Region]:
+    """The same union of disjoint regions, as one if isl finds that it is."""
+    if len(regions) > 1:
+        with suppress(Undecided):
+            if len(merged := engine.coalesce(regions)) == 1:
+                return merged
+    return list(regions)
 
 
 def simplified(region: Region, context: Sequence[Region]) -> Region:

@@ -30,11 +30,13 @@ _MAX_REWRITES = 256
 
 @dataclass
 class _System:
-    """Constraints on unknowns, whose order every change of variables keeps."""
+    """Constraints on unknowns, whose order every change of variables keeps, but for `moved`."""
 
     region: Region
     unknowns: list[Dim]
     values: dict[Dim, Affine]  # the original unknowns, in terms of the present variables
+    may_move: bool = False  # whether two unknowns may be merged though that changes their order
+    moved: tuple[Affine, ...] = ()  # those that were
 
     def apply(self, change: normalise.Change) -> None:
         old = list(change.values)
@@ -48,6 +50,7 @@ class _System:
         self.unknowns = [dim for dim in order if dim.low != dim.high]
         self.region = change.apply(self.region)
         self.values = {dim: v.substitute(change.values) for dim, v in self.values.items()}
+        self.moved = tuple(form.substitute(change.values) for form in self.moved)
 
     def reduce(self) -> None:
         """Eliminates the unknowns that equalities fix, and merges what it can of the others."""
@@ -72,9 +75,13 @@ class _System:
         # Unknowns that nothing constrains take their greatest value, wherever they stand.
         constrained = self.region.dims
         rank = {dim: n for n, dim in enumerate(d for d in self.unknowns if d in constrained)}
-        for outer, inner in normalise.merges(self.region, free):
+        pairs = list(normalise.merges(self.region, free))
+        for outer, inner in pairs:
             if rank[inner] == rank[outer] + 1:
                 return normalise.merge(outer, inner)
+        for outer, inner in pairs if self.may_move else ():
+            self.moved += outer.value, inner.value
+            return normalise.merge(outer, inner)
         return None
 
     def _fixed_digits(self, free: set[Dim]) -> normalise.Change | None:
@@ -87,7 +94,7 @@ class _System:
 
     def _known_quotient(self, free: set[Dim]) -> normalise.Change | None:
         """A region states `x = n // d` as `0 <= n - d * x < d`, which is no equality."""
-        for form, low, high in self.region if len(free) > 1 else ():
+        for form, low, high in self.region if len(free) > 1 or self.moved else ():
             unknown, known = form.separate(free)
             if len(unknown.terms) == 1:
                 ((dim, k),) = unknown.terms.items()
@@ -190,9 +197,13 @@ def _last(dim: Dim) -> int:
 
 @CACHES.memo()
 def _reduced(region: Region, unknowns: tuple[Dim, ...]) -> _System:
+    """An unknown that has one value in all solutions may stand anywhere in the order."""
     live = [dim for dim in unknowns if dim.low != dim.high]
-    system = _System(region, live, {dim: dim.value for dim in unknowns})
-    system.reduce()
+    for may_move in True, False:
+        system = _System(region, live, {dim: dim.value for dim in unknowns}, may_move)
+        system.reduce()
+        if all(form.dims.isdisjoint(system.unknowns) for form in system.moved):
+            break
     return system
 
 

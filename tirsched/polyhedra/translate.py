@@ -80,7 +80,7 @@ def to_cases(expr: ir.Expr, env: Environment) -> Cases:
     if not ir.dtypes.is_integer(expr.dtype):
         raise NotAffine
     if type(expr) is ir.Const:
-        return ((EVERYWHERE, constant(int(expr.value))),)
+        return _number(int(expr.value))
     cases = env[expr] if type(expr) is ir.Var and expr in env else _to_cases(expr, env)
     if len(cases) > _MAX_CASES:
         raise NotAffine
@@ -88,6 +88,11 @@ def to_cases(expr: ir.Expr, env: Environment) -> Cases:
     if wraps and not all(fits(value, value.bounds, expr.dtype) for _, value in cases):
         raise NotAffine
     return cases
+
+
+@CACHES.memo(1024)
+def _number(value: int) -> Cases:
+    return everywhere(constant(value))
 
 
 def fits(value: Affine, bounds: tuple[Bound, Bound], dtype: str) -> bool:
@@ -116,14 +121,7 @@ def _to_cases(expr: ir.Expr, env: Environment) -> Cases:
 
     match expr:
         case ir.Binary():
-            return tuple(
-                [
-                    (region & where, value)
-                    for region, (a, b) in combine((to_cases(expr.a, env), to_cases(expr.b, env)))
-                    for where, value in operate(expr.op, a, b, expr.dtype)
-                    if where is EVERYWHERE or not is_empty(region & where)
-                ]
-            )
+            return _binary(expr.op, to_cases(expr.a, env), to_cases(expr.b, env), expr.dtype)
         case ir.Cast() if expr.value.dtype != "bool":
             return visit(expr.value)
         case ir.Call(name="neg"):
@@ -142,6 +140,16 @@ def _to_cases(expr: ir.Expr, env: Environment) -> Cases:
                 if not is_empty(region & where)
             )
     raise NotAffine
+
+
+@CACHES.memo_by_identity
+def _binary(op: str, left: Cases, right: Cases, dtype: str) -> Cases:
+    return tuple(
+        (region & where, value)
+        for region, (a, b) in combine((left, right))
+        for where, value in operate(op, a, b, dtype)
+        if where is EVERYWHERE or not is_empty(region & where)
+    )
 
 
 def operate(op: str, a: Affine, b: Affine, dtype: str) -> Cases:
