@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 from support.cuda_on_host import compile_for_host
-from support.fragment_programs import RandomProgram
+from support.fragment_programs import FAMILIES, RandomProgram
 
 import tirsched
 from tirsched import ir
@@ -92,6 +92,13 @@ def test_random_programs_agree_with_numpy(seed):
     case = RandomProgram(seed)
     placed = tirsched.lower(case.scheduled(), case.target, arch=case.arch)
     case.check(partial(tirsched.simulate, placed))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", [n for n in range(36) if FAMILIES[n % len(FAMILIES)][1] == "cuda"])
+def test_random_programs_agree_with_numpy_on_a_gpu(seed):
+    case = RandomProgram(seed)
+    case.check(tirsched.build(case.scheduled(), "cuda", arch="sm_90a"))
 
 
 @pytest.fixture(scope="module")

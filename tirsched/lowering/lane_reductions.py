@@ -103,7 +103,10 @@ def _allocates(stmt: ir.Stmt, buffer: ir.Buffer) -> bool:
 
 
 class _Reduction:
-    """Each lane accumulates throughout the *anchor*, a loop. The lanes combine after it."""
+    """Each lane accumulates throughout the *anchor*, a loop. The lanes combine after it.
+
+    They do so by *levels*: runs of adjacent bits of the lane's number, within a warp or above it.
+    """
 
     def __init__(
         self,
@@ -127,10 +130,10 @@ class _Reduction:
         in_term = {d for _, name in update.names for form in name[size:] for d in form.dims}
         loops = {loop.var: loop for loop in update.scope.loops}
 
+        only_terms = {loop.var for loop in loops.values() if loop.dim in in_term - in_key}
         depth = path.index(across[0])
-        while isinstance(outer := path[depth - 1], ir.For) and not outer.thread:
-            dim = loops[outer.var].dim
-            if len(outer.body) > 1 or outer.var not in lanes and dim in in_key | {dim} - in_term:
+        while isinstance(outer := path[depth - 1], ir.For) and len(outer.body) == 1:
+            if outer.thread or not (outer.var in lanes or outer.var in only_terms):
                 break
             depth -= 1
         self.anchor = path[depth]
@@ -138,9 +141,9 @@ class _Reduction:
         self.context = model.site(self.anchor).outside.domain
         self.across = {loop.var: loops[loop.var] for loop in across}
         inner = [loops[x.var] for x in edit.only(ir.For, path[depth:]) if x.var not in self.across]
-        self.keys = [x for x in inner if x.dim in in_key or x.var in lanes]
-        self.terms = [x for x in inner if x not in self.keys] + list(self.across.values())
-        self.own_keys = [x for x in self.keys if x.var not in lanes]
+        own = [loop for loop in inner if loop.var not in lanes]
+        self.own_keys = [loop for loop in own if loop.dim in in_key]  # each has a partial result
+        self.terms = [loop for loop in own if loop.dim not in in_key] + list(self.across.values())
         self.inits = [
             p
             for p in ir.walk_paths((self.anchor,))
@@ -148,10 +151,15 @@ class _Reduction:
             if store.buffer not in ir.read_buffers(p[-1])
         ]
 
+        self._regroup(reference, [loop for loop in update.loops if loop.dim in in_term])
+
+    def _regroup(self, reference: Reference, of_terms: Sequence[Loop]) -> None:
+        """By each pass through the anchor, then by each level of lanes, then by chain."""
+        lanes, update = self.lanes, self.update
         self.steps = [step for var in self.across for step in lanes[var].steps]
-        self.levels = runs_in(self.steps, launch.warp_size)
+        self.levels = runs_in(self.steps, self.launch.warp_size)
         self.runs = self._for_some_term(update.domain)
-        passes = [x.dim for x in update.loops if x.dim in in_term and x not in self.terms]
+        passes = [loop.dim for loop in of_terms if loop not in self.terms]
         self.by_pass = grouping = regroup(reference, update, passes, self.runs)
         self.claims: dict[Run, ir.Claim] = {}
         for level in reversed(self.levels):

@@ -51,9 +51,11 @@ class Wording:
             f"{store.buffer.name}, and it is not a reduction that may be reordered"
         )
         advice = (
-            "reduce with one update, and read the result only after its loops; or use shared memory"
+            "that takes a reduce axis, one update, no test of data around it, and no other read "
+            "within its loops",
+            'or else cache_read its inputs in "shared" memory',
         )
-        return Fault("contract", summary, (advice,), location=store.location)
+        return Fault("contract", summary, advice, location=store.location)
 
     def _origin(self, stmt: ir.Stmt) -> str:
         block = self._where(stmt)
