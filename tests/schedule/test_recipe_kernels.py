@@ -90,7 +90,8 @@ def attended(q, k, v, visible):
 
 @where("wgmma", "mfma")
 def test_attention_of_any_lengths(family, on_gpu):
-    queries, keys, depth = ROWS[family] + 9, 75, 32
+    # For mfma, neither length fills the first tile.
+    (queries, keys), depth = (5, 7) if family == "mfma" else (ROWS[family] + 9, 75), 32
     program = textbook_attention(queries, keys, depth, "vj <= vi + 55")
     sch = tirsched.Schedule(program, algebra="real")
     i, j, _ = sch.get_loops("S")

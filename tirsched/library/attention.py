@@ -114,6 +114,7 @@ def schedule_attention(
     sch = Schedule(program, algebra="real")
     *heads, i, j, _ = sch.get_loops("S")
     is_ragged = sch.get(j).extent % tiling.keys != 0
+    fills_a_tile = sch.get(i).extent >= tiling.rows
     rows, warp, i = sch.split(i, [None, tiling.warps, tiling.rows])
     t, j = sch.split(j, [None, tiling.keys])
     sch.reorder(t, i)
@@ -126,7 +127,8 @@ def schedule_attention(
         sch.fetch(block, name, at, family=using)
     sch.in_registers("X", "M", "M_previous", "M_ratio", "E", "L", "P")
     products = [sch.multiply(block, using, arch=arch) for block in "SA"]
-    sch.stage_output("O", family=using)
+    if fills_a_tile:
+        sch.stage_output("O", family=using)
     for block in "XEP" if is_ragged else "X" * is_masked:
         sch.unmask(block, t)
 

@@ -23,10 +23,11 @@ class Habits(NamedTuple):
     swizzles: bool  # whether its loads take a swizzled tile; if not, rows are padded
     engine: str
     loads_global: bool = False  # whether its operands may skip shared memory
+    has_layout: bool = True  # whether its fragments' is published, so that plain loops reach them
 
 
 _HABITS = {
-    "wmma": Habits(32, "shared.dyn", False, "cp.async", loads_global=True),
+    "wmma": Habits(32, "shared.dyn", False, "cp.async", loads_global=True, has_layout=False),
     "mma": Habits(32, "shared.dyn", True, "cp.async"),
     "wgmma": Habits(128, "shared.dyn", True, "tma"),
     "mfma": Habits(64, "shared", False, "vectors", loads_global=True),

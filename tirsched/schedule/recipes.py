@@ -12,6 +12,7 @@ from tirsched.errors import ScheduleError
 from tirsched.hardware.variants import Family
 from tirsched.ir.layout import SWIZZLES
 from tirsched.primitives import edit, overlap, relatives
+from tirsched.primitives.reductions import factors_of
 from tirsched.schedule import arguments
 from tirsched.schedule.arguments import WhichBuffer
 from tirsched.schedule.block_steps import BlockSteps
@@ -69,6 +70,7 @@ class Recipes(Queries, LoopSteps, BlockSteps, BufferSteps, GpuSteps):
         family: the tensor cores that will read the tile, or their name. That decides the tile's
             layout and the threads of a warp. With none, bind "threadIdx.x" first, or use TMA.
 
+        With a family, a product's tiles that overhang are padded first, by `pad_tiles`.
         An elementwise producer that feeds only the copy is folded into it, if the copy can do that.
 
             sch.fetch("C", "A", k0, family="wgmma")
@@ -79,6 +81,8 @@ class Recipes(Queries, LoopSteps, BlockSteps, BufferSteps, GpuSteps):
             raise ScheduleError("name at least one block")
         habits = habits_of(family)
         using = _choice(habits.engine if using is None else using, "tma", "cp.async", "vectors")
+        if family is not None:
+            buffer = self._whole_operand(blocks[0], buffer, habits)
         copy = self.cache_read(blocks[0], buffer, habits.scope, blocks[1:])
         self.compute_at(copy, loop, preserve_unit_loops=True)
         while (producers := self.get_producers(copy)) and self._folds(producers, copy, using):
@@ -184,7 +188,7 @@ class Recipes(Queries, LoopSteps, BlockSteps, BufferSteps, GpuSteps):
             )
         if loop is not None:
             self.reverse_compute_at(block, loop, preserve_unit_loops=True)
-        _, width = tile_of(self._locate(self._block_handle(block)), 2)
+        _, width = tile_of(self._path(block), 2)
         if columns is None:
             columns = math.gcd(width, max(SWIZZLES) // self._item_bytes(block))
         store = self.cache_write(block, 0, habits.scope)
@@ -200,6 +204,24 @@ class Recipes(Queries, LoopSteps, BlockSteps, BufferSteps, GpuSteps):
         else:
             self._spread(store, habits, ())
         return store
+
+    def _whole_operand(self, block: Block, which: WhichBuffer, habits: Habits) -> WhichBuffer:
+        """Pads a product's tiles, so that the copy of an operand is a whole tile too."""
+        node, which = self._block(block), arguments.name_or_position(which)
+        stores = edit.only(ir.Store, node.body)
+        if node.guard != ir.TRUE and len(stores) == 1 and factors_of(stores[0]):
+            loops = self.get_loops(block)
+            if stores[0].buffer in self._program.params:
+                if not habits.has_layout:  # `multiply` must add the store, and pads after that
+                    return which
+                outside = loops[: Product.of(self._path(block), node).first_reduce_loop]
+                self._cache_sums(block, "warp", outside)
+            self.pad_tiles(loops[0])
+        names = [buffer.name for buffer in edit.block_buffers(self._block(block), "read")]
+        return f"{which}_pad" if which not in names and f"{which}_pad" in names else which
+
+    def _path(self, block: Block) -> edit.Path:
+        return self._locate(self._block_handle(block))
 
     def _folds(self, producers: list[BlockHandle], copy: BlockHandle, using: str) -> bool:
         """Whether a copy can take over the work of its only producer, and save its kernel."""
@@ -225,7 +247,7 @@ class Recipes(Queries, LoopSteps, BlockSteps, BufferSteps, GpuSteps):
         if len(arguments.buffer_of(self._block(writer), "write", 0).shape) < 2:
             return
         size = self._item_bytes(writer)
-        _, columns = tile_of(self._locate(self._block_handle(writer)), 2)
+        _, columns = tile_of(self._path(writer), 2)
         widths = [width for width in SWIZZLES if columns * size % width == 0]
         if habits.swizzles and widths:
             self.swizzle(writer, 0, max(widths))
@@ -266,10 +288,14 @@ class Recipes(Queries, LoopSteps, BlockSteps, BufferSteps, GpuSteps):
             return None
         if not is_parameter and product.c.scope == "global":
             self.set_scope(block, 0, habits_of(unit).scope)
-        store = self.cache_write(block, 0, unit.scope_c)
+        store = self._cache_sums(block, unit.scope_c, outside)
+        return store if is_opaque else None
+
+    def _cache_sums(self, block: Block, scope: str, outside: list[LoopHandle]) -> BlockHandle:
+        store = self.cache_write(block, 0, scope)
         if outside:
             self.reverse_compute_at(store, outside[-1], preserve_unit_loops=True)
-        return store if is_opaque else None
+        return store
 
     def _cut(self, copy: BlockHandle, rows: int, columns: int) -> LoopHandle:
         """Cuts a copy into fragments. Returns the first loop of one."""
