@@ -1,6 +1,6 @@
 """Builds random pipelined kernels into a folder, for `stress_run.py`. It needs no GPU.
 
-    python benchmarks/stress_build.py FOLDER [--kernels N] [--seed N] [--control]
+    python benchmarks/stress_build.py FOLDER [--kernels N] [--products N] [--seed N] [--control]
 
 The control is the same kernels with their proxy fences taken out, which the run must catch.
 """
@@ -15,7 +15,8 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
-from stress_schedules import draw, schedule
+import stress_products
+import stress_schedules
 
 import tirsched
 
@@ -44,7 +45,7 @@ def write_unfenced_nvcc(folder):
     return str(script)
 
 
-def build(folder, number, recipe):
+def build(folder, number, schedule, recipe):
     tirsched.build(schedule(recipe).program, "cuda", arch="sm_90a").export(folder / f"{number}.so")
     return {"number": number, "recipe": asdict(recipe), "buffers": [*recipe.buffers().values()]}
 
@@ -53,6 +54,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--kernels", type=int, default=192)
+    parser.add_argument("--products", type=int, default=48, help="more kernels, on tensor cores")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--control", action="store_true", help="take the proxy fences out")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
@@ -60,12 +62,16 @@ def main():
     options.folder.mkdir(parents=True, exist_ok=True)
     if options.control:
         os.environ["TIRSCHED_NVCC"] = write_unfenced_nvcc(options.folder)
-    built, recipes = [], [draw(options.seed, number) for number in range(options.kernels)]
+    counts = (stress_schedules, options.kernels), (stress_products, options.products)
+    recipes = [(x.schedule, x.draw(options.seed, n)) for x, count in counts for n in range(count)]
+    built = []
     with ProcessPoolExecutor(options.jobs) as pool:
-        jobs = [pool.submit(build, options.folder, *numbered) for numbered in enumerate(recipes)]
+        jobs = [pool.submit(build, options.folder, n, *x) for n, x in enumerate(recipes)]
         for number, job in enumerate(jobs):
             if error := job.exception():
-                print(f"{number}: {recipes[number]}\n{type(error).__name__}: {error}", flush=True)
+                print(
+                    f"{number}: {recipes[number][1]}\n{type(error).__name__}: {error}", flush=True
+                )
             else:
                 built.append(job.result())
     manifest = {"seed": options.seed, "control": options.control, "kernels": built}

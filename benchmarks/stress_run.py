@@ -13,13 +13,13 @@ from pathlib import Path
 
 import torch
 import tvm_ffi
-from stress_workloads import LARGEST, SOURCES, WORKLOADS
+from stress_workloads import LARGEST, REFERENCES, SOURCES
 
 RING_ONLY = "tma loads, plain stores"
 
 
 def wrong_calls(kernel, entry, calls, device):
-    reference = WORKLOADS[entry["recipe"]["workload"]].reference
+    reference = REFERENCES[entry["recipe"]["workload"]]
     *inputs, (shape, dtype) = [(shape, getattr(torch, dtype)) for shape, dtype in entry["buffers"]]
     output = torch.empty(shape, dtype=dtype, device=device)
     by_source = output.view(-1, SOURCES, *shape[1:])

@@ -6,6 +6,7 @@ refilled soon after its release, which is when a missing fence or wait shows.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 SOURCES = 2
@@ -67,3 +68,22 @@ WORKLOADS = {
         lambda x: x[:, :-2, :-HALO] + x[:, 1:-1, 1 : 1 - HALO] - x[:, 2:, HALO:],
     ),
 }
+
+# The references of `stress_products.py`. Every sum is an integer that float32 holds exactly.
+CLIP = 64  # of a first product, so that it is exact as the second one's operand
+
+
+def chain(q, k, v, is_causal=False):
+    weights = (q * 1.0 @ (k * 1.0).swapaxes(1, 2)).clip(-CLIP, CLIP)
+    if is_causal:
+        ones = weights * 0 + 1
+        weights = weights * (ones.cumsum(2) <= ones.cumsum(1))
+    return weights @ (v * 1.0)
+
+
+PRODUCTS = {
+    "twin products": lambda q, k, v: q * 1.0 @ (k.swapaxes(1, 2) * 2.0 - v),
+    "chain": chain,
+    "causal chain": partial(chain, is_causal=True),
+}
+REFERENCES = {name: workload.reference for name, workload in WORKLOADS.items()} | PRODUCTS

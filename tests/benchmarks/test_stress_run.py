@@ -7,8 +7,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 import stress_build
+import stress_products
 import stress_schedules
-from stress_workloads import LARGEST, SOURCES, WORKLOADS
+from stress_workloads import LARGEST, PRODUCTS, SOURCES, WORKLOADS
 
 import tirsched
 
@@ -34,6 +35,24 @@ def test_a_schedule_simulates_right(number):
     tirsched.simulate(program, *inputs, output)
     expected = WORKLOADS[recipe.workload].reference(*(x.astype("int64") for x in inputs))
     np.testing.assert_array_equal(output.astype(float), expected[np.arange(4) % SOURCES])
+
+
+@pytest.mark.parametrize("number", range(len(PRODUCTS)))
+def test_a_schedule_of_two_products_simulates_right(number):
+    sizes = {"tiles": 2, "rows": 24, "terms": 24, "depth": 16, "warps": 1, "step": 16}
+    plain = {"specialize": False, "delay": False, "alternate": False, "blocks": None}
+    way = {"family": "mma", "load": "cp.async", "store": "plain"}
+    recipe = replace(stress_products.draw(0, number), **sizes, **plain, **way)
+    program = stress_products.schedule(recipe).program
+
+    def kernel(*tensors):
+        kinds = (getattr(ml_dtypes, dtype, dtype) for _, dtype in recipe.buffers().values())
+        arrays = [tensor.float().numpy().astype(kind) for tensor, kind in zip(tensors, kinds)]
+        tirsched.simulate(program, *arrays)
+        tensors[-1].numpy()[:] = arrays[-1]
+
+    entry = {"recipe": vars(recipe), "buffers": recipe.buffers().values()}
+    assert stress_run.wrong_calls(kernel, entry, 1, "cpu") == 0
 
 
 def test_the_control_has_no_proxy_fence(tmp_path, monkeypatch):
