@@ -20,6 +20,7 @@ def bands(X: T.Buffer((8, 32), "float32"), Y: T.Buffer(({tiles}, 32), "float32")
                     Y[b, j] = Y[b, j] * T.float32(2) + X[t, 31 - j]
 """
 BOUNDS = {
+    "2": lambda b: range(2),
     "b + 1": lambda b: range(b + 1),
     "b % 3": lambda b: range(b % 3),
     "T.min(b // 2 + 1, 3)": lambda b: range(min(b // 2 + 1, 3)),
@@ -54,7 +55,7 @@ def assert_right(run, bounds):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("bounds", BOUNDS)
+@pytest.mark.parametrize("bounds", list(BOUNDS)[1:])
 def test_a_persistent_kernel_may_have_any_trip_counts(bounds, way):
     placed = tirsched.lower(banded(bounds, *way), "cuda", arch="sm_90a")
     assert_right(lambda *arrays: execute(placed, *arrays), bounds)
@@ -65,6 +66,40 @@ def test_a_persistent_kernel_may_have_any_trip_counts(bounds, way):
 @pytest.mark.parametrize("bounds", BOUNDS)
 def test_any_trip_counts_on_a_gpu(bounds, way):
     assert_right(tirsched.build(banded(bounds, *way), "cuda"), bounds)
+
+
+@pytest.mark.parametrize("specialized", [False, True])
+def test_a_pipeline_runs_over_turns_that_are_dealt_in_pairs(specialized):
+    sch = tirsched.Schedule(tirsched.parse(BANDS.format(bounds="2", tiles=TILES)))
+    b, _, j = sch.get_loops("Y")
+    sch.bind(j, "threadIdx.x")
+    rows = sch.cache_read("Y", "X", "shared")
+    sch.compute_at(rows, b)
+    sch.async_copy(rows, "tma")
+    _, turn = sch.persist(b, 2, order="mirrored")
+    sch.pipeline(turn, 2)
+    if specialized:
+        sch.specialize(turn)
+    placed = tirsched.lower(sch.program, "cuda", arch="sm_90a")
+    (launch,) = placed.body
+    assert [ring.slots for ring, _ in launch.rings] == [2] and launch.specialized == specialized
+    assert_right(lambda *arrays: execute(placed, *arrays), "2")
+
+
+def test_a_loop_around_a_ring_may_skip_iterations():
+    lines = BANDS.format(bounds="7", tiles=TILES).splitlines()
+    lines.insert(-1, " " * 20 + "T.where(t % 3 != 1 and t <= b)")
+    sch = tirsched.Schedule(tirsched.parse("\n".join(lines)))
+    b, t, j = sch.get_loops("Y")
+    sch.bind(j, "threadIdx.x")
+    row = sch.cache_read("Y", "X", "shared")
+    sch.compute_at(row, t)
+    sch.async_copy(row, "tma")
+    sch.persist(b, 2)
+    placed = tirsched.lower(sch.program, "cuda", arch="sm_90a")
+    x, y = np.ones((8, 32), "float32"), np.zeros((TILES, 32), "float32")
+    execute(placed, x, y)
+    assert y[:, 0].tolist() == [1, 1, 3, 7, 7, 15, 31]
 
 
 def _mistakes(body):

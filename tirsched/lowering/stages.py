@@ -53,7 +53,7 @@ def pipelined(body: ir.Body) -> ir.Body:
 def _is_specialized(stmt: ir.Stmt) -> bool:
     if not isinstance(stmt, ir.For) or not (plan := pipeline_of(stmt)):
         return False
-    return plan.is_specialized and any(map(is_bulk_load, delays.unwrapped(stmt.body)[0]))
+    return plan.is_specialized and any(map(is_bulk_load, ir.walk(stmt)))
 
 
 class _Stager:
@@ -68,6 +68,7 @@ class _Stager:
     def _statement(self, stmt: ir.Stmt, loops: Loops) -> ir.Body:
         if not isinstance(stmt, ir.For):
             return (ir.map_children(stmt, lambda inner: self.body(inner, loops)),)
+        stmt = self._through_unit_loop(stmt)
         body, late = delays.unwrapped(stmt.body)
         loop, plan = replace(stmt, body=body), pipeline_of(stmt)
         loops, fetches = (*loops, loop), _fetches(loop) if plan or late else []
@@ -84,6 +85,19 @@ class _Stager:
                 "iteration alone; use cache_read and compute_at"
             )
         return _looped(loop, *self._unpipelined(body, late, loops))
+
+    def _through_unit_loop(self, loop: ir.For) -> ir.For:
+        """For a pipelined loop around one of a single iteration, as `persist` may make.
+
+        A producer warp runs ahead by itself, so that loop can stay, and keep the proof quick.
+        """
+        match loop.body:
+            case (ir.For(extent=ir.Const(value=1), annotations=()) as unit,) if pipeline_of(loop):
+                if not self.is_specialized:
+                    return replace(loop, body=ir.substitute(unit.body, {unit.var: unit.start}))
+                unit = replace(unit, annotations=loop.annotations)
+                return replace(loop, body=(unit,), annotations=())
+        return loop
 
     def _steps(
         self, body: ir.Body, late: Late, loops: Loops, slots: Slots, stores_pending: int = 0
