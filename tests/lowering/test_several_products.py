@@ -1,5 +1,6 @@
 """Loops with several products: their waits, their rings, and blocks that run an iteration late."""
 
+import re
 from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby
@@ -9,6 +10,7 @@ import pytest
 
 import tirsched
 from tirsched import IllegalSchedule, ScheduleError, ir, lowering
+from tirsched.codegen import compile_placed
 from tirsched.hardware.target import Target
 from tirsched.intrinsics import family
 from tirsched.simulator import execute
@@ -184,6 +186,12 @@ def loop_of(program, name="t"):
 )
 def test_a_wait_stands_before_the_first_conflict_and_releases_follow_it(name, expected):
     assert outline(loop_of(placement_of(name).program).body) == expected
+
+
+def test_only_a_wait_that_follows_arithmetic_is_held_in_place():
+    source = compile_placed(placement_of("delayed, persistent").program, HOPPER).source
+    calls = re.findall(r"tirsched_(scheduling_barrier|mma_wait_\d)\(\);", source)
+    assert calls == ["mma_wait_0", "mma_wait_1", "scheduling_barrier", "mma_wait_0", "mma_wait_0"]
 
 
 def test_a_load_outside_the_loop_is_released_before_the_last_product_and_may_have_stages():

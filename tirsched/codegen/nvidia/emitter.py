@@ -39,6 +39,7 @@ class CudaEmitter(DeviceEmitter):
         self.rings = {ring: RingBarriers(self, ring) for ring, _ in launch.rings}
         self._engine = CopyEngine(self)
         self._pinned = pins.pinned_fragments(launch)
+        self._late_waits = pins.waits_after_arithmetic(launch)
         self._in_scope: list[ir.Buffer] = []  # of those
         self._physical = thread_index(launch)
         if launch.specialized:
@@ -140,6 +141,8 @@ class CudaEmitter(DeviceEmitter):
                 pins.pin(self, self._in_scope if stmt.kind == "mma" else ())
                 ptx.emit(self, synchronisation.FENCES[stmt.kind])
             case ir.Commit() | ir.Wait():
+                if stmt in self._late_waits:
+                    ptx.emit(self, pins.SCHEDULING_BARRIER)
                 ptx.emit(self, synchronisation.queue_step(stmt))
                 if isinstance(stmt, ir.Wait) and stmt.queue == "mma":
                     pins.pin(self, self._in_scope)

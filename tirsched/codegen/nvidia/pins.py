@@ -10,11 +10,29 @@ from tirsched.codegen.emitter import Emitter
 from tirsched.codegen.instructions.fragments import register_array
 from tirsched.codegen.nvidia import ptx
 from tirsched.hardware.registry import lookup
+from tirsched.hardware.synchronisation import Ptx
 from tirsched.ir import layout
 
 _PIN = """#pragma unroll
   for (int i = 0; i < count; ++i)
     asm volatile("" : "+{constraint}"(static_cast<{word}*>(registers)[i]) :: "memory");"""
+
+# ptxas may hoist a wait above the arithmetic that was to overlap the product, but it moves nothing
+# across this instruction, which only counts an event for a profiler.
+SCHEDULING_BARRIER = Ptx("scheduling_barrier", "pmevent 0;")
+
+
+def waits_after_arithmetic(launch: ir.Launch) -> set[ir.Stmt]:
+    """The waits for wgmma that have arithmetic between them and the last commit or wait."""
+    found: set[ir.Stmt] = set()
+    has_worked = False
+    for stmt in ir.walk(launch):
+        if isinstance(stmt, ir.Commit | ir.Wait) and stmt.queue == "mma":
+            if has_worked and isinstance(stmt, ir.Wait):
+                found.add(stmt)
+            has_worked = False
+        has_worked |= isinstance(stmt, ir.Store | ir.IntrinsicCall)
+    return found
 
 
 def pinned_fragments(launch: ir.Launch) -> list[ir.Buffer]:
