@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tirsched import ir
 from tirsched.library import programs
+from tirsched.library.tilings import MULTIPROCESSORS
 from tirsched.schedule import Schedule
 from tirsched.schedule.obligations import proved_once
 
@@ -23,7 +24,6 @@ class Tiling(NamedTuple):
     alternates: bool = False
     blocks: int | None = None  # in a persistent grid
     order: str = "cyclic"
-    band: int = 0  # heads whose tiles go together, longest first
     query_stages: int = 1
 
 
@@ -65,7 +65,7 @@ def attention(
     score = _score(depth**-0.5 if scale is None else _number(scale, "scale"), softcap)
     mask = _mask(queries, keys, causal, window)
     program = programs.attention(dict(zip("bhijd", sizes)), heads // kv_heads, dtype, score, mask)
-    tiling = choose(batch * heads, queries, keys, depth, using, bool(mask))
+    tiling = choose(batch * heads, queries, keys, depth, using, causal and not window)
     return schedule_attention(program, tiling, using, arch, bool(mask))
 
 
@@ -97,13 +97,19 @@ def _mask(queries: int, keys: int, causal: bool, window: int | None) -> list[str
     return [test.replace("+ -", "- ").removesuffix(" + 0") for test in tests]
 
 
-def choose(heads: int, queries: int, keys: int, depth: int, using: str, is_masked: bool) -> Tiling:
-    if using == "wgmma":
-        warps = 2 if queries > 64 else 1
-        return Tiling(warps, 64, 64 if depth > 128 or keys <= 64 else 128)
-    if using == "mma":
-        return Tiling(4, 16, 64 if depth <= 128 else 32)
-    return Tiling(4, 16, 64 if depth <= 128 else 32, 1)
+def choose(heads: int, queries: int, keys: int, depth: int, using: str, is_causal: bool) -> Tiling:
+    """As measured on an H100, for wgmma."""
+    if using != "wgmma":
+        return Tiling(4, 16, 64 if depth <= 128 else 32, 1 if using == "mfma" else 2)
+    # At depth 64, exp2 takes as long as the products, and a third warpgroup helps to hide it.
+    warps = 3 if depth == 64 and queries >= 2048 else 2 if queries > 64 else 1
+    width = 64 if depth > 128 or keys <= 64 else 128
+    tiling = Tiling(warps, 64, width, 3 if depth == 64 else 2, keys > width, warps > 1)
+    if heads * -(-queries // (warps * 64)) <= MULTIPROCESSORS:
+        return tiling
+    if is_causal:  # a block takes a short tile and a long one in turn
+        return tiling._replace(blocks=MULTIPROCESSORS, order="mirrored")
+    return tiling._replace(blocks=MULTIPROCESSORS, query_stages=1 if depth > 128 else 2)
 
 
 @proved_once
@@ -132,14 +138,9 @@ def schedule_attention(
     for block in "XEP" if is_ragged else "X" * is_masked:
         sch.unmask(block, t)
 
-    head = sch.fuse(*heads)
-    if tiling.band:
-        band, head = sch.split(head, [None, tiling.band])
-        sch.reorder(rows, head)
-        sch.reverse(rows)
-        tile = sch.fuse(band, rows, head)
-    else:
-        tile = sch.fuse(head, rows)
+    if is_masked and not tiling.blocks:
+        sch.reverse(rows)  # the last queries see the most keys, so they start first
+    tile = sch.fuse(*heads, rows)
     if tiling.blocks:
         _, turn = sch.persist(tile, tiling.blocks, order=tiling.order)
         if tiling.query_stages > 1:

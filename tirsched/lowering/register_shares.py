@@ -10,7 +10,7 @@ from tirsched.hardware.target import Target
 from tirsched.hardware.thread_axes import count_along, thread_axes
 from tirsched.ir import dtypes, layout
 
-_PRODUCERS_REGISTERS = 40
+_PRODUCERS_REGISTERS = (40, 32)  # the fewer only if the others gain by it
 _BESIDE_FRAGMENTS = 64  # registers for addresses and temporaries
 
 
@@ -19,9 +19,13 @@ def with_register_shares(body: ir.Body, target: Target | None) -> ir.Body:
         if not isinstance(stmt, ir.Launch) or (words := _fragment_words(stmt)) < _BESIDE_FRAGMENTS:
             return stmt
         alone, even = replace(stmt, is_alone=True), roles.even_share(stmt)
-        spare = (even - _PRODUCERS_REGISTERS) * roles.WARPGROUP // count_along(thread_axes(stmt))
-        share = (even + spare) // roles.REGISTER_STEP * roles.REGISTER_STEP
-        shared = replace(alone, registers=(_PRODUCERS_REGISTERS, share))
+
+        def share(own: int) -> int:
+            spare = (even - own) * roles.WARPGROUP // count_along(thread_axes(stmt))
+            return (even + spare) // roles.REGISTER_STEP * roles.REGISTER_STEP
+
+        own = max(_PRODUCERS_REGISTERS, key=share)
+        shared = replace(alone, registers=(own, share(own)))
         is_tight = words + _BESIDE_FRAGMENTS > even
         return shared if is_tight and roles.can_share_registers(shared, target) else alone
 
