@@ -23,15 +23,15 @@ def rewrite(program: ir.Program, block: ir.Block, text: str) -> Proposals:
     visible += [loop.var for loop in edit.only(ir.For, path)] + [axis.var for axis in block.axes]
     value = parse_expression(text, {thing.name: thing for thing in visible}, store.buffer.dtype)
     plain = {b: s for b, s in stages.elementwise(program).items() if b is not store.buffer}
-    casts = overflow.moved_casts(
-        stages.inlined(value, plain), stages.inlined(store.value, plain), {}
-    )
     new = replace(edit.undeclared(block), body=(replace(store, value=value),))
     body = ir.decide_integers(ir.replace_stmt(program.body, block, new))
     identity = f"{print_expr(store.value)} = {print_expr(value)}"
     with explaining(identity):
-        notes = (*stages.assumptions(program), identity, *casts)
-        yield Proposal(equations.restated(body, notes))
+        program = equations.restated(body, (*stages.assumptions(program), identity))
+    # Only now, so that a false identity is refused as that.
+    after, before = (stages.inlined(x, plain) for x in (value, store.value))
+    casts = overflow.moved_casts(after, before, {})
+    yield Proposal(replace(program, numerics=(*program.numerics, *casts)))
 
 
 def round_to(program: ir.Program, block: ir.Block, dtype: str) -> Proposals:
