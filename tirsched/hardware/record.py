@@ -218,17 +218,16 @@ def _check_accesses(nest: Nest, operands: tuple[ir.Buffer, ...]) -> None:
             if any(not form.dims <= nest.counters for form in forms):
                 raise ValueError(f"the indices of {print_expr(access)} must not depend on data")
             cells = iterations.table(forms)[iterations.active]
-            if (cells < 0).any() or (cells >= shape_of(access.buffer)).any():
-                raise ValueError(f"{print_expr(access)} goes outside {access.buffer.name}")
-            for seen, column in zip(
-                used.setdefault(access.buffer, [set() for _ in forms]), cells.T
-            ):
-                seen.update((column.min(), column.max()))
+            seen = used.setdefault(access.buffer, [set() for _ in forms])
+            for ends, column, extent in zip(seen, cells.T, shape_of(access.buffer)):
+                ends.update((column.min(), column.max()))
+                if min(ends) < 0 or max(ends) >= extent:
+                    raise ValueError(f"{print_expr(access)} goes outside {access.buffer.name}")
     for operand in operands:
         if operand not in used:
             raise ValueError(f"the meaning never uses {operand.name}")
-        for dim, (seen, extent) in enumerate(zip(used[operand], shape_of(operand))):
-            if len(seen) == 1 < extent:
+        for dim, (ends, extent) in enumerate(zip(used[operand], shape_of(operand))):
+            if len(ends) == 1 < extent:
                 raise ValueError(
                     f"dimension {dim} of {operand.name} has one index, so needs extent 1"
                 )

@@ -1,7 +1,9 @@
 """Changes of variables that undo tiling, so that isl meets only small questions.
 
 Each rule maps the points of a region one to one onto those of a simpler region, and says what the
-old variables are in terms of the new.
+old variables are in terms of the new. A new variable is the same whenever it takes the same old
+one's place, so what is remembered about forms serves the next question too. It is new all the same:
+it never leaves this package, and the variables that it came from are gone.
 """
 
 from __future__ import annotations
@@ -23,6 +25,7 @@ from tirsched.polyhedra.affine import (
     span,
     total,
 )
+from tirsched.polyhedra.caches import CACHES
 from tirsched.polyhedra.region import Constraint, Region
 
 
@@ -37,6 +40,11 @@ class Change(NamedTuple):
         return region.substitute(self.values).satisfying(self.constraints)
 
 
+@CACHES.memo()
+def _part(of: Dim, low: Bound, high: Bound, role: int) -> Dim:
+    return Dim(of.name, low, high)
+
+
 def assign(dim: Dim, value: Affine) -> Change:
     """Eliminates a variable whose value an equality fixes."""
     return Change({dim: value}, (), ((value, dim.low, dim.high),))
@@ -49,7 +57,7 @@ def tighten(region: Region, free: Collection[Dim]) -> Change | None:
         if len(form.terms) == 1:
             (dim,) = form.terms
             if isinstance(dim, Dim) and dim in free:
-                new.append(Dim(dim.name, max(low, dim.low), min(high, dim.high)))
+                new.append(_part(dim, max(low, dim.low), min(high, dim.high), 0))
                 values[dim] = new[-1].value
     return Change(values, tuple(new)) if values else None
 
@@ -62,8 +70,8 @@ def split(region: Region, free: Collection[Dim]) -> Change | None:
                 continue
             ((dim, k),) = atom.numerator.terms.items()
             if isinstance(dim, Dim) and k == 1 and dim in free:
-                high = Dim(dim.name, atom.low, atom.high)
-                low = Dim(dim.name, 0, atom.divisor - 1)
+                high = _part(dim, atom.low, atom.high, 1)
+                low = _part(dim, 0, atom.divisor - 1, 2)
                 value = high.value * atom.divisor + low.value - atom.numerator.constant
                 return Change({dim: value}, (high, low), ((value, dim.low, dim.high),))
     return None
@@ -84,6 +92,7 @@ def merges(region: Region, free: Collection[Dim]) -> Iterator[tuple[Dim, Dim]]:
             yield outer, inner
 
 
+@CACHES.memo()
 def merge(outer: Dim, inner: Dim) -> Change:
     extent = inner.high - inner.low + 1
     both = Dim(outer.name, outer.low * extent, outer.high * extent + extent - 1)
@@ -92,7 +101,13 @@ def merge(outer: Dim, inner: Dim) -> Change:
 
 def separate_digits(region: Region) -> Region:
     """Restates each constraint on a mixed-radix number as constraints on its digits, if it can."""
-    return Region.of(part for constraint in region for part in _by_digits(*constraint))
+    parts = [part for constraint in region for part in _digit_constraints(*constraint)]
+    return Region.of(parts)
+
+
+@CACHES.memo()
+def _digit_constraints(form: Affine, low: Bound, high: Bound) -> tuple[Constraint, ...]:
+    return tuple(_by_digits(form, low, high))
 
 
 def _by_digits(form: Affine, low: Bound, high: Bound) -> Iterator[Constraint]:

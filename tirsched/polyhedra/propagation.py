@@ -47,14 +47,18 @@ def _narrowed(region: Region, box: Box) -> Box | None:
     box = dict(box)
     for form, (low, high) in region.intervals.items():
         least = most = form.constant
+        terms = []
         for atom, k in form.terms.items():
             first, last = box.get(atom) or (atom.low, atom.high)
             least += k * (first if k > 0 else last)
             most += k * (last if k > 0 else first)
+            terms.append((atom, k, first, last))
         if least > high or most < low:
             return None
-        for atom, k in form.terms.items():
-            first, last = box.get(atom) or (atom.low, atom.high)
+        slack = min(high - least, most - low)
+        for atom, k, first, last in terms:
+            if abs(k) * (last - first) <= slack:
+                continue
             up, down = (high - least, most - low) if k > 0 else (most - low, high - least)
             bottom = first if down == INFINITY else max(first, last - down // abs(k))
             top = last if up == INFINITY else min(last, first + up // abs(k))

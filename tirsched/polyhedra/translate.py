@@ -77,11 +77,14 @@ def combine(all_cases: Iterable[Cases]) -> list[tuple[Region, tuple[Affine, ...]
 
 def to_cases(expr: ir.Expr, env: Environment) -> Cases:
     """The value of an integer expression. Raises NotAffine, also if an operation may wrap."""
-    if not ir.dtypes.is_integer(expr.dtype):
+    if not ir.dtypes.is_integer(dtype := expr.dtype):
         raise NotAffine
     if type(expr) is ir.Const:
         return _number(int(expr.value))
-    cases = env[expr] if type(expr) is ir.Var and expr in env else _to_cases(expr, env)
+    if type(expr) is ir.Binary:
+        cases = _binary(expr.op, to_cases(expr.a, env), to_cases(expr.b, env), dtype)
+    else:
+        cases = env[expr] if type(expr) is ir.Var and expr in env else _to_cases(expr, env)
     if len(cases) > _MAX_CASES:
         raise NotAffine
     wraps = isinstance(expr, (ir.Binary, ir.Call, ir.Cast)) and not expr.exact
@@ -120,8 +123,6 @@ def _to_cases(expr: ir.Expr, env: Environment) -> Cases:
         return to_cases(operand, env)
 
     match expr:
-        case ir.Binary():
-            return _binary(expr.op, to_cases(expr.a, env), to_cases(expr.b, env), expr.dtype)
         case ir.Cast() if expr.value.dtype != "bool":
             return visit(expr.value)
         case ir.Call(name="neg"):

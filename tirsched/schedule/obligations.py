@@ -161,6 +161,7 @@ def proved_once(function: Callable[P, R]) -> Callable[P, R]:
     """
 
     @functools.wraps(function)
+    @deep_recursion
     def deferring(*args: P.args, **kwargs: P.kwargs) -> R:
         run, call = Run(), functools.partial(function, *args, **kwargs)
         with suppress(_Abandoned):
