@@ -2,8 +2,8 @@
 
 It shares no logic with the checker, so that each tests the other. A program is translated to Python
 source (`translate`, `transfers`, `accesses`, `expressions`), which calls on the scheduler
-(`threads`, `agents`, `rings`), the race detectors (`races`, `clocks`) and the model of shared
-memory (`shared_memory`).
+(`threads`, `agents`, `rings`), the race detectors (`races`, `clocks`) and the models of memory
+(`shared_memory`, `tiles`).
 """
 
 from __future__ import annotations

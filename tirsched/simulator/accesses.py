@@ -12,8 +12,10 @@ from tirsched.ir.dtypes import is_integer
 from tirsched.simulator import faults, registers
 from tirsched.simulator.expressions import ExpressionTranslator, PythonValue
 from tirsched.simulator.source import tuple_of
+from tirsched.simulator.tiles import TileCells
 
 StorageKind: TypeAlias = Literal["parameter", "scratch", "shared", "thread's scratch"]
+Steps: TypeAlias = Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Context:
     in_producer: bool = False
     trips: tuple[str, ...] = ()  # of the loops inside the kernel
     collective_moment: str | None = None
+    vector_copy: str | None = None  # the moment of an asynchronous store that is one instruction
     in_flight: dict[Buffer, str] = field(default_factory=dict)  # moments of asynchronous accesses
     in_intrinsic: bool = False  # whose own loops and source lines mean nothing to the user
 
@@ -106,6 +109,56 @@ class AccessTranslator(ExpressionTranslator):
         else:
             self.emit(f"{storage.name}[{offset}] = {value}")
 
+    def read_all(self, buffer: Buffer, origin: Sequence[str], steps: Steps) -> str:
+        """A list of the values at some steps from an origin."""
+        storage = self.storage[buffer]
+        if not self._takes_tiles(buffer):
+            values = self.assign("[]")
+            with self._each_cell(origin, steps) as cell:
+                self.emit(f"{values}.append({self.read(buffer, cell)})")
+            return values
+        tile, moment = self._tile("reads", buffer, origin, steps), self._moment(buffer)
+        if storage.kind == "shared":
+            return self.assign(f"{storage.name}.read_all({tile}, {moment})")
+        if storage.history:
+            self.emit(f"{storage.history}.read_all({tile}.offsets, {moment}, {tile}.visits)")
+        return self.assign(f"{tile}.read({storage.name})")
+
+    def write_all(self, buffer: Buffer, origin: Sequence[str], steps: Steps, values: str) -> None:
+        storage = self.storage[buffer]
+        if not self._takes_tiles(buffer) or storage.kind == "shared":
+            results = self.assign(f"iter({values})")
+            with self._each_cell(origin, steps) as cell:
+                self.write(buffer, cell, f"next({results})")
+            return
+        tile, moment = self._tile("writes", buffer, origin, steps), self._moment(buffer)
+        if storage.history:
+            self.emit(f"{storage.history}.write_all({tile}.offsets, {moment}, {tile}.visits)")
+        self.emit(f"{storage.name}.update(zip({tile}.offsets, {values}))")
+
+    def _takes_tiles(self, buffer: Buffer) -> bool:
+        """Whether a collective's own memory is all that has to be told of the accesses."""
+        is_watched = any(watch.buffer is buffer for watch in self.context.watches)
+        is_own = self.storage[buffer].kind in ("shared", "thread's scratch")
+        return bool(self.context.collective_moment) and is_own and not is_watched
+
+    def _tile(
+        self,
+        action: Literal["reads", "writes"],
+        buffer: Buffer,
+        origin: Sequence[str],
+        steps: Steps,
+    ) -> str:
+        storage = self.storage[buffer]
+        place = map(tuple_of, (origin, storage.shape, storage.strides))
+        return self.assign(self.call(TileCells(steps), *place, self.visit(action, buffer.name)))
+
+    @contextmanager
+    def _each_cell(self, origin: Sequence[str], steps: Steps) -> Iterator[list[str]]:
+        step = [self.source.fresh() for _ in origin]
+        with self.source.suite(f"for {tuple_of(step)} in {self.source.refer(steps)}"):
+            yield [self.assign(f"{a} + {b}") for a, b in zip(origin, step)]
+
     def converted(self, expr: Expr) -> PythonValue:
         """A value for a store or a name. A variable or an exact operation may exceed its type."""
         may_exceed = isinstance(expr, Var | Select) or getattr(expr, "exact", False)
@@ -115,10 +168,9 @@ class AccessTranslator(ExpressionTranslator):
         if offset is None or not buffer.fragment:
             super().check_offset(buffer, cell, offset)
             return
-        place = self.source.refer(buffer.fragment), tuple_of(self.storage[buffer].shape)
-        wrong = (
-            f"{self.value(offset).text} != {self.call(registers.number, *place, tuple_of(cell))}"
-        )
+        place = tuple_of(self.storage[buffer].shape), tuple_of(cell)
+        number = self.call(registers.numbering(buffer.fragment), *place)
+        wrong = f"{self.value(offset).text} != {number}"
         self.refuse(f"an access to {buffer.name} has the register of another cell", wrong)
 
     def in_bounds(self, buffer: Buffer, cell: Sequence[str]) -> str:

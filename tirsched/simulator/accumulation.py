@@ -1,7 +1,8 @@
 """Runs an intrinsic that accumulates into a tile, such as a matrix product, on whole arrays.
 
 Each cell is read and written once, with all the usual checks. In between, round `r` makes the
-`r`-th update of every cell at once, so each operation still rounds as it does in the meaning.
+`r`-th update of every cell at once, so each operation still rounds as it does in the meaning. A
+fill or a copy is one round that does not read its target.
 """
 
 from __future__ import annotations
@@ -45,17 +46,20 @@ class Operand:
 
 
 class Accumulation:
-    """Called with the values of each operand's cells, it gives the new values of the first's."""
+    """Called with the values of each operand that it reads, it gives the first's new values."""
 
     def __init__(self, value: Expr, operands: Mapping[Load, Operand]) -> None:
         self.operands = list(operands.values())
+        self.reads_target = next(iter(operands)) in loads(value)
         names = {load: Var("operand", load.dtype) for load in operands}
         self._params = list(names.values())
         self._value = map_expr(value, lambda e: names[e] if isinstance(e, Load) else e)
         self._on_scalars = compile_expression(self._value, self._params)
 
     def __call__(self, *values: list[Any]) -> list[Any]:
-        poisoned = any(Poison in map(type, cells) for cells in values)
+        count = len(self.operands[0].cells)
+        values = values if self.reads_target else ([0] * count, *values)
+        poisoned = any(Poison in set(map(type, cells)) for cells in values)
         arrays = [
             np.array(cells, object if poisoned else numpy_type(operand.buffer.dtype))
             for operand, cells in zip(self.operands, values)
@@ -67,6 +71,7 @@ class Accumulation:
                 total = list(map(self._on_scalars, *args))
             else:
                 total = _evaluate(self._value, dict(zip(self._params, args)))
+        total = total if poisoned else np.broadcast_to(total, count)
         return list(total) if poisoned or dtypes.is_float(self._value.dtype) else total.tolist()
 
 
@@ -83,7 +88,7 @@ def find_accumulation(body: Body) -> Accumulation | None:
         return None
     accumulator, reads = Load(store.buffer, store.indices), loads(store.value)
     if (
-        {load for load in reads if load.buffer is store.buffer} != {accumulator}
+        {load for load in reads if load.buffer is store.buffer} - {accumulator}
         or any(not load.indices or loads(*load.indices) for load in reads)
         or not _suits_arrays(store.value)
     ):

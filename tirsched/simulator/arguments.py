@@ -49,7 +49,7 @@ def _array(buffer: Buffer, arg: object) -> np.ndarray:
 
 def _scalar(var: Var, arg: object) -> Any:
     if dtypes.is_float(var.dtype):
-        if isinstance(arg, (Real, numpy_type("bfloat16"))):
+        if isinstance(arg, Real) or isinstance(arg, numpy_type("bfloat16")):  # noqa: SIM101
             return numpy_type(var.dtype)(float(arg))
     elif isinstance(arg, Integral | np.bool_):
         low, high = dtypes.integer_range(var.dtype)

@@ -12,7 +12,6 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from tirsched.ir import dtypes
@@ -63,8 +62,13 @@ _ON_DOUBLES: dict[str, Operation] = {
 }
 
 
+@cache
 def numpy_type(dtype: str) -> Any:
-    return ml_dtypes.bfloat16 if dtype == "bfloat16" else np.dtype(dtype).type
+    if dtype != "bfloat16":
+        return np.dtype(dtype).type
+    import ml_dtypes  # which takes a second
+
+    return ml_dtypes.bfloat16
 
 
 @cache

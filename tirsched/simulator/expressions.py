@@ -130,6 +130,9 @@ class ExpressionTranslator:
                 return PythonValue(
                     str(int(expr.value)) if expr.value >= 0 else f"({int(expr.value)})"
                 )
+            case Call(args=(Const() as number,)) if dtypes.is_float(expr.dtype):
+                known = numpy_type(number.dtype)(float(number.value))
+                return PythonValue(self.source.refer(operation(expr.name, expr.dtype)(known)))
             case Select(eager=False):
                 return (yield from self._choice(expr.condition, expr.then, expr.otherwise))
             case Binary() if expr.op in LOGICAL:

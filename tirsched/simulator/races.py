@@ -7,7 +7,7 @@ which order.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeAlias
 
 from tirsched.simulator import faults
@@ -40,6 +40,30 @@ class ThreadHistory:
             for read in reads.values():
                 self._require_order(read, moment, visit)
         self._writes[address] = (moment, visit)
+
+    def read_all(self, addresses: Sequence[int], moment: Moment, visits: Iterable[Visit]) -> None:
+        """`read` for each address. Neighbours mostly have one writer, which is asked about once."""
+        reads, actor, ordered = self._reads, moment.actor, None
+        for address, write, visit in zip(addresses, map(self._writes.get, addresses), visits):
+            if write and write[0] is not ordered:
+                self._require_order(write, moment, visit)
+                ordered = write[0]
+            if address in reads:
+                reads[address][actor] = (moment, visit)
+            else:
+                reads[address] = {actor: (moment, visit)}
+
+    def write_all(self, addresses: Sequence[int], moment: Moment, visits: Iterable[Visit]) -> None:
+        writes, reads, ordered = self._writes, self._reads, None
+        for address, visit in zip(addresses, visits):
+            if (write := writes.get(address)) and write[0] is not ordered:
+                self._require_order(write, moment, visit)
+                ordered = write[0]
+            if address in reads:
+                for read in reads.pop(address).values():
+                    if read[0] is not moment:
+                        self._require_order(read, moment, visit)
+            writes[address] = (moment, visit)
 
     def _require_order(self, earlier: _Access, moment: Moment, visit: Visit) -> None:
         if (earlier[0], self._memory) not in moment.after:

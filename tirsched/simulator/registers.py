@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tirsched.hardware.layouts import Cell, LaneTable
 from tirsched.hardware.operands import shape_of
@@ -32,6 +32,12 @@ def holders(layout: Fragment) -> dict[Cell, tuple[int, int]]:
         tuple(map(sum, zip(first, step))): (lane, element)
         for (lane, first), (element, step) in itertools.product(lanes, elements)
     }
+
+
+@functools.lru_cache(maxsize=16)
+def numbering(layout: Fragment) -> Callable[[Cell, Cell], int]:
+    """`number` for one layout, which every lane asks about the same cells."""
+    return functools.lru_cache(maxsize=1 << 15)(functools.partial(number, layout))
 
 
 def number(layout: Fragment, shape: Cell, cell: Cell) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 from tirsched.simulator.clocks import Moment
 from tirsched.simulator.faults import Poison, Visit
 from tirsched.simulator.races import ThreadHistory
+from tirsched.simulator.tiles import TileAccess
 
 
 class Pool:
@@ -41,6 +42,15 @@ class SharedBuffer:
             lifetime, value = self._granules.get(address, (None, None))
             intact = intact and lifetime == self._lifetime
         return value if intact else Poison(visit)
+
+    def read_all(self, tile: TileAccess, moment: Moment) -> list[Any]:
+        if self._width > 1:
+            return [self.read(x, moment, visit) for x, visit in zip(tile.offsets, tile.visits)]
+        addresses = list(map(self._start.__add__, tile.offsets))
+        if self._history:
+            self._history.read_all(addresses, moment, tile.visits)
+        found, own = map(self._granules.get, addresses), self._lifetime
+        return tile.defined([x[1] if x and x[0] == own else None for x in found])
 
     def write(self, offset: int, value: Any, moment: Moment, visit: Visit) -> None:
         first = self._start + offset * self._width

@@ -43,11 +43,14 @@ class TransferTranslator(AccessTranslator):
     def async_store(self, store: Store) -> None:
         if not store.buffer.is_shared:
             raise ValueError(f"an asynchronous store cannot write the {_scoped(store.buffer)}")
-        moment = self.assign(self.call(agents.issue, f"[{self.context.thread}]", "'copy'"))
+        moment = self.context.vector_copy or self.start_copy()
         cell = [self.index(index) for index in store.indices]
         with self.within(in_flight=dict.fromkeys((store.buffer, *_copied(store.value)), moment)):
             self.write(store.buffer, cell, self.converted(store.value).text)
         self.check_offset(store.buffer, cell, store.offset)
+
+    def start_copy(self) -> str:
+        return self.assign(self.call(agents.issue, f"[{self.context.thread}]", "'copy'"))
 
     def queue_step(self, stmt: Commit | Wait | Fence) -> None:
         thread = self.context.thread

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -45,7 +44,7 @@ from tirsched.ir import (
 )
 from tirsched.simulator import agents, faults, registers, threads
 from tirsched.simulator.accesses import Watch
-from tirsched.simulator.accumulation import Accumulation, Operand, find_accumulation
+from tirsched.simulator.accumulation import Accumulation, find_accumulation
 from tirsched.simulator.expressions import PythonValue, binary_function
 from tirsched.simulator.races import LoopHistory, ThreadHistory
 from tirsched.simulator.shared_memory import SharedBuffer
@@ -201,8 +200,12 @@ class Translator(TransferTranslator):
             name += "'"
         loops = context.loops if context.in_intrinsic else {**context.loops, name: var}
         trips = (*context.trips, var if first == "0" else f"{var} - {first}")
+        copy = None
+        match loop:  # its watches keep the lanes apart, so they can share a moment
+            case For(kind="vectorized", body=(Store(is_async=True),)) if context.thread:
+                copy = self.start_copy()
         with self.source.suite(f"for {var} in range({first}, {first} + {extent.text})"):
-            with self.within(loops=loops, watches=watches, trips=trips):
+            with self.within(loops=loops, watches=watches, trips=trips, vector_copy=copy):
                 self._body(loop.body)
 
     def _watches(self, body: Body, history: str, iteration: str | None) -> tuple[Watch, ...]:
@@ -370,17 +373,8 @@ class Translator(TransferTranslator):
     def _accumulate(
         self, accumulation: Accumulation, places: Mapping[Buffer, tuple[Buffer, list[str]]]
     ) -> None:
-        @contextmanager
-        def each_cell(operand: Operand) -> Iterator[tuple[Buffer, list[str]]]:
-            buffer, origin = places[operand.buffer]
-            steps = [self.source.fresh() for _ in origin]
-            with self.source.suite(f"for {tuple_of(steps)} in {self.source.refer(operand.cells)}"):
-                yield buffer, [self.assign(f"{a} + {b}") for a, b in zip(origin, steps)]
-
-        values = [self.assign("[]") for _ in accumulation.operands]
-        for operand, collected in zip(accumulation.operands, values):
-            with each_cell(operand) as (buffer, cell):
-                self.emit(f"{collected}.append({self.read(buffer, cell)})")
-        results = self.assign(f"iter({self.call(accumulation, *values)})")
-        with each_cell(accumulation.operands[0]) as (buffer, cell):
-            self.write(buffer, cell, f"next({results})")
+        target = accumulation.operands[0]
+        read = accumulation.operands[0 if accumulation.reads_target else 1 :]
+        values = [self.read_all(*places[operand.buffer], operand.cells) for operand in read]
+        results = self.assign(self.call(accumulation, *values))
+        self.write_all(*places[target.buffer], target.cells, results)
