@@ -25,6 +25,8 @@ class Tiling(NamedTuple):
     blocks: int | None = None  # in a persistent grid
     order: str = "cyclic"
     query_stages: int = 1
+    columns: int | None = None  # of the result, that go out at a time
+    output_stages: int = 1
 
 
 def attention(
@@ -133,8 +135,8 @@ def schedule_attention(
         sch.fetch(block, name, at, family=using)
     sch.in_registers("X", "M", "M_previous", "M_ratio", "E", "L", "P")
     products = [sch.multiply(block, using, arch=arch) for block in "SA"]
-    if fills_a_tile:
-        sch.stage_output("O", family=using)
+    if fills_a_tile and tiling.columns != 0:
+        sch.stage_output("O", family=using, columns=tiling.columns, stages=tiling.output_stages)
     for block in "XEP" if is_ragged else "X" * is_masked:
         sch.unmask(block, t)
 
