@@ -1,6 +1,6 @@
 """Checks and times the kernels that `gpu_build.py` made. It needs only torch and tvm-ffi.
 
-    python benchmarks/gpu_measure.py FOLDER [--earlier FOLDER] [--once]
+    python benchmarks/gpu_measure.py FOLDER [--earlier FOLDER] [--once] [--repeats N]
 
 Each kernel takes turns with its peer, and with an earlier release's kernel of the same name. A turn
 replays a CUDA graph of calls that cycle through more random inputs than the L2 cache holds, after a
@@ -154,7 +154,7 @@ def take_turns(graphs):
     return [statistics.median(samples[1:]) for samples in times]
 
 
-def measure(entries, once):
+def measure(entries, once, repeats=0):
     """Kernels of one workload and shape."""
     reference, peer_name, peer = WORKLOADS[entries[0]["workload"]]
 
@@ -174,6 +174,11 @@ def measure(entries, once):
         first[-1].fill_(float("nan"))
         kernel(*first)
         entry["error"] = error(first[-1])
+        result, entry["changed"] = first[-1].clone(), 0
+        for _ in range(repeats):  # no kernel here adds atomically, so any change is a race
+            first[-1].fill_(float("nan"))
+            kernel(*first)
+            entry["changed"] += not torch.equal(first[-1], result)
     if once:
         return
     peer_error = None if peer is copy else error(peer(*first))
@@ -189,11 +194,13 @@ def measure(entries, once):
 
 def is_accurate(entry):
     is_near_peer = entry["error"] <= 2 * (entry.get("peer_error") or 1)
-    return is_near_peer and entry["error"] < TOLERANCE[dtype_of(entry)]
+    return not entry["changed"] and is_near_peer and entry["error"] < TOLERANCE[dtype_of(entry)]
 
 
 def report(entry):
     line = "{name:32} error {error:.1e}".format(**entry)
+    if entry.get("changed"):
+        line += " CHANGED in {changed} calls".format(**entry)
     if "us" in entry:
         line += " {us:8.1f} µs  {ratio:.3f}× {peer:20}".format(**entry)
     if entry.get("peer_error"):
@@ -210,6 +217,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--earlier", type=Path, help="a folder that an earlier release built")
     parser.add_argument("--once", action="store_true", help="only check, as under a sanitizer")
+    parser.add_argument("--repeats", type=int, default=0, help="calls that must all agree")
     parser.add_argument("--only", default="", help="take the kernels whose names hold this")
     options = parser.parse_args()
     torch.backends.cudnn.benchmark = True
@@ -224,7 +232,7 @@ def main():
         )
     print(card := torch.cuda.get_device_name())
     for group in groups.values():
-        measure(with_earlier(group), options.once)
+        measure(with_earlier(group), options.once, options.repeats)
         for entry in group:
             print(report(entry), flush=True)
     if not options.once:
