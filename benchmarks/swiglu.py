@@ -84,7 +84,7 @@ TILINGS = {
     "128×128, bands of 8": {"band": 8},
     "128×128, 128 blocks": {"blocks": 128},
     "128×128, 8 stages of 32": {"depth": 32, "stages": 8},
-    "256×64": {"rows": 128, "columns": 64, "band": 8},
+    "256×64": {"rows": 128, "columns": 64, "band": 8, "stages": 3},
 }
 
 KERNELS = {
