@@ -120,6 +120,13 @@ class Scheduler:
         block = self._block()
         self.sch.pad_einsum(block, [self.rng.randint(1, 4) for _ in self.sch._block(block).axes])
 
+    def pad_tiles(self):
+        self.sch.pad_tiles(self._loop())
+
+    def unmask(self):
+        block = self._block()
+        self.sch.unmask(block, self._pick(self.sch.get_loops(block)))
+
     def transform_layout(self):
         size = self.rng.randint(2, 4)
         maps = [
