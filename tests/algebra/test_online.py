@@ -92,11 +92,12 @@ def test_a_finite_mask_is_not_an_identity():
     assert sch.program is before
 
 
-def test_split_keys():
-    sch, t = tiled(textbook.attention(6, 15, CAUSAL), parts=[2])
+def test_split_keys_that_leave_a_tile_empty():
+    sch, t = tiled(textbook.attention(11, 10, CAUSAL), parts=[2])
+    sch.skip(t)
     sch.parallel(sch.get_loops("A_rf")[1])
-    q, k, v = inputs(6, 15)
-    i, j = np.indices((6, 15))
+    q, k, v = inputs(11, 10)
+    i, j = np.indices((11, 10))
     x = np.where(j <= i, q.astype("f8") @ k.T.astype("f8") / 4, -np.inf)
     np.testing.assert_allclose(run(sch.program, q, k, v), softmax(x) @ v, atol=3e-3)
 
@@ -120,6 +121,47 @@ def test_the_lowest_float_as_a_mask_and_the_division_last():
     s, v = rng.standard_normal((12, 12), "f4"), rng.standard_normal((12, 4), "f4")
     expected = softmax(np.where(np.tri(12), s, -np.inf)) @ v
     np.testing.assert_allclose(run(sch.program, s, v), expected, atol=1e-5)
+
+
+def test_zeros_for_empty_rows_by_a_second_select():
+    program = textbook.program(
+        {"i": 4, "j": 8},
+        "S:ij L:i",
+        "X:ij = T.if_then_else(j < i, S[i,j], -inf)",
+        "M:i/j max X[i,j]",
+        "L:i/j + T.if_then_else(j < i, T.exp(X[i,j] - M[i]), 0.0)",
+    )
+    sch, _ = tiled(program, block="X", blocks=["M", "L"])
+    assert run(sch.program, np.ones((4, 8), "f4")).tolist() == pytest.approx([0, 1, 2, 3])
+
+
+def test_a_masked_block_moves_into_the_loop_of_its_scores():
+    stages = "S:ij = A[i,j] * 2", "X:ij = T.if_then_else(j <= i, S[i,j], -inf)"
+    sch = Schedule(textbook.program({"i": 8, "j": 8}, "A:ij X:ij", *stages))
+    sch.reverse_compute_at("X", sch.split(sch.get_loops("S")[1], [2, 4])[0])
+    expected = np.where(np.tri(8), 2, -np.inf)
+    np.testing.assert_array_equal(run(sch.program, np.ones((8, 8), "f4")), expected)
+
+
+def test_a_total_that_comes_too_late_must_be_listed():
+    with pytest.raises(ScheduleError, match='"A" reads the total of "L".*list that block too'):
+        tiled(textbook.attention(4, 8), blocks=["M", "A"])
+
+
+def test_a_layer_norm_and_its_product_in_one_pass():
+    program = textbook.program(
+        {"i": 4, "j": 8, "d": 2},
+        "X:ij B:j W:jd Y:id",
+        "Sum:i/j + X[i,j]",
+        "Squares:i/j + (X[i,j] - Sum[i] / 8) * (X[i,j] - Sum[i] / 8)",
+        "R:i = T.rsqrt(Squares[i] / 8)",
+        "Y:id/j + ((X[i,j] - Sum[i] / 8) * R[i] + B[j]) * W[j,d]",
+    )
+    sch, _ = tiled(program, block="Sum", blocks=["Sum", "Squares", "Y"])
+    rng = np.random.default_rng(4)
+    x, b, w = (rng.standard_normal(shape, "f4") for shape in ((4, 8), 8, (8, 2)))
+    expected = ((x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True) + b) @ w
+    np.testing.assert_allclose(run(sch.program, x, b, w), expected, atol=1e-5)
 
 
 def test_a_mask_from_memory_is_declared():
@@ -172,18 +214,22 @@ def test_an_exp_that_the_maximum_does_not_bound_is_refused():
         tiled(program, block="M", blocks=["M", "L"])
 
 
-def test_a_triangular_product_skips_its_zeros():
+@pytest.mark.parametrize(
+    ("mask", "triangle", "tiles"),
+    [("j <= i", np.tril, [[0], [0, 1], [0, 1, 2]]), ("j >= i", np.triu, [[0, 1, 2], [1, 2], [2]])],
+)
+def test_a_triangular_product_skips_its_zeros(mask, triangle, tiles):
     program = textbook.program(
-        {"i": 12, "j": 12}, "A:ij X:j Y:i", "Y:i/j + T.if_then_else(j <= i, A[i,j], 0.0) * X[j]"
+        {"i": 12, "j": 12}, "A:ij X:j Y:i", f"Y:i/j + T.if_then_else({mask}, A[i,j], 0.0) * X[j]"
     )
     sch = Schedule(program, algebra="real")
     i, j = sch.get_loops("Y")
     (_, i), (t, _) = sch.split(i, [None, 4]), sch.split(j, [None, 4])
     sch.reorder(t, i)
     sch.skip(t)
-    assert iterations(sch) == [[0], [0, 1], [0, 1, 2]]
+    assert iterations(sch) == tiles
     a, x = np.arange(144, dtype="f4").reshape(12, 12), np.arange(12, dtype="f4")
-    np.testing.assert_array_equal(run(sch.program, a, x), np.tril(a) @ x)
+    np.testing.assert_array_equal(run(sch.program, a, x), triangle(a) @ x)
 
 
 def test_algebra_is_by_choice_and_on_the_record():

@@ -1,11 +1,14 @@
 """`hoist`, `rewrite` and `round`."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support import textbook
 from support.textbook import run
 
-from tirsched import IllegalSchedule, Schedule, ScheduleError, Undecided
+from tirsched import IllegalSchedule, Schedule, ScheduleError, Undecided, ir, parse
+from tirsched.primitives.algebra import stages as formula_stages
 
 SIZES = {"i": 3, "j": 5, "k": 8}
 
@@ -107,9 +110,42 @@ def test_a_false_identity_is_refused_with_numbers(old, new, numbers):
 
 
 def test_a_mask_may_be_infinite():
-    rewritten("B[i]", "B[i] + A[i] - A[i]")
+    rewritten("B[i] + T.exp(A[i])", "B[i] + T.exp(A[i]) + A[i] - A[i]")
     with pytest.raises(IllegalSchedule, match="A = -Infinity"):
-        rewritten("B[i]", "B[i] + A[i] - A[i]", attributes={"masks": ["A"]})
+        rewritten("T.exp(A[i])", "T.exp(A[i]) + A[i] - A[i]", attributes={"masks": ["A"]})
+    with pytest.raises(ScheduleError, match="names 'Bias', which is no buffer"):
+        rewritten("A[i] * 2", "A[i] + A[i]", attributes={"masks": ["Bias"]})
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "unread"),
+    [
+        ("B[i]", "B[i] + A[i] - A[i]", "A"),
+        ("B[i]", "B[i] + 0 * Y[i]", "Y"),
+        ("T.if_then_else(i < 2, A[i], 0.0)", "A[i] * T.if_then_else(vi < 2, 1.0, 0.0)", "A"),
+        ("T.if_then_else(B[i] > 0, A[i], 0.0)", "A[i] * T.if_then_else(B[i] > 0, 1.0, 0.0)", "A"),
+    ],
+)
+def test_a_cell_that_the_original_does_not_read_may_be_nan(old, new, unread):
+    with pytest.raises(Undecided, match=f"reads {unread} where the original does not"):
+        rewritten(old, new)
+
+
+def test_a_factor_moves_out_only_of_sums_for_which_it_has_a_value():
+    stages = "R:i = C[i] * 2", "Y:i/k + T.if_then_else(k < i, X[i,k] * R[i], 0.0)"
+    sch = real("X:ik C:i Y:i", *stages)
+    partly = sch.program.script().replace("for i in range(3)", "for i in range(1, 3)")
+    for refused, name in (Schedule(parse(partly), algebra="real"), "R"), (sch, "C"):
+        with pytest.raises(Undecided, match="has no term that reads"):
+            refused.hoist("Y", name)
+    sch.hoist("Y", "R")
+    x, c = normal((3, 8), 3)
+    np.testing.assert_allclose(run(sch.program, x, c), np.tril(x, -1).sum(1) * c * 2, atol=1e-6)
+
+
+def test_indices_that_are_drawn_apart_refute_nothing():
+    with pytest.raises(Undecided, match="could not prove"):
+        rewritten("A[i] * f32(i + 1)", "A[i] * T.Cast('float32', vi) + A[i]")
 
 
 def test_only_round_adds_a_rounding():
@@ -128,7 +164,7 @@ def test_only_round_adds_a_rounding():
         ("A[i]", "T.Select(vi < 0, B[I[vi]], A[vi])"),
         ("A[i]", "T.Select(vi < 0, B[vi * vi * 9], A[vi])"),
         ("T.if_then_else(i < 2, B[I[i]], 0.0)", "T.Select(vi < 2, B[I[vi]], 0.0)"),
-        ("A[i]", "T.if_then_else(A[vi] > 0, A[vi] + 0 * B[vi + 100], A[vi])"),
+        ("A[i]", "T.if_then_else(A[vi] > 0, T.Select(vi < 0, B[vi + 100], A[vi]), A[vi])"),
         (
             "T.if_then_else(A[i] > 0, B[i + 1], 0.0)",
             "T.if_then_else(A[vi] >= 0, T.Select(A[vi] > 0, B[vi + 1], 0.0), 0.0)",
@@ -162,3 +198,23 @@ def test_a_float_that_gives_an_index_keeps_its_rounding():
     sch.rewrite("Y", "G[vi] + G[vi]")
     a, b = np.array([-1, 7.5, 5000], "f4"), np.arange(4096, dtype="f4")
     assert run(sch.program, a, b).tolist() == [0, 14, 8190]
+
+
+def test_a_skipped_store_keeps_the_rounding_of_an_index():
+    total = "P:i/k + T.if_then_else(k < 4, X[i,k], 0.0)"
+    sch = real("X:ik B:k Y:i", total, "Y:i = B[T.Cast('int32', P[i])]")
+    with pytest.raises(Undecided, match="P keeps an access in bounds"):
+        sch.skip(sch.get_loops("P")[1])
+
+
+def test_an_auxiliary_sum_must_have_every_term(monkeypatch):
+    right = formula_stages.add_sum
+
+    def short(program, *args):
+        program, block = right(program, *args)
+        fewer = replace(block, guard=ir.index_op("<", block.axes[-1].binding, 4))
+        return replace(program, body=ir.replace_stmt(program.body, block, fewer)), fewer
+
+    monkeypatch.setattr(formula_stages, "add_sum", short)
+    with pytest.raises(ScheduleError, match="only sums over the same terms"):
+        real("X:ik Z:i Y:i", "Y:i/k + X[i,k] * (X[i,k] - Z[i])").hoist("Y", "Z")

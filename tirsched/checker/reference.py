@@ -23,9 +23,9 @@ _IDEMPOTENT = ("min", "max", "and", "or", "&", "|")
 
 @dataclass(frozen=True, eq=False)
 class Instances:
-    """Terms of the original program, each at the instance that stands for some of the names."""
+    """Formulas, each at the instance that stands for some of the names."""
 
-    cases: tuple[tuple[Region, analysis.Term, dict[Dim, Affine]], ...]
+    cases: tuple[tuple[Region, Formula, dict[Dim, Affine]], ...]
 
 
 @dataclass(frozen=True, eq=False)

@@ -158,9 +158,9 @@ class Side:
                 if part := frame.narrow(region, where):
                     yield from self.resolve(part, Value(case, frame, trail))
         elif isinstance(term, Instances):
-            for where, case, values in term.cases:
+            for where, formula, values in term.cases:
                 if part := frame.narrow(region, where):
-                    yield from self.resolve(part, Value(case, frame.binding(values), trail))
+                    yield from self.resolve(part, Value(formula, frame.binding(values), trail))
         elif isinstance(term, Access) and not term.unknowns:
             yield from self.follow(region, term, frame, trail)
         elif isinstance(term, Total):

@@ -13,6 +13,7 @@ from typing import Any
 
 from tirsched import ir
 from tirsched.checker.algebra.equations import Unequal
+from tirsched.checker.algebra.ideal import Range, refines
 from tirsched.errors import IllegalSchedule, ScheduleError, Undecided
 
 _TRIES = 400
@@ -77,12 +78,29 @@ def _refusal(unequal: Unequal, claim: str) -> ScheduleError:
     for attempt in range(_TRIES):
         point = {leaf: sample(leaf, min(4 + attempt // 8, len(_NUMBERS))) for leaf in leaves}
         if difference := _difference(unequal.new, unequal.old, point):
-            values = ", ".join(f"{leaf.name or 'an index'} = {x}" for leaf, x in point.items())
+            values = ", ".join(f"{leaf.name} = {x}" for leaf, x in point.items())
             where = f"  with {values}\n" if values else ""
+            if any(unequal.lifter.leaves[leaf].family == "index" for leaf in leaves):
+                break  # indices are drawn apart from each other and from their ranges
             return IllegalSchedule(
                 f"it is false over the reals that {claim}\n{where}  {difference}"
             )
-    return Undecided(f"could not prove over the reals that {claim}")
+    return Undecided(f"could not prove over the reals that {claim}{_unread(unequal)}")
+
+
+def _unread(unequal: Unequal) -> str:
+    """The reason, if the identity fails only for want of finite inputs."""
+    lifter = unequal.lifter
+    inputs = [var for var, leaf in lifter.leaves.items() if isinstance(leaf.family, tuple)]
+    for var in (var for var in ir.variables(unequal.new) if var in inputs):
+
+        def ranges(leaf: ir.Expr, finite: ir.Var = var) -> Range:
+            known = lifter.ranges(leaf)
+            return known._replace(specials=known.specials - {None}) if leaf is finite else known
+
+        if refines(ranges, unequal.new, unequal.old):
+            return f"\n  it reads {var.name} where the original does not, so that may be NaN"
+    return ""
 
 
 def _difference(new: ir.Expr, old: ir.Expr, point: Mapping[ir.Var, Decimal]) -> str | None:

@@ -76,15 +76,21 @@ def reverse_compute_at(
             + "; to move a producer, use compute_at" * _feeds(block, loop)
             + "; give a loop of its producer, not one of its own" * (block in ir.walk(loop))
         )
-    cells = [regions.covered(images, moved.dims, outer) for images, _ in anchors]
-    # Failing all of its reads at once, follow one: the others may come from earlier iterations.
-    choices = [list(range(len(anchors)))] + [[n] for n in reversed(range(len(anchors)))]
-    for chosen in choices[: _MAX_ANCHORS if len(anchors) > 1 else 1]:
-        images, hints = anchors[chosen[0]]
-        box = regions.spans(images, outer, hints)
-        conditions = [cells[n] for n in chosen]
-        nest = regions.loops_over(scope, moved.block, moved.dims, box, conditions, keep_unit_loops)
-        yield Proposal(_moved(program, block, loop, nest, index))
+
+    def following(anchors: Sequence[tuple[list[Image], list[Point]]]) -> Proposals:
+        cells = [regions.covered(images, moved.dims, outer) for images, _ in anchors]
+        # Failing all of its reads at once, follow one: the others may come from earlier iterations.
+        choices = [list(range(len(anchors)))] + [[n] for n in reversed(range(len(anchors)))]
+        for chosen in choices[: _MAX_ANCHORS if len(anchors) > 1 else 1]:
+            images, hints = anchors[chosen[0]]
+            box, tests = regions.spans(images, outer, hints), [cells[n] for n in chosen]
+            nest = regions.loops_over(scope, moved.block, moved.dims, box, tests, keep_unit_loops)
+            yield Proposal(_moved(program, block, loop, nest, index))
+
+    yield from following(anchors)
+    # An instance in which a mask turns the read off must still run somewhere.
+    if (unmasked := list(_enabled(moved, producers, masked=False))) != anchors:
+        yield from following(unmasked)
 
 
 def _feeds(producer: ir.Stmt, consumer: ir.Stmt) -> bool:
@@ -93,7 +99,7 @@ def _feeds(producer: ir.Stmt, consumer: ir.Stmt) -> bool:
 
 
 def _enabled(
-    moved: Detached, producers: Sequence[Statement]
+    moved: Detached, producers: Sequence[Statement], masked: bool = True
 ) -> Iterator[tuple[list[Image], list[Point]]]:
     """For each read of a producer's buffer, the instances whose cell an iteration writes."""
     reads = {(r.buffer, r.indices): r for s in moved.statements() for r in s.reads}
@@ -105,7 +111,8 @@ def _enabled(
                     meeting = poly.EVERYWHERE.equating(cell, indices)
                     solved = poly.fixed_values(meeting, moved.dims) or {}
                     point = tuple(solved.get(dim, dim.value) for dim in moved.dims)
-                    wanted = [region & reads_it & meeting for region in moved.domain]
+                    made = reads_it & meeting if masked else meeting
+                    wanted = [region & made for region in moved.domain]
                     images += [(r, point) for r in within(wrote, moved.dims, point, wanted)]
                     free = [d for d in meeting.dims.intersection(moved.dims) if d not in solved]
                     hints += _window(meeting, free, point) if free else []

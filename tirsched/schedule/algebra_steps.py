@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from tirsched.errors import ParseError, ScheduleError
+from tirsched.checker.algebra.equations import Unequal
+from tirsched.errors import ParseError, ScheduleError, Undecided
 from tirsched.primitives.algebra import hoisting, online, restating, skipping
 from tirsched.primitives.edit import Proposals
 from tirsched.schedule.arguments import flag, listed, string
@@ -68,5 +69,8 @@ class AlgebraSteps(ScheduleBase):
                 f"{taken} is exact over the reals, but changes how floats round; "
                 'make the schedule with Schedule(program, algebra="real")'
             )
-        # The rule starts a new reference, so no proof may be left owing to the old one.
-        self._rewrite(taken, partial(rewrite, self.program, *args))
+        try:
+            # The rule starts a new reference, so no proof may be left owing to the old one.
+            self._rewrite(taken, partial(rewrite, self.program, *args))
+        except Unequal as unequal:  # which holds the proof's own state
+            raise Undecided(str(unequal)) from None

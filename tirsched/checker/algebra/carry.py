@@ -4,9 +4,10 @@ group with a stand-in for c, its *anchor*, and repaired whenever the anchor chan
     sum(key, t) = H(c[t - 1], c[t]) · sum(key, t - 1) + Σ { g(c[t], x) : x in group t }
     total(key)  = seed + H(c[last], c) · sum(key, last)
 
-It needs H(a, b) · g(a, x) = g(b, x), for a matrix H that reads only the anchors. The entries of g
-after the first are auxiliary sums. With no anchors, the rule just names a running value, and then
-any reduction will do.
+It needs H(a, b) · g(a, x) = g(b, x), for a matrix H that reads only the anchors and is finite. The
+entries of g after the first are auxiliary sums. The last repair must be finite too, for each key
+whose total is defined. With no anchors, the rule just names a running value, and then any reduction
+will do.
 """
 
 from __future__ import annotations
@@ -18,17 +19,18 @@ from typing import NamedTuple, TypeAlias
 
 from tirsched import ir
 from tirsched import polyhedra as poly
-from tirsched.analysis import Choice, Index, Point, Symbol
+from tirsched.analysis import Index, Point, Symbol
 from tirsched.checker.algebra.equations import EquationLifter, Equations, Unequal
 from tirsched.checker.algebra.ideal import FINITE, Case, Range, cases, refines, specials
-from tirsched.checker.algebra.lifting import Leaf
+from tirsched.checker.algebra.lifting import UNDEFINED, Leaf
 from tirsched.checker.algebra.normal_form import Form
 from tirsched.checker.reference import Formula, Instances, Plain, Real, Reduction, Total, within
-from tirsched.checker.values import Initial, applied
+from tirsched.checker.values import Head, Initial, Value, applied
 from tirsched.errors import ScheduleError, Undecided
 from tirsched.polyhedra import Affine, Dim, Region
 
 Row: TypeAlias = Mapping[int, ir.Expr]  # of a matrix: the entries that are not zero
+_ONE = ir.Const(1.0, "float64")
 
 
 class Groups(NamedTuple):
@@ -81,21 +83,29 @@ def carry(
     """Carries the first of some sums. `repair` is H between anchors, and `last` is its first row
     from the last anchors to the true values. Returns a definition for each sum.
     """
-    return _Carry(equations, numbers, anchors).checked(repair, last).define(groups, repair, last)
+    rule = _Carry(equations, numbers, groups, anchors)
+    rule.require_repair(repair)
+    rule.require_ending(last)
+    return rule.define(repair, last)
 
 
 class _Carry:
     def __init__(
-        self, equations: Equations, numbers: Sequence[int], anchors: Sequence[Anchor]
+        self,
+        equations: Equations,
+        numbers: Sequence[int],
+        groups: Groups,
+        anchors: Sequence[Anchor],
     ) -> None:
         self.equations, self.numbers, self.anchors = equations, numbers, anchors
+        self.groups, self.name = groups, equations.leaves[numbers[0]].name
         sums = [equations.reduction(number) for number in numbers]
         self.whole = whole = sums[0]
         self.key, name = _point(whole.key_dims), _point(whole.dims)
         self.lifter = EquationLifter(equations=equations, kept=[a.family for a in anchors])
         self.terms: list[tuple[Region, tuple[ir.Expr, ...]]] = [(r, ()) for r in whole.domain]
         for other in sums:
-            if other.op != "+" or len(other.dims) != len(name):
+            if other.op != "+" or not _has_terms(other, whole):
                 raise ScheduleError("only sums over the same terms can be carried together")
             operand = applied(other.operand, other.dims, name)
             self.terms = [
@@ -104,6 +114,7 @@ class _Carry:
                 for part, g in self.lifter.lift(equations.side, region, operand)
             ]
         self.true = [self._constant(anchor) for anchor in anchors]
+        self.data = {var: _formula(leaf, equations) for var, leaf in self.lifter.leaves.items()}
 
     def _constant(self, anchor: Anchor) -> ir.Var:
         leaves = self.lifter.leaves
@@ -129,44 +140,59 @@ class _Carry:
         products = (ir.Binary("*", sums[n], ir.substitute_expr(h, values)) for n, h in row.items())
         return reduce(lambda a, b: ir.Binary("+", a, b), products)
 
-    def checked(self, repair: Sequence[Row], last: Row) -> _Carry:
-        # Any finite anchors will do. A constant one stands for itself.
-        a = [replace(x.before) if x.running else x.value for x in self.anchors]
-        b = [replace(x.after) if x.running else x.value for x in self.anchors]
-        ones = [ir.Const(1.0, "float64")] * len(self.numbers)
-        if any(specials(self._finite, self._applied(row, ones, a, b)) for row in repair):
-            raise Undecided("the repair may be undefined at some anchor")
-        ending, witnesses = self._applied(last, ones, b, self.true), []
-        for region, g in self.terms:
-            if specials(self._finite, g[0]) - {None}:
-                raise Undecided("a term of the sum may be infinite")
-            for row, new in zip(repair, self._at(g, b), strict=True):
-                self._require(self._applied(row, self._at(g, a), a, b), new)
-            given = ir.Binary("+", g[0], ir.Binary("-", ending, ending))
-            self._require(self._applied(last, self._at(g, b), b, self.true), given)
-            if self._vouches(g[0], ending):
-                witnesses += poly.project(poly.EVERYWHERE, region, self.whole.term_dims)
-        is_safe = self._vouches(ones[0], ending)
-        if not is_safe and poly.subtract(list(self.whole.keys), witnesses):
-            raise Undecided(
-                "some sum has no term that reads what is moved out of it, so that may be infinite "
-                "or undefined, or a division by it may turn 0 into 0 / 0"
-            )
-        return self
+    def _any_anchors(self) -> list[ir.Expr]:
+        """Any finite ones will do. A constant one stands for itself."""
+        return [ir.Var(x.after.name, "float64") if x.running else x.value for x in self.anchors]
 
-    def _finite(self, leaf: ir.Expr) -> Range:
-        return FINITE if leaf in self.true else self.lifter.ranges(leaf)
+    def _size(self, row: Row, old: Sequence[ir.Expr], new: Sequence[ir.Expr]) -> ir.Expr:
+        """The sum of a row's entries, which is finite just if they all are."""
+        return self._applied(row, [_ONE] * len(self.numbers), old, new)
+
+    def require_repair(self, repair: Sequence[Row]) -> None:
+        a, b, ranges = self._any_anchors(), self._any_anchors(), self.lifter.ranges
+        if any(specials(ranges, self._size(row, a, b)) for row in repair):
+            raise Undecided(f"the repair of {self.name} may be undefined at some anchor")
+        for _, g in self.terms:
+            for row, new in zip(repair, self._at(g, b), strict=True):
+                if specials(ranges, new) - {None}:
+                    raise Undecided(f"a term of {self.name} may be infinite")
+                self._require(self._applied(row, self._at(g, a), a, b), new)
+
+    def require_ending(self, last: Row) -> None:
+        b, vouched = self._any_anchors(), []
+        size = self._size(last, b, self.true)
+        for region, g in self.terms:
+            where_finite = ir.Binary("+", g[0], ir.Binary("-", size, size))
+            self._require(self._applied(last, self._at(g, b), b, self.true), where_finite)
+            if self._vouches(g[0], size):
+                vouched += poly.project(poly.EVERYWHERE, region, self.whole.term_dims)
+        is_finite = self._vouches(_ONE, size) or not poly.subtract(list(self.whole.keys), vouched)
+        if not is_finite or not self._has_true_values():
+            raise Undecided(
+                f"some cell of {self.name} has no term that reads what is moved out of it, so that "
+                "may be infinite or undefined, or a division by it may turn 0 into 0 / 0"
+            )
+
+    def _has_true_values(self) -> bool:
+        """For every key. A range speaks only of the values that the program computes."""
+        lifted = (
+            self.lifter.lift(self.equations.side, region, Value(self.data[var]))
+            for region in self.whole.keys
+            for var in self.true
+        )
+        return not any(value is UNDEFINED for parts in lifted for _, value in parts)
 
     def _require(self, new: ir.Expr, old: ir.Expr) -> None:
-        if not refines(self._finite, new, old):
-            raise Unequal(new, old, self.lifter)
+        if not refines(self.lifter.ranges, new, old):
+            raise Unequal(new, old, self.lifter, f"the repair of {self.name}")
 
-    def _vouches(self, term: ir.Expr, ending: ir.Expr) -> bool:
-        """If the term is defined, the true values and the last repair are finite."""
+    def _vouches(self, term: ir.Expr, size: ir.Expr) -> bool:
+        """If the term is defined, so are the true values, and the last repair is finite."""
 
         def holds(case: Case) -> bool:
-            needed = (case.value(expr) for expr in (*self.true, ending))
-            return case.value(term) is None or all(isinstance(value, Form) for value in needed)
+            return case.value(term) is None or (
+                isinstance(case.value(size), Form) and None not in map(case.value, self.true)
+            )
 
         return all(cases(self.lifter.ranges, holds))
 
@@ -179,11 +205,14 @@ class _Carry:
             parts = len(chain.key_dims) - 1 - len(key)
             key += self.key[len(self.key) - parts :]
             for region in self.whole.keys:
-                ends = (within(region, chain.key_dims, (*key, t), chain.keys) for t in self._ends)
+                ends = (
+                    within(region, chain.key_dims, (*key, t), chain.keys)
+                    for t in (poly.ZERO, self.groups.last)
+                )
                 if any(poly.subtract([region], end) for end in ends):
                     raise ScheduleError("an anchor is not defined for every group")
             start = dict(zip(chain.key_dims, (*key, poly.ZERO), strict=True))
-            first = Instances(((poly.EVERYWHERE, chain.seed, start),))  # type: ignore[arg-type]
+            first = Instances(((poly.EVERYWHERE, chain.seed, start),))
             leaves[var] = _either(group, first, Total(number, (*key, group)))
             ranges[var] = held = self.equations.leaves[number].range
             if self.equations.origins[number] == anchor.family:  # a part of what is defined is too
@@ -192,19 +221,17 @@ class _Carry:
             raise Undecided("an anchor may be infinite or undefined")
         return Real(anchor.value, leaves)
 
-    def define(self, groups: Groups, repair: Sequence[Row], last: Row) -> list[int]:
-        equations, whole, key = self.equations, self.whole, self.key
-        self._ends = poly.ZERO, groups.last
+    def define(self, repair: Sequence[Row], last: Row) -> list[int]:
+        equations, whole, key, groups = self.equations, self.whole, self.key, self.groups
         group, size = _group_dim(whole, groups), equations.reference.size
         chains = list(range(size, size + len(self.numbers)))
         sums = [ir.Var("sum", whole.dtype) for _ in chains]
         a, b = ([replace(true) for true in self.true] for _ in range(2))
-        data = {var: _formula(leaf, equations) for var, leaf in self.lifter.leaves.items()}
 
         def anchors(names: Sequence[ir.Var], at: Affine) -> dict[ir.Var, Formula]:
             return {v: self._anchor(x, c, at) for v, x, c in zip(names, self.anchors, self.true)}
 
-        def real(expr: ir.Expr, *known: Mapping[ir.Var, object]) -> Real:
+        def real(expr: ir.Expr, *known: Mapping[ir.Var, Head]) -> Real:
             leaves = {var: value for some in known for var, value in some.items()}
             return Real(expr, {var: leaves[var] for var in ir.variables(expr)})
 
@@ -213,18 +240,26 @@ class _Carry:
         definitions: dict[int, Plain | Reduction] = {}
         for n, (chain, row) in enumerate(zip(chains, repair)):
             seed = real(self._applied(row, sums, a, b), so_far, anchors(a, group.value - 1), now)
-            terms = tuple((r, real(self._at(g, b)[n], data, now)) for r, g in self.terms)
-            definitions[chain] = _chained(whole, chain, groups, group, seed, Choice(terms))  # type: ignore[arg-type]
-            equations.describe(chain, self.numbers[n], Range(frozenset((None,))))
+            terms = _cases(*((r, real(self._at(g, b)[n], self.data, now)) for r, g in self.terms))
+            definitions[chain] = _chained(whole, chain, groups, group, seed, terms)
+            equations.describe(chain, self.numbers[n], Range(frozenset((None,))), is_part=False)
         start = ir.Var("seed", whole.dtype)
         totals = {var: Total(chain, (*key, groups.last)) for var, chain in zip(sums, chains)}
         total = ir.Binary("+", start, self._applied(last, sums, b, self.true))
-        body = real(total, {start: whole.seed}, totals, anchors(b, groups.last), data)
+        body = real(total, {start: whole.seed}, totals, anchors(b, groups.last), self.data)
         equations.define({**definitions, self.numbers[0]: _finished(whole, body)})
         return chains
 
 
-def _formula(leaf: Leaf, equations: Equations) -> object:
+def _has_terms(other: Reduction, whole: Reduction) -> bool:
+    """Whether `other` has an operand for each name of `whole`."""
+    if len(other.dims) != len(whole.dims):
+        return False
+    found = (within(r, other.dims, _point(whole.dims), other.domain) for r in whole.domain)
+    return other is whole or not poly.subtract(list(whole.domain), [r for rs in found for r in rs])
+
+
+def _formula(leaf: Leaf, equations: Equations) -> Head:
     match leaf.family:
         case ("input", int(position)) if isinstance(equations.program.params[position], ir.Var):
             return Symbol(position)
@@ -257,9 +292,13 @@ def _group_dim(whole: Reduction, groups: Groups) -> Dim:
     return Dim("group", 0, groups.last.bounds[1])
 
 
+def _cases(*cases: tuple[Region, Formula]) -> Instances:
+    return Instances(tuple((region, formula, {}) for region, formula in cases))
+
+
 def _either(group: Affine, first: Formula, later: Formula) -> Formula:
     before, after = poly.EVERYWHERE.where(group, high=-1), poly.EVERYWHERE.where(group, low=0)
-    return Choice(((before, first), (after, later)))  # type: ignore[arg-type]
+    return _cases((before, first), (after, later))
 
 
 def _earlier(chain: int, key: Point, group: Dim, first: Formula) -> Formula:

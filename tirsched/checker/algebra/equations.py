@@ -7,13 +7,13 @@ The proof is that of `dataflow.py`, which turns to the normal form where two for
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 
 from tirsched import ir
 from tirsched import polyhedra as poly
-from tirsched.analysis import Model, Pieces, model_of
+from tirsched.analysis import Model, Pieces, Point, Statement, model_of
 from tirsched.checker.algebra.ideal import ANYTHING, Range, refines
 from tirsched.checker.algebra.lifting import UNDEFINED, Leaf, Lifted, Lifter
 from tirsched.checker.algebra.ranges import BufferRanges
@@ -44,13 +44,14 @@ from tirsched.checker.values import (
 from tirsched.checker.wrapping import wrapping_requirements
 from tirsched.errors import ScheduleError, Undecided
 from tirsched.polyhedra import Dim, Region
+from tirsched.polyhedra.caches import CACHES
 
 
 class Unequal(Undecided):
     """`new` is not shown to refine `old`. Sampling may find where it does not."""
 
-    def __init__(self, new: ir.Expr, old: ir.Expr, lifter: Lifter) -> None:
-        super().__init__("two formulas are not shown to be equal over the reals")
+    def __init__(self, new: ir.Expr, old: ir.Expr, lifter: Lifter, subject: str) -> None:
+        super().__init__(f"{subject} is not shown to be right over the reals")
         self.new, self.old, self.lifter = new, old, lifter
 
 
@@ -77,8 +78,29 @@ def _has_own_reductions(program: ir.Program) -> bool:
 
 
 def require_proved(program: ir.Program) -> None:
-    if dataflow_fault(model_of(program), program.reference):
+    model = model_of(program)
+    if dataflow_fault(model, program.reference):
         raise ScheduleError("the program so far is not proved to compute the original's results")
+    _require_old_reads(model, program.reference)
+
+
+def _require_old_reads(model: Model, reference: Reference) -> None:
+    """Equal values may come from other reads, which the next reference would vouch for."""
+    reads = (read for statement in model.statements for read in statement.reads)
+    for read in (read for read in reads if is_assumed(read) and not rests_on_products(read)):
+        if model is not reference.model and new_reads(model, reference, read, instances(read)):
+            raise Undecided(
+                f"data must keep a read of {read.buffer.name} in bounds, "
+                "and the original is not known to make it"
+            )
+
+
+def require_exact_indices(model: Model, changed: Iterable[Statement]) -> None:
+    """A float that rounds otherwise could take an index, or its guard, out of bounds."""
+    deciding = computed_for_bounds(model)
+    for statement in changed if deciding else ():
+        if statement.write and (buffer := statement.write.buffer) in deciding:
+            raise Undecided(f"{buffer.name} keeps an access in bounds, so it must not change")
 
 
 @dataclass(frozen=True)
@@ -112,7 +134,7 @@ class Equations:
         original = self.reference.model
         self.buffers = BufferRanges(replace(program, params=original.params, body=original.body))
         self.leaves: dict[int, Leaf] = {}  # what is known of each definition's values
-        self.origins: dict[int, int] = {}  # the reduction that each one sums a part of
+        self.origins: dict[int, int] = {}  # the reduction that each one takes some terms of
         for statement in self.reference.model.statements:
             if statement.write and (number := statement.definition) is not None:
                 buffer = statement.write.buffer
@@ -127,8 +149,8 @@ class Equations:
 
     def reduction(self, number: int) -> Reduction:
         definition = self.reference.definitions.get(number)
-        if not isinstance(definition, Reduction):
-            raise ScheduleError("only a reduction can be carried")
+        if not isinstance(definition, Reduction) or not ir.dtypes.is_float(definition.dtype):
+            raise ScheduleError("only a reduction of floats can be carried")
         return definition
 
     def define(self, definitions: Mapping[int, Plain | Reduction]) -> None:
@@ -136,9 +158,9 @@ class Equations:
         size = max(self.reference.size, max(definitions) + 1)
         self.reference = Reference(self.reference.model, merged, size)
 
-    def describe(self, number: int, like: int, held: Range) -> None:
+    def describe(self, number: int, like: int, held: Range, is_part: bool = True) -> None:
         self.leaves[number] = self.leaves[like]._replace(family=number, range=held)
-        self.origins[number] = self.origins[like]
+        self.origins[number] = self.origins[like] if is_part else number
 
     def factor(self, number: int, part: Dim, assignment: Pieces) -> tuple[int, int]:
         """As in `reference.py`. A part starts from the identity, which may be infinite."""
@@ -158,27 +180,12 @@ class Equations:
         matcher = _RealMatcher(model, self)
         for statement, _ in mismatches(model, self.reference, matcher):
             where = f'block "{statement.scope.block}"' if statement.scope.block else "a result"
-            raise matcher.failure or Undecided(f"{where} would not take each of its terms once")
-        self._require_old_reads(model)
-        self._require_exact_indices(model)
+            if matcher.failure:
+                raise Unequal(*matcher.failure, where)
+            raise Undecided(f"{where} would not take each of its terms once")
+        _require_old_reads(model, self.program.reference)
+        require_exact_indices(model, (s for s, _ in mismatches(model, self.program.reference)))
         return renamed(program, self.program, self.reference, numerics)
-
-    def _require_old_reads(self, model: Model) -> None:
-        """Equal values may come from other reads, which the next reference would vouch for."""
-        reads = (read for statement in model.statements for read in statement.reads)
-        for read in (read for read in reads if is_assumed(read) and not rests_on_products(read)):
-            if new_reads(model, self.program.reference, read, instances(read)):
-                raise Undecided(
-                    f"data must keep a read of {read.buffer.name} in bounds, "
-                    "and the original is not known to make it"
-                )
-
-    def _require_exact_indices(self, model: Model) -> None:
-        """A float that rounds otherwise could take an index, or its guard, out of bounds."""
-        deciding = computed_for_bounds(model)
-        for statement, _ in mismatches(model, self.program.reference) if deciding else ():
-            if statement.write and (buffer := statement.write.buffer) in deciding:
-                raise Undecided(f"{buffer.name} keeps an access in bounds, so it must not change")
 
 
 @dataclass(kw_only=True)
@@ -194,7 +201,10 @@ class EquationLifter(Lifter):
                 yield region, UNDEFINED
                 return
             param = equations.reference.model.params[head.position]
-            cell, held = value.frame.point(head.indices), equations.buffers.inputs[param]
+            # Only the cells that the original reads are finite, so one that the old formula leaves
+            # alone may hold anything.
+            cell = value.frame.point(head.indices)
+            held = equations.buffers.inputs[param].join(Range(frozenset((None,))))
             leaf = Leaf(("input", head.position), cell, param.name, param.dtype, held)
             yield region, self.variable(region, leaf)
             return
@@ -216,6 +226,12 @@ class EquationLifter(Lifter):
         ):
             body = applied(definition.body, definition.dims, point)
             yield from self.lift(equations.side, region, body, (*path, number))
+        elif isinstance(definition, Reduction) and (empty := _empty(region, definition, point)):
+            for part in empty:  # as in the last tiles of a part that the terms do not fill
+                seed = applied(definition.seed, definition.key_dims, point)
+                yield from self.lift(equations.side, part, seed, path)
+            for part in poly.subtract([region], empty):
+                yield part, self.variable(part, equations.leaves[number]._replace(point=point))
         else:
             yield region, self.variable(region, equations.leaves[number]._replace(point=point))
 
@@ -224,11 +240,25 @@ class EquationLifter(Lifter):
         return not next(self.matcher.chains(value.term.definition).missing(region, value), None)
 
 
+def _empty(region: Region, definition: Reduction, key: Point) -> list[Region]:
+    """Where a reduction has no term, so that its total is its seed."""
+    return within(region, definition.key_dims, key, _keys_without_terms(definition))
+
+
+@CACHES.memo()
+def _keys_without_terms(definition: Reduction) -> list[Region]:
+    used = (poly.project(poly.EVERYWHERE, r, definition.term_dims) for r in definition.domain)
+    return poly.subtract(list(definition.keys), [region for found in used for region in found])
+
+
+_Failure = tuple[ir.Expr, ir.Expr, Lifter]
+
+
 class _RealMatcher(Matcher):
     def __init__(self, model: Model, equations: Equations) -> None:
         super().__init__(model, equations.reference)
         self.old, self.equations, self.strict = equations.side, equations, False
-        self.failure: Unequal | None = None
+        self.failure: _Failure | None = None
 
     def differences(self, region: Region, new: Value, old: Value) -> list[Mismatch]:
         found = super().differences(region, new, old)
@@ -240,10 +270,10 @@ class _RealMatcher(Matcher):
 
     def _unequal(
         self, region: Region, new: Value, old: Value, kept: tuple[()] | None
-    ) -> Unequal | None:
+    ) -> _Failure | None:
         lifter = EquationLifter(equations=self.equations, matcher=self, kept=kept)
         for outer, expected in lifter.lift(self.old, region, old):
             for _, found in lifter.lift(self.new, outer, new):
                 if not refines(lifter.ranges, found, expected):
-                    return Unequal(found, expected, lifter)
+                    return found, expected, lifter
         return None

@@ -16,7 +16,12 @@ from typing import NamedTuple
 from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import Access, Model, Point, Source, Statement, Term, model_of
-from tirsched.checker.algebra.equations import Unequal, renamed, require_proved
+from tirsched.checker.algebra.equations import (
+    Unequal,
+    renamed,
+    require_exact_indices,
+    require_proved,
+)
 from tirsched.checker.algebra.ideal import refines
 from tirsched.checker.algebra.lifting import Leaf, Lifted, Lifter
 from tirsched.checker.algebra.ranges import BufferRanges
@@ -31,9 +36,10 @@ def skipping(
     """The program that runs an iteration of `loop` only if it is `needed`."""
     require_proved(program)
     iteration = _Iteration(program, loop, needed)
-    for statement in iteration.statements:
-        if statement.write and statement.write.buffer in iteration.carried:
-            iteration.require_silent(statement, statement.write)
+    stores = [s for s in iteration.statements if s.write and s.write.buffer in iteration.carried]
+    for store in stores:
+        iteration.require_silent(store)
+    require_exact_indices(iteration.model, stores)
     guarded = replace(loop, body=(ir.If(needed, loop.body),))
     body = ir.replace_stmt(program.body, loop, guarded)
     return renamed(replace(program, body=body), program, program.reference, numerics)
@@ -88,8 +94,9 @@ class _Iteration(Lifter):
         here, there = reader.point[: self.depth], answer.point[: self.depth]
         return not poly.differing(source.region, here, there)
 
-    def require_silent(self, statement: Statement, write: Access) -> None:
-        assert statement.term
+    def require_silent(self, statement: Statement) -> None:
+        write = statement.write
+        assert statement.term and write
         for stored, cell in write.indices:
             for region, value in self._values([stored], statement.term):
                 held = self._held(region, write.buffer, write.buffer, cell)
@@ -97,7 +104,7 @@ class _Iteration(Lifter):
                     continue
                 if any(isinstance(self.leaves[x].family, Statement) for x in ir.variables(value)):
                     raise Undecided(f"a masked iteration may change {write.buffer.name}")
-                raise Unequal(held, value, self)
+                raise Unequal(held, value, self, f"skipping a store to {write.buffer.name}")
 
     def _values(self, regions: Sequence[Region], term: Term) -> Lifted:
         for region in poly.intersect(regions, self.idle):

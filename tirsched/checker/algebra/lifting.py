@@ -98,7 +98,9 @@ class Lifter:
 
 def _operation(term: Operation, args: tuple[ir.Expr, ...]) -> ir.Expr:
     if term.op == "select":
-        return ir.Select(args[0], args[1], args[2])
+        select = ir.Select(args[0], args[1], args[2])
+        is_mistyped = ir.dtypes.is_float(select.dtype) and not ir.dtypes.is_float(term.dtype)
+        return ir.Cast(term.dtype, select) if is_mistyped else select  # `UNDEFINED` is a float
     if term.op == "cast":
         return ir.Cast(term.dtype, args[0])
     is_real = any(ir.dtypes.is_float(arg.dtype) for arg in args)

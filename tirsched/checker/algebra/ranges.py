@@ -9,7 +9,7 @@ from __future__ import annotations
 from tirsched import ir
 from tirsched.analysis import model_of
 from tirsched.checker.algebra.ideal import ANYTHING, FINITE, INF, Range, specials
-from tirsched.errors import Undecided
+from tirsched.errors import ScheduleError, Undecided
 
 _NOTHING = Range(frozenset(), INF, -INF)
 _UNDEFINED = _NOTHING._replace(specials=frozenset((None,)))
@@ -18,7 +18,10 @@ _UNDEFINED = _NOTHING._replace(specials=frozenset((None,)))
 def masks(program: ir.Program) -> list[ir.Buffer]:
     names = dict(program.attributes).get("masks", ())
     names = names if isinstance(names, tuple) else (names,)
-    return [buffer for buffer in program.buffers if buffer.name in names]
+    found = [buffer for buffer in program.buffers if buffer.name in names]
+    for name in (name for name in names if all(name != buffer.name for buffer in found)):
+        raise ScheduleError(f'the attribute "masks" names {name!r}, which is no buffer parameter')
+    return found
 
 
 class BufferRanges:

@@ -9,7 +9,7 @@ from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.checker.algebra import carry
 from tirsched.checker.algebra.equations import Equations
-from tirsched.errors import ScheduleError
+from tirsched.errors import ScheduleError, Undecided
 from tirsched.polyhedra import Dim
 from tirsched.primitives.algebra import stages
 from tirsched.primitives.algebra.plan import Plan
@@ -45,7 +45,11 @@ def accumulators(
             family = sources[0].stage.claim.definition
             anchors.append(carry.Anchor(family, before, after, running.anchor(*values), values))
         numbers, rows = [each.number for each in sums], total.rows
-        chains = carry.carry(equations, numbers, sums[0].groups, anchors, rows, rows[0])
+        try:
+            chains = carry.carry(equations, numbers, sums[0].groups, anchors, rows, total.last)
+        except Undecided:
+            total.last = total.guarded()
+            chains = carry.carry(equations, numbers, sums[0].groups, anchors, rows, total.last)
         for each, chain in zip(sums, chains):
             each.chain = chain
     return found
@@ -61,9 +65,8 @@ def _accumulator(equations: Equations, stage: Stage, cut: Cut) -> Accumulator:
         groups = carry.Groups(term // cut.size, cut.tiles - 1)
         return Accumulator(stage, buffer, keys, groups, number, None)
     count, length = ir.constant_value(cut.parts.extent), cut.size * cut.tiles.constant
-    terms = ir.constant_value(stage.terms[0].extent)
-    if not count or not terms or terms <= count * length - cut.size:
-        raise ScheduleError(f"every tile of every part must hold terms of {buffer.name}")
+    if not count:
+        raise ScheduleError(f"loop {cut.parts.var.name} must make a fixed number of parts")
     assignment = ((poly.EVERYWHERE, (term // length,)),)
     partial, final = equations.factor(number, Dim("part", 0, count - 1), assignment)
     name = stages.fresh_name(equations.program, f"{buffer.name}_rf")

@@ -89,7 +89,8 @@ def _product(monomial: Monomial, coefficient: Fraction, dtype: str) -> ir.Expr:
 
 def _atom(base: Hashable, dtype: str) -> ir.Expr:
     if not isinstance(base, Applied):
-        return cast(base, dtype)  # type: ignore[arg-type]
+        assert isinstance(base, ir.Expr)
+        return cast(base, dtype)
     args = tuple(expression(arg, dtype) for arg in base.args)
     return args[0] if base.function == "sum" else ir.Call(base.function, args)
 

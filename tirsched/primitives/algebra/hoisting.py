@@ -24,6 +24,8 @@ def hoist(program: ir.Program, block: ir.Block, name: str) -> Proposals:
     scalars = [var for var in ir.variables(*values) if var in program.params]
     sources: list[ir.Buffer | ir.Var] = [*read, *scalars]
     for source in (source for source in sources if source.name == name):
+        if source.dtype == "bool":
+            raise ScheduleError(f"{name} is a bool, and only a number can be hoisted")
         yield Proposal(hoisted(program, block, source))
         return
     raise ScheduleError(f'the terms of block "{block.name}" do not depend on {name}')
@@ -73,6 +75,24 @@ def hoisted(program: ir.Program, block: ir.Block, source: ir.Buffer | ir.Var) ->
         *casts,
     ]
     return equations.restated(program.body, (*stages.assumptions(program), *notes))
+
+
+def carrier(program: ir.Program, stage: Stage, total: ir.Buffer) -> ir.Buffer:
+    """The last buffer whose one cell brings a total to all the terms, such as a norm's inverse."""
+    plain = stages.elementwise(program)
+    for buffer in (each.buffer for each in reversed(stages.depending(plain, [total]))):
+        operand = stages.inlined(stage.operand, plain, keep=[buffer])
+        if _shared_cell(stage, operand, buffer) and not _cells(operand, total):
+            return buffer
+    return total
+
+
+def is_factor(program: ir.Program, stage: Stage, source: ir.Buffer) -> bool:
+    """Whether `source` scales the bulk of a sum, so that hoisting it cancels no digits."""
+    operand = stages.inlined(stage.operand, stages.elementwise(program), keep=[source])
+    true = ir.Var(source.name, source.dtype)
+    general = stages.instead_of(operand, shared_value(stage, operand, source), true)
+    return repairs.is_scaled(general, true)
 
 
 def _with_terms(
@@ -129,13 +149,21 @@ def shared_value(stage: Stage, operand: ir.Expr, source: ir.Buffer | ir.Var) -> 
     """The one cell of `source` that all the terms read."""
     if isinstance(source, ir.Var):
         return source
-    cells = {load for load in ir.loads(operand) if load.buffer is source}
-    if len(cells) != 1 or not set(ir.variables(*cells)) <= set(stage.cell):
+    if not (cell := _shared_cell(stage, operand, source)):
         raise ScheduleError(
             f'the terms of block "{stage.name}" must all read one cell of {source.name}; '
             "if groups of them do, use rfactor first"
         )
-    return cells.pop()
+    return cell
+
+
+def _shared_cell(stage: Stage, operand: ir.Expr, source: ir.Buffer) -> ir.Load | None:
+    cells = _cells(operand, source)
+    return cells.pop() if len(cells) == 1 and set(ir.variables(*cells)) <= set(stage.cell) else None
+
+
+def _cells(operand: ir.Expr, source: ir.Buffer) -> set[ir.Load]:
+    return {load for load in ir.loads(operand) if load.buffer is source}
 
 
 def family(program: ir.Program, source: ir.Buffer | ir.Var) -> Hashable:

@@ -18,7 +18,7 @@ from tirsched.primitives import edit, regions
 from tirsched.primitives.algebra import formulas, hoisting, stages
 from tirsched.primitives.algebra.accumulators import Accumulator, accumulators
 from tirsched.primitives.algebra.anchors import Running
-from tirsched.primitives.algebra.plan import Plan, RepairedSum, late_total
+from tirsched.primitives.algebra.plan import Plan, RepairedSum, late_total, require_ready
 from tirsched.primitives.algebra.stages import Indices, Reading, Stage
 from tirsched.primitives.algebra.tiling import Tiles, with_own_iterators
 from tirsched.primitives.edit import Proposal, Proposals
@@ -32,10 +32,21 @@ def online(
     for block in blocks:
         if not Stage(block).op or not ir.dtypes.is_float(Stage(block).buffer.dtype):
             raise ScheduleError(f'block "{block.name}" is not a reduction of floats')
+        if len(Stage(block).terms) != 1:
+            raise ScheduleError(f'block "{block.name}" must have just one reduce iterator')
         program = hoisting.in_scratch(program, block)
+    require_ready(program, blocks, loop)
     while found := late_total(program, blocks):
         program = hoisting.hoisted(program, *found)
     yield Proposal(_Online(Plan(program, blocks, fused), loop, base_two).proved())
+
+
+def _between(program: ir.Program, loop: ir.For, own: Sequence[Stage]) -> list[Stage]:
+    """The elementwise stages that the reductions read, and that are not ready before the loop."""
+    inside, later = edit.child_blocks(loop.body), stages.blocks_after(program, loop)
+    outside = {b: s for b, s in stages.elementwise(program).items() if s.block not in inside}
+    made = stages.depending(outside, [*ir.written_buffers(loop), *(s.buffer for s in own)])
+    return stages.feeding([s for s in outside.values() if s in made or s.block in later], own)
 
 
 class _Online:
@@ -44,15 +55,11 @@ class _Online:
         self.program = program = self.equations.program
         self.loop = loop = edit.same_loop(program.body, loop)
         own = [Stage(stages.current(program, block)) for block in plan.blocks]
-        inside = edit.child_blocks(loop.body)
-        outside = {b: s for b, s in stages.elementwise(program).items() if s.block not in inside}
-        made = [*ir.written_buffers(loop), *(stage.buffer for stage in own)]
-        between = stages.feeding(stages.depending(outside, made), own)
-        order = stages.blocks_of(program)
+        between, order = _between(program, loop, own), stages.blocks_of(program)
         self.moved = sorted((*own, *between), key=lambda stage: order.index(stage.block))
         self.variants = stages.Variants(program, between, own, "tile")
         self.tiles = Tiles(program, loop, self.moved)
-        for first, *more in (total.blocks for total in plan.sums):
+        for first, *more in (owner.blocks for owner in plan.owners):
             for block in more:
                 self.tiles.share(*(Stage(stages.current(program, b)) for b in (first, block)))
         self.cut, *others = (self.tiles.cut(stage) for stage in own)
@@ -211,7 +218,7 @@ class _Online:
             values[before] = self._anchor(running, ir.operands(true))
             values[after] = true if self.part else self._total(running, ir.operands(true))
         totals = [self._load(own.buffer, indices) for own in sums]
-        return formulas.combination(total.rows[0], totals, values)
+        return formulas.combination(total.last, totals, values)
 
     def _combination(self, own: Accumulator, of_part: Reading) -> ir.Body:
         stage, (part,) = own.stage, self.part

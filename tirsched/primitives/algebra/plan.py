@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tirsched import ir
+from tirsched.errors import ScheduleError
 from tirsched.ir.printer import print_expr
 from tirsched.primitives.algebra import anchors, hoisting, overflow, repairs, stages
 from tirsched.primitives.algebra.anchors import Running
@@ -22,13 +23,31 @@ def totals_read(program: ir.Program, blocks: Sequence[ir.Block]) -> dict[Stage, 
     return {s: [other for other in own if other.buffer in found] for s, found in zip(own, read)}
 
 
+def require_ready(program: ir.Program, blocks: Sequence[ir.Block], loop: ir.For) -> None:
+    """A total that is worked out after the loop must be listed, if one that is listed reads it."""
+    listed = {block.identity for block in blocks}
+    late = {block.identity for block in stages.blocks_after(program, loop)} - listed
+    reads = totals_read(program, [stage.block for stage in stages.reductions(program)])
+    for stage in (stage for stage in reads if stage.block.identity in listed):
+        for other in (other for other in reads[stage] if other.block.identity in late):
+            raise ScheduleError(
+                f'block "{stage.name}" reads the total of "{other.name}", which comes after loop '
+                f"{loop.var.name}; list that block too"
+            )
+
+
 def late_total(
     program: ir.Program, blocks: Sequence[ir.Block]
 ) -> tuple[ir.Block, ir.Buffer] | None:
-    """A sum that reads the total of one that is itself repaired, as attention's reads L."""
+    """A sum, and what to hoist from it: a total that is itself repaired, as attention's L is, or a
+    sum that only scales it, as RMSNorm's does.
+    """
     reads = totals_read(program, blocks)
-    pairs = ((s.block, other.buffer) for s in reads for other in reads[s] if reads[other])
-    return next(pairs, None)
+    for stage, total in ((s, other) for s in reads for other in reads[s]):
+        source = hoisting.carrier(program, stage, total.buffer)
+        if reads[total] or total.op == "+" and hoisting.is_factor(program, stage, source):
+            return stage.block, source
+    return None
 
 
 class StandIn(NamedTuple):
@@ -47,6 +66,17 @@ class RepairedSum:
     blocks: list[ir.Block]
     anchors: list[StandIn]
     rows: list[repairs.Row]
+    last: repairs.Row  # from the last anchors to the true values
+
+    def guarded(self) -> repairs.Row:
+        """The last repair, but 0 where a maximum has had no term."""
+        row = self.rows[0]
+        for running, _, _, after in (x for x in self.anchors if x.running.is_extreme):
+            empty = ir.Binary(
+                "==", after, ir.reduction_identity(running.stage.op or "", after.dtype)
+            )
+            row = {n: ir.Select(empty, ir.Const(0.0, h.dtype), h) for n, h in row.items()}
+        return row
 
 
 class Plan:
@@ -72,7 +102,7 @@ class Plan:
             overflow.require_modest_exps(general, old, limits)
             self.notes += overflow.moved_casts(general, old, limits)
             auxiliary, rows = repairs.between(general, {a: b for _, _, a, b in own})
-            self.sums.append(RepairedSum([stage.block], own, rows))
+            self.sums.append(RepairedSum([stage.block], own, rows, rows[0]))
             for operand in reversed(auxiliary):
                 true = ir.substitute_expr(operand, {a: cell for _, cell, a, _ in own})
                 program, added = stages.add_sum(program, stage, true, f"{stage.name}_auxiliary")
@@ -85,6 +115,9 @@ class Plan:
         self.program = program
 
     @property
+    def owners(self) -> list[Running | RepairedSum]:
+        return [*self.running.values(), *self.sums]
+
+    @property
     def blocks(self) -> list[ir.Block]:
-        owners: list[Running | RepairedSum] = [*self.running.values(), *self.sums]
-        return [block for owner in owners for block in owner.blocks]
+        return [block for owner in self.owners for block in owner.blocks]

@@ -22,11 +22,14 @@ class Repair(NamedTuple):
 
 
 class _Forms:
-    """Normal forms in which each awkward literal is a name, so that it can be written again."""
+    """Normal forms in which each awkward literal is a name, so that it can be written again. So is
+    each select that no anchor reaches, since a form holds for one side only.
+    """
 
     def __init__(self, dtype: str) -> None:
         self.dtype = dtype
         self.literals: dict[ir.Const, ir.Var] = {}
+        self.selects: dict[ir.Expr, ir.Var] = {}
 
     def of(self, expr: ir.Expr, through: Collection[ir.Var] = ()) -> Form:
         """In the first case in which it is finite, and depends on one of `through`."""
@@ -40,15 +43,26 @@ class _Forms:
             values = [x.value for x, var in self.literals.items() if var is leaf]
             return Range(frozenset(), values[0], values[0]) if values else FINITE
 
-        general = ir.map_expr(expr, named)
+        general = ir.map_expr(ir.map_expr(expr, self._whole), named)
         found = [x for x in cases(ranges, lambda case: case.value(general)) if isinstance(x, Form)]
         if not found:
             raise ScheduleError("the sum's terms would be undefined")
         return next((x for x in found if _leaves(x).intersection(through)), found[0])
 
+    def _whole(self, node: ir.Expr) -> ir.Expr:
+        if not isinstance(node, ir.Select) or not ir.dtypes.is_float(node.dtype):
+            return node
+        select = self._written(node)
+        if any(ir.dtypes.is_float(var.dtype) for var in ir.variables(select)):
+            return node
+        return self.selects.setdefault(select, ir.Var(print_expr(select), select.dtype))
+
+    def _written(self, expr: ir.Expr) -> ir.Expr:
+        named = *self.literals.items(), *self.selects.items()
+        return ir.substitute_expr(expr, {var: value for value, var in named})
+
     def expression(self, form: Form) -> ir.Expr:
-        values = {var: literal for literal, var in self.literals.items()}
-        return ir.substitute_expr(expression(form, self.dtype), values)
+        return self._written(expression(form, self.dtype))
 
     def separated(self, form: Form, inside: Collection[ir.Var]) -> dict[Form, Form]:
         """Σ f(inside) · g(the rest), as g for each f."""
@@ -85,7 +99,8 @@ def _leaves(form: Form) -> set[Hashable]:
                     yield from (leaf for arg in base.args for leaf in walk(arg))
                 else:
                     yield base
-                    yield from ir.variables(base) if not isinstance(base, ir.Load) else ()  # type: ignore[arg-type]
+                    if isinstance(base, ir.Cast | ir.Call):
+                        yield from ir.variables(base)
 
     return set(walk(form))
 
@@ -125,6 +140,20 @@ def between(g: ir.Expr, anchors: Mapping[ir.Var, ir.Var]) -> Repair:
     return Repair(terms[1:], rows)
 
 
+def _is_shift(groups: Mapping[Form, Form], true: ir.Var) -> bool:
+    """Whether the terms are mostly there without `true`, as without a mean or a zero point."""
+    powers = [power for f in groups for monomial, _ in f for power in monomial.powers]
+    sizes = {f: len(_leaves(g)) for f, g in groups.items()}
+    has_bulk = sizes.get(ONE) == max(sizes.values(), default=0)
+    return not powers or has_bulk and all(b is true and n > 0 for b, n in powers)
+
+
+def is_scaled(g: ir.Expr, true: ir.Var) -> bool:
+    forms = _Forms(g.dtype)
+    groups = forms.separated(forms.of(g, [true]), [true])
+    return len(set(groups) - {ONE}) == 1 and not _is_shift(groups, true)
+
+
 def from_constant(g: ir.Expr, true: ir.Var) -> tuple[ir.Const, Sequence[ir.Expr], Row]:
     """An anchor of 0 or 1 for `true`, the terms of any more sums, and the repair from the anchor.
 
@@ -135,9 +164,7 @@ def from_constant(g: ir.Expr, true: ir.Var) -> tuple[ir.Const, Sequence[ir.Expr]
     groups = forms.separated(forms.of(g, [true]), [true])
     if set(groups) <= {ONE}:
         raise ScheduleError("the sum does not depend on it")
-    powers = [power for f in groups for monomial, _ in f for power in monomial.powers]
-    is_shift = not powers or ONE in groups and all(b is true and n > 0 for b, n in powers)
-    anchor = ir.Const(float(not is_shift), true.dtype)
+    anchor = ir.Const(float(not _is_shift(groups, true)), true.dtype)
     at = {f: forms.of(ir.substitute_expr(forms.expression(f), {true: anchor})) for f in groups}
     main = next(f for f in groups if at[f])
     ratio, others = main * at[main] ** -1, [f for f in groups if f is not main]

@@ -12,7 +12,7 @@ from tirsched.analysis import Model, Scope, Site, model_of
 from tirsched.checker.algebra.idle import skipping
 from tirsched.diagnostics.identities import explaining
 from tirsched.polyhedra import INFINITY, NotAffine, Region
-from tirsched.primitives import edit
+from tirsched.primitives import edit, reductions
 from tirsched.primitives.algebra import formulas, stages
 from tirsched.primitives.edit import Proposal, Proposals
 
@@ -25,6 +25,10 @@ def skip(program: ir.Program, loop: ir.For) -> Proposals:
     if not needed or not poly.subtract(list(scope.domain), needed):
         yield Proposal(program)  # so that one schedule serves any mask, or none
         return
+    if started := _started_in(model, loop, needed):
+        apart = next(reductions.decompose_reduction(program, started, loop)).program
+        yield from skip(apart, edit.same_loop(apart.body, loop))
+        return
     notes = (*stages.assumptions(program), f"the wholly masked iterations of {name} are skipped")
     with explaining(f"the masked iterations of {name} leave every result as it was"):
         program = skipping(program, loop, scope.condition(needed), notes)
@@ -36,6 +40,16 @@ def skip(program: ir.Program, loop: ir.For) -> Proposals:
         tight = replace(guarded, start=start, extent=extent, body=branch.body)
         yield Proposal(edit.replaced(program, guarded, tight))
     yield Proposal(program)
+
+
+def _started_in(model: Model, loop: ir.For, needed: list[Region]) -> ir.Block | None:
+    """A reduction across the loop whose T.init runs in a masked iteration."""
+    for block in edit.child_blocks(loop.body):
+        terms = ir.variables(*(axis.binding for axis in block.axes if axis.kind == "reduce"))
+        starts = [r for s in model.inside(block) if s.node in block.init for r in s.domain]
+        if loop.var in terms and poly.subtract(starts, needed):
+            return block
+    return None
 
 
 def _unmasked(model: Model, site: Site) -> Iterator[Region]:

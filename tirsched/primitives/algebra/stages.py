@@ -66,6 +66,11 @@ def blocks_of(program: ir.Program) -> list[ir.Block]:
     return edit.child_blocks(program.body)
 
 
+def blocks_after(program: ir.Program, loop: ir.For) -> list[ir.Block]:
+    order, inside = blocks_of(program), edit.child_blocks(edit.same_loop(program.body, loop).body)
+    return order[max((n + 1 for n, b in enumerate(order) if b in inside), default=len(order)) :]
+
+
 def current(program: ir.Program, block: ir.Block) -> ir.Block:
     return next(
         b for b in edit.only(ir.Block, ir.walk(*program.body)) if b.identity is block.identity
@@ -97,8 +102,9 @@ def elementwise(program: ir.Program) -> dict[ir.Buffer, Stage]:
 
 def reading(expr: ir.Expr, instead: Mapping[ir.Buffer, Reading]) -> ir.Expr:
     def visit(node: ir.Expr) -> ir.Expr:
-        is_replaced = isinstance(node, ir.Load) and node.buffer in instead
-        return instead[node.buffer](node.indices) if is_replaced else node  # type: ignore[union-attr]
+        if isinstance(node, ir.Load) and node.buffer in instead:
+            return instead[node.buffer](node.indices)
+        return node
 
     return ir.map_expr(expr, visit)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -40,11 +40,19 @@ class Tiles:
             self.spans |= {a.var: s for a, s in zip(block.axes, found) if s and s.stride == 1}
             self._publish(block, with_loads=block in own)
         for stage in moved:
-            for load in edit.all_loads(stage.block):
-                for n, index in enumerate(load.indices):
-                    if isinstance(index, ir.Var) and (span := self._boxes.get((load.buffer, n))):
-                        self.spans.setdefault(index, span)
+            self._adopt(edit.all_loads(stage.block))
             self._publish(stage.block, with_loads=False)
+        # A reduction that reads nothing of the loop's, as a second mean may, follows its readers.
+        if any(axis.var not in self.spans for stage in moved for axis in stage.terms):
+            for stage in reversed(moved):
+                self._adopt((stage.store, *edit.all_loads(stage.block)))
+                self._publish(stage.block, with_loads=True)
+
+    def _adopt(self, accesses: Iterable[ir.Load | ir.Store]) -> None:
+        for access in accesses:
+            for n, index in enumerate(access.indices):
+                if isinstance(index, ir.Var) and (span := self._boxes.get((access.buffer, n))):
+                    self.spans.setdefault(index, span)
 
     def share(self, first: Stage, other: Stage) -> None:
         """For a sum over the same terms as another, which may read nothing."""
