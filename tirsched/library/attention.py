@@ -26,7 +26,6 @@ class Tiling(NamedTuple):
     order: str = "cyclic"
     query_stages: int = 1
     columns: int | None = None  # of the result, that go out at a time
-    output_stages: int = 1
 
 
 def attention(
@@ -109,9 +108,8 @@ def choose(heads: int, queries: int, keys: int, depth: int, using: str, is_causa
     tiling = Tiling(warps, 64, width, 3 if depth == 64 else 2, keys > width, warps > 1)
     if heads * -(-queries // (warps * 64)) <= MULTIPROCESSORS:
         return tiling
-    if is_causal:  # a block takes a short tile and a long one in turn
-        return tiling._replace(blocks=MULTIPROCESSORS, order="mirrored")
-    return tiling._replace(blocks=MULTIPROCESSORS, query_stages=1 if depth > 128 else 2)
+    tiling = tiling._replace(blocks=MULTIPROCESSORS, order="mirrored" if is_causal else "cyclic")
+    return tiling if depth > 128 else tiling._replace(query_stages=2, columns=depth)
 
 
 @proved_once
@@ -135,8 +133,8 @@ def schedule_attention(
         sch.fetch(block, name, at, family=using)
     sch.in_registers("X", "M", "M_previous", "M_ratio", "E", "L", "P")
     products = [sch.multiply(block, using, arch=arch) for block in "SA"]
-    if fills_a_tile and tiling.columns != 0:
-        sch.stage_output("O", family=using, columns=tiling.columns, stages=tiling.output_stages)
+    if fills_a_tile:
+        sch.stage_output("O", family=using, columns=tiling.columns)
     for block in "XEP" if is_ragged else "X" * is_masked:
         sch.unmask(block, t)
 
