@@ -81,7 +81,7 @@ def trial(seed):
 
 
 def test_no_accepted_step_changes_a_result():
-    trials = {seed: trial(seed) for seed in range(20)}
+    trials = {seed: trial(seed) for seed in (*range(20), 32)}  # the last keeps a guard
     assert [seed for seed, (*_, wrong) in trials.items() if wrong] == []
     counts = Counter(name for taken, *_ in trials.values() for name in taken)
     assert len(counts) == 4 and sum(defined for _, defined, _ in trials.values()) > 50

@@ -65,7 +65,7 @@ def _run(body, names, memory):
                 _run(stmt.body, names, memory)
         elif isinstance(stmt, ir.If):
             holds = value(stmt.condition, names, memory)
-            _run(stmt.then if holds else stmt.otherwise, names, memory)
+            _run(stmt.body if holds else stmt.otherwise, names, memory)
         elif isinstance(stmt, ir.Block):
             names |= {axis.var: value(axis.binding, names, memory) for axis in stmt.axes}
             if value(stmt.guard, names, memory):
