@@ -40,12 +40,17 @@ def direct_faults(model: Model, buffer: ir.Buffer, is_write: bool) -> tuple[Faul
 def rests_on_rounding(model: Model) -> bool:
     """Whether floating-point arithmetic may be what keeps an access in bounds."""
     assumed = {a.buffer for s in model.statements for a in s.accesses if is_assumed(a)}
+    deciding: list[ir.Expr] = []
     for due in (o for o in obligations(model.body) if o.buffer in assumed):
-        steps = (e for step in sliced(due.path, *due.indices) for e in step_expressions(step))
-        for expr in ir.subexpressions(*due.indices, *steps):
-            if isinstance(expr, ir.Binary | ir.Call) and ir.dtypes.is_float(expr.dtype):
-                return True
-    return False
+        deciding += due.indices
+        deciding += (e for step in sliced(due.path, *due.indices) for e in step_expressions(step))
+    for writer in (w for buffer in computed_for_bounds(model) for w in model.writers[buffer]):
+        assert writer.node
+        deciding += *ir.expressions(writer.node), *writer.scope.guards
+    return any(
+        isinstance(expr, ir.Binary | ir.Call) and ir.dtypes.is_float(expr.dtype)
+        for expr in ir.subexpressions(*deciding)
+    )
 
 
 def is_assumed(access: Access) -> bool:

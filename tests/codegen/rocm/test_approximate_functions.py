@@ -84,3 +84,34 @@ def test_exp2_of_a_scaled_value_is_two_instructions():
     ptx = tirsched.build(scaled, "cuda", arch="sm_80").assembly
     arithmetic = set(re.findall(r"^\s*((?!ld|st|mov)\w+)\S*\.f32\b", ptx, re.MULTILINE))
     assert arithmetic <= {"mul", "add", "ex2"} and "ex2.approx.ftz.f32" in ptx
+
+
+BUCKET = 'T.Cast("int32", T.ceil(T.sigmoid(X[i]) * 8.0)) - 1'
+
+
+@pytest.mark.parametrize(
+    ("choice", "use", "is_approximate"),
+    [
+        (f"R[i] = {BUCKET}", "Y[i] = Table[R[i]]", False),
+        (f"R[i] = {BUCKET}", "Table[R[i]] = Y[i]", False),
+        (f"n = {BUCKET}; R[i] = n", "Y[i] = Table[R[i]]", False),
+        ("if T.sigmoid(X[i]) > 0.0: R[i] = 0", "Y[i] = Table[R[i]]", False),
+        ("R[i] = R[i] // 2", "Y[i] = T.sigmoid(Table[R[i]])", True),
+    ],
+)
+def test_nothing_is_approximate_on_the_way_to_an_index(choice, use, is_approximate):
+    """The sigmoid of -88 is subnormal. Flushed to zero, it would choose bucket -1."""
+    text = f"""
+@T.prim_func
+def f(X: T.Buffer((8,)), R: T.Buffer((8,), "int32"), Table: T.Buffer((8,)), Y: T.Buffer((8,))):
+    for b in T.thread_binding(1, thread="blockIdx.x"):
+        for i in range(8):
+            {choice}
+            {use}
+            with T.block("Y"):
+                Y[i] = Y[i] + Y[i]
+"""
+    sch = tirsched.Schedule(tirsched.parse(text), algebra="real")
+    sch.rewrite("Y", "Y[i] * 2.0")
+    kernel = tirsched.build(sch.program, "rocm")
+    assert any("approximate" in line for line in kernel.numerics) == is_approximate
