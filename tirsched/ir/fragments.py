@@ -87,6 +87,7 @@ class Fragment:
         return (
             (self.lanes, self.lane_digits) == (needed.lanes, needed.lane_digits)
             and tuple(digit for digit in low if digit.radix > 1) == needed.element_digits
+            and all(d.radix % max(cut.radix, 1) == 0 for d, cut in zip(self.element_digits, low))
             and len(self.tile_shape) == len(needed.tile_shape)
             and all(mine % theirs == 0 for mine, theirs in zip(self.tile_shape, needed.tile_shape))
         )
