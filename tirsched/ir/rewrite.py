@@ -230,8 +230,6 @@ def replace_buffer(
     def visit(stmt: Stmt) -> Stmt:
         stmt = map_own_exprs(stmt, lambda expr: map_expr(expr, load))
         match stmt:
-            case ThreadReduce() if old in (stmt.result, stmt.partial):
-                return updated(stmt, **{"result" if stmt.result is old else "partial": new})
             case Store() if stmt.buffer is old:
                 return replace(stmt, buffer=new, indices=moved(stmt.indices), offset=None)
             case Allocate() if stmt.buffer is old:
