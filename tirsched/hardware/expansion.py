@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from tirsched import ir
 from tirsched.errors import ScheduleError
-from tirsched.hardware.record import scalars_of
 from tirsched.hardware.registry import lookup
 
 
@@ -18,7 +17,8 @@ def retargeted(call: ir.IntrinsicCall, meaning: ir.Body) -> ir.Body:
     scalar.
     """
     intrinsic = lookup(call.intrinsic)
-    operands, scalars = intrinsic.meaning.buffers, scalars_of(intrinsic)
+    operands = intrinsic.meaning.buffers
+    scalars = [param for param in intrinsic.meaning.params if isinstance(param, ir.Var)]
     fits = len(operands) == len(call.tiles) and all(map(_fits, call.tiles, operands))
     fits = fits and [x.dtype for x in scalars] == [x.dtype for x in call.scalars]
     if not fits or any(operands[n] in intrinsic.outputs for n in call.inputs):
