@@ -5,6 +5,8 @@ values are worked out here in Python's own integers.
 """
 
 import re
+import subprocess
+import sys
 import textwrap
 from functools import partial
 
@@ -235,4 +237,8 @@ def test_a_bare_float_in_a_comparison_is_typed_otherwise_than_in_tvm():
     text = f"@T.prim_func(s_tir=True)\ndef f({params}):\n    {body}\n"
     inputs = [np.array([0.1], "float16")]
     assert_gives(runners(tirsched.parse(text)), inputs, [2])
-    assert_gives(runners(tirsched.from_tvm(tvm.script.from_source(text, {"T": T}))), inputs, [1])
+    # In a new process, since loading Relax's parser changes how TVM's types the literal.
+    code = "import sys, tvm; from tvm.script import tirx as T; "
+    code += "print(tvm.script.from_source(sys.argv[1], {'T': T}))"
+    typed = subprocess.check_output([sys.executable, "-c", code, text], text=True, timeout=300)
+    assert_gives(runners(tirsched.from_tvm(tvm.script.from_source(typed, {"T": T}))), inputs, [1])

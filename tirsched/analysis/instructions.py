@@ -8,8 +8,7 @@ from tirsched import ir
 from tirsched import polyhedra as poly
 from tirsched.analysis import scope as scopes
 from tirsched.analysis.scope import Collective, Scope
-from tirsched.hardware.expansion import expand
-from tirsched.hardware.record import output_shapes
+from tirsched.hardware.expansion import expand, output_shapes
 from tirsched.hardware.registry import lookup
 
 Parts = list[tuple[Scope, ir.Body]]
@@ -58,7 +57,7 @@ def _intrinsic(scope: Scope, call: ir.IntrinsicCall) -> Parts:
         first = poly.EVERYWHERE.where(scope.thread_index % intrinsic.lanes, 0, 0)
         scope = replace(
             scopes.restrict(scope, [first]),
-            collective=Collective(intrinsic.lanes, len(scope.loops), output_shapes(intrinsic)),
+            collective=Collective(intrinsic.lanes, len(scope.loops), output_shapes(call)),
             queue="mma" if intrinsic.asynchronous else None,
         )
     return [(scope, expand(call))]

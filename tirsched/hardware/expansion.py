@@ -12,6 +12,13 @@ def expand(call: ir.IntrinsicCall) -> ir.Body:
     return ir.fresh_copy(retargeted(call, ir.without_blocks(lookup(call.intrinsic).meaning.body)))
 
 
+def output_shapes(call: ir.IntrinsicCall) -> tuple[tuple[int, ...], ...]:
+    """Asynchronous intrinsics take turns at an accumulator only if they agree on these."""
+    intrinsic = lookup(call.intrinsic)
+    outputs = (x for x in intrinsic.meaning.buffers if x in intrinsic.outputs)
+    return tuple(tuple(ir.constant_value(extent) or 0 for extent in x.shape) for x in outputs)
+
+
 def retargeted(call: ir.IntrinsicCall, meaning: ir.Body) -> ir.Body:
     """Statements of the meaning, on the call's tiles and with its claims, after a `Let` for each
     scalar.

@@ -135,11 +135,6 @@ def lane_share(intrinsic: Intrinsic) -> layouts.Share | None:
     return intrinsic._lane_share
 
 
-def output_shapes(intrinsic: Intrinsic) -> tuple[tuple[int, ...], ...]:
-    """Asynchronous intrinsics take turns at an accumulator only if they agree on these."""
-    return tuple(shape_of(x) for x in intrinsic.meaning.buffers if x in intrinsic.outputs)
-
-
 def scalars_of(intrinsic: Intrinsic) -> tuple[ir.Var, ...]:
     return tuple(param for param in intrinsic.meaning.params if isinstance(param, ir.Var))
 

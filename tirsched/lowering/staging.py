@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from tirsched import ir
-from tirsched.hardware.record import output_shapes
+from tirsched.hardware.expansion import output_shapes
 from tirsched.hardware.registry import lookup
 from tirsched.ir import layout
 from tirsched.lowering.copies import is_bulk_load
@@ -74,9 +74,7 @@ def queue_of(stmt: ir.Stmt) -> ir.Queue | None:
 def mixed_accumulators(*body: ir.Stmt) -> set[ir.Buffer]:
     """Those that products of several shapes update. The hardware does not keep them in order."""
     calls = (stmt for stmt in ir.walk(*body) if isinstance(stmt, ir.IntrinsicCall))
-    uses = {
-        (b, output_shapes(lookup(call.intrinsic))) for call in calls for b in ir.own_writes(call)
-    }
+    uses = {(b, output_shapes(call)) for call in calls for b in ir.own_writes(call)}
     return {buffer for buffer, count in Counter(buffer for buffer, _ in uses).items() if count > 1}
 
 

@@ -9,8 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tirsched.hardware.expansion import expand
-from tirsched.hardware.record import output_shapes
+from tirsched.hardware.expansion import expand, output_shapes
 from tirsched.hardware.registry import lookup
 from tirsched.ir import (
     BLOCK_AXES,
@@ -342,7 +341,7 @@ class Translator(TransferTranslator):
                 self._intrinsic_effect(call, origins, scalars)
 
     def _operands_in_flight(self, call: IntrinsicCall, moment: str) -> dict[Buffer, str]:
-        shapes = self.source.refer(output_shapes(lookup(call.intrinsic)))
+        shapes = self.source.refer(output_shapes(call))
         outputs = self.written((call,))
         accumulating = self.assign(f"{moment}.accumulating({shapes})")
         return {t.buffer: accumulating if t.buffer in outputs else moment for t in call.tiles}
